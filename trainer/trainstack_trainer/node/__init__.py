@@ -1,0 +1,1 @@
+"""The node launcher: starts one node's workers, keeps their log and records how they ended."""

@@ -1,0 +1,73 @@
+"""Code snapshots: their digest, and unpacking one on a node."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tarfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from .errors import Failure
+
+
+def tree_digest(files: Mapping[str, str]) -> str:
+    """The digest of a snapshot. `files` maps each POSIX path to "x" (executable) or "-", then its content's SHA-256."""
+    listing = "".join(f"{path}\0{files[path]}\n" for path in sorted(files))
+    return hashlib.sha256(listing.encode("utf-8", "surrogateescape")).hexdigest()
+
+
+def unpack(archive: str, digest: str, output: str) -> Path:
+    """The snapshot's folder. It is made once, and only ever appears whole and verified."""
+    folder = Path(output, f"code-{digest[:12]}")
+    if folder.is_dir():
+        return folder
+    draft = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}")
+    try:
+        draft.mkdir()
+        found = tree_digest(_extract(archive, draft))
+        if found != digest:
+            raise Failure(f"the code archive {archive} has digest {found}, but the run was submitted with {digest}")
+        _publish(draft, folder)
+    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        raise Failure(f"cannot unpack the code archive {archive}: {error}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def _extract(archive: str, folder: Path) -> dict[str, str]:
+    files = {}
+    with tarfile.open(archive, "r:gz", encoding="utf-8") as tar:
+        for member in tar:
+            if {"", ".", ".."} & set(member.name.split("/")):
+                raise Failure(f"the code archive {archive} has the unsafe path {member.name!r}")
+            content = tar.extractfile(member) if member.isreg() else None
+            if content is None:
+                raise Failure(f"the code archive {archive} has {member.name!r}, which is not a regular file")
+            executable = bool(member.mode & 0o100)
+            path = folder / os.fsdecode(member.name.encode("utf-8", "surrogateescape"))
+            files[member.name] = ("x" if executable else "-") + _copy(content, path, 0o777 if executable else 0o666)
+    return files
+
+
+def _copy(content: IO[bytes], path: Path, mode: int) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        while chunk := content.read(1 << 20):
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    try:
+        draft.rename(folder)
+    except OSError:
+        another_node_was_first = folder.is_dir()
+        if not another_node_was_first:
+            raise

@@ -1,0 +1,75 @@
+"""Leaving no process behind.
+
+Only our own children are signalled: the kernel cannot reuse a child's id before we have reaped it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_TIMEOUT_SECONDS = 60
+
+
+def become_subreaper() -> None:
+    """Adopt orphaned descendants, so that `kill_children` also finds daemons. Does nothing off Linux."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies. Does nothing off Linux."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def kill_children() -> None:
+    """SIGKILL and reap our children until there are none. No other thread may reap meanwhile.
+
+    Gives up after a minute, because a process that is stuck in a driver cannot be killed.
+    """
+    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
+    while _reap_and_look_for_more() and time.monotonic() < deadline:
+        for pid in _children():
+            with contextlib.suppress(OSError):
+                # This raises for anything but our child, whatever the process listing said.
+                if os.waitpid(pid, os.WNOHANG)[0] == 0:
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _LINUX:
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _reap_and_look_for_more() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _children() -> list[int]:
+    own = os.getpid()
+    if _LINUX:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent(name) == own]
+    listing = subprocess.run(["pgrep", "-P", str(own)], capture_output=True, check=False)
+    return [int(pid) for pid in listing.stdout.split()]
+
+
+def _parent(pid: str) -> int | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            # The command's name comes first, and may hold spaces and brackets.
+            return int(file.read().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None
