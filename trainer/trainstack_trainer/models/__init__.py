@@ -1,0 +1,1 @@
+"""Plain PyTorch modules, which know nothing of ranks."""

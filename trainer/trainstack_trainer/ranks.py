@@ -1,0 +1,95 @@
+"""This process among the others of its run: its device, and what they agree on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainstack_trainer.errors import TrainerError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every method is a collective: all ranks must call it, in the same order."""
+
+    rank: int
+    count: int
+    device: torch.device
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def any(self, flag: bool) -> bool:
+        # On the CPU even in a GPU run, where reading the answer would wait for all queued kernels.
+        votes = torch.tensor(int(flag))
+        dist.all_reduce(votes)
+        return bool(votes)
+
+    def wait(self) -> None:
+        self.any(False)
+
+    def mean(self, value: torch.Tensor) -> float:
+        total = value.clone()
+        dist.all_reduce(total)
+        return total.item() / self.count
+
+    def from_first(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+
+@contextmanager
+def join_ranks(device: torch.device) -> Iterator[Ranks]:
+    """Meet the ranks that the environment names; without ``WORLD_SIZE`` this process is the only one."""
+    count = int(os.environ.get("WORLD_SIZE") or 1)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if count == 1:
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    else:
+        if "OMP_NUM_THREADS" not in os.environ:
+            # As torchrun does: ranks that share a host would each start a thread for every core.
+            torch.set_num_threads(1)
+        dist.init_process_group(backend)
+    try:
+        ranks = Ranks(dist.get_rank(), count, device)
+        yield ranks
+        # A rank that ends early has the others killed, perhaps before rank 0 has finished a checkpoint.
+        ranks.wait()
+    except BaseException:
+        # NCCL's shutdown could wait for ever for peers that are still inside a collective.
+        if device.type == "cpu":
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def choose_device(wanted: str, gpus_per_node: int) -> torch.device:
+    """A run that holds GPUs never falls back to the CPU, where it would hold them for days."""
+    if wanted == "cpu" or (wanted == "auto" and gpus_per_node == 0):
+        return torch.device("cpu")
+    local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if visible == 0:
+        reason = "device is cuda" if wanted == "cuda" else f"this node was given {gpus_per_node} GPU(s)"
+        raise TrainerError(
+            f"{reason}, but PyTorch {torch.__version__} sees no GPU; "
+            "check the driver and that this PyTorch is built for CUDA, or set device: cpu"
+        )
+    if local_rank >= visible:
+        raise TrainerError(
+            f"local rank {local_rank} needs a GPU of its own, but PyTorch sees only {visible}; lower processes_per_node"
+        )
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,38 @@
+"""What the launcher says about the run, through the environment."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainstack_trainer.errors import TrainerError
+from trainstack_trainer.options import Options
+
+_WITHOUT_EFFECT_ON_WEIGHTS = ("checkpoint_every", "keep_checkpoints", "log_every", "device")
+
+
+@dataclass(frozen=True)
+class Run:
+    output: Path
+    fingerprint: str
+    gpus_per_node: int
+
+    @classmethod
+    def from_environment(cls, options: Options) -> Run:
+        output = os.environ.get("TRAINSTACK_OUTPUT")
+        if not output:
+            raise TrainerError("TRAINSTACK_OUTPUT is not set; set it to the folder for checkpoints and metrics")
+        return cls(
+            output=Path(output).absolute(),
+            fingerprint=os.environ.get("TRAINSTACK_FINGERPRINT") or _fingerprint(options),
+            gpus_per_node=int(os.environ.get("TRAINSTACK_GPUS_PER_NODE") or 0),
+        )
+
+
+def _fingerprint(options: Options) -> str:
+    """An identity for a run that is started by hand, so that it never resumes from other options' weights."""
+    computed = {key: value for key, value in asdict(options).items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
+    return hashlib.sha256(json.dumps(computed, sort_keys=True).encode()).hexdigest()[:16]
