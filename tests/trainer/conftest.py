@@ -1,0 +1,112 @@
+"""Two ways to run a workload: as real processes, or, to spare PyTorch's start-up, as one rank in this process."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trainstack_trainer.options import parse_options
+from trainstack_trainer.run import Run
+from trainstack_trainer.stop import StopRequest
+
+
+class Folder:
+    """A run's output folder, and what can be started on it."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self.metrics_file = path / "metrics.jsonl"
+        self.processes = []
+
+    def start(self, options, ranks, **environment):
+        shared = {**os.environ, **self._environment("run"), "MASTER_PORT": str(_free_port()), **environment}
+        started = [
+            subprocess.Popen(
+                [sys.executable, "-m", "trainstack_trainer", json.dumps(options)],
+                env={**shared, "WORLD_SIZE": str(ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(ranks)
+        ]
+        self.processes += started
+        return started
+
+    def train(self, options, fingerprint="run", stop=False):
+        from trainstack_trainer.loop import train
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in self._environment(fingerprint).items():
+                patch.setenv(name, value)
+            parsed = parse_options(json.dumps(options))
+            return train(parsed, Run.from_environment(parsed), StopRequest(received=stop))
+
+    def metrics(self):
+        return [json.loads(line) for line in self.metrics_file.read_text().splitlines()]
+
+    def losses(self):
+        return [(line["step"], line["loss"]) for line in self.metrics() if "loss" in line]
+
+    def checkpoints(self, fingerprint="run"):
+        return sorted((self.path / "checkpoints" / fingerprint).iterdir())
+
+    def _environment(self, fingerprint):
+        return {
+            "TRAINSTACK_OUTPUT": str(self.path),
+            "TRAINSTACK_METRICS": str(self.metrics_file),
+            "TRAINSTACK_FINGERPRINT": fingerprint,
+            "TRAINSTACK_GPUS_PER_NODE": "0",
+            "RANK": "0",
+            "WORLD_SIZE": "1",
+            "MASTER_ADDR": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+
+
+def _free_port():
+    # Below the kernel's ephemeral range, where no outgoing connection takes it while the ranks start.
+    for port in random.SystemRandom().sample(range(10000, 20000), 100):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+    raise RuntimeError("no free port")
+
+
+@pytest.fixture(scope="module")
+def new_folder(tmp_path_factory):
+    folders = []
+
+    def create():
+        folders.append(Folder(tmp_path_factory.mktemp("run") / "it's a folder"))
+        return folders[-1]
+
+    yield create
+    for folder in folders:
+        for process in folder.processes:
+            process.kill()
+            process.communicate()
+
+
+@pytest.fixture
+def folder(new_folder):
+    return new_folder()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Tiny models gain nothing from threads, and on a busy machine their waiting for each other costs seconds."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
