@@ -1,0 +1,83 @@
+"""Running workers under an agent such as torchrun.
+
+The agent does the rendezvous, hosts the store and decides each rank's environment. What it starts, though, is a
+stand-in that reports that environment and waits. The real workers are the launcher's own children. Left to torchrun,
+they would have `$` in their arguments rewritten, a grace period of 30 seconds whatever the run asks, and a failure
+reported only once their peers have ended, or not at all if a signal comes first.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .children import Children
+from .errors import Failure, Stopped
+from .shell import EnvironmentReport, open_fifo, report_command
+
+
+def torchrun_command(python: str, values: Mapping[str, str]) -> list[str]:
+    """torchrun up to the program that it starts. Static ranks spare the head node from recognising its own name."""
+    return [
+        *(python, "-m", "torch.distributed.run"),
+        f"--nnodes={values['num_nodes']}",
+        f"--nproc-per-node={values['processes_per_node']}",
+        f"--node-rank={values['node_rank']}",
+        f"--master-addr={values['master_addr']}",
+        f"--master-port={values['master_port']}",
+        *("--rdzv-backend=static", "--max-restarts=0", "--no-python"),
+    ]
+
+
+class Agent:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        processes: int,
+        env: Mapping[str, str],
+        children: Children,
+        scratch: Path,
+    ) -> None:
+        self._name = name
+        self._children = children
+        self._reports = [EnvironmentReport(children, scratch / f"rank-{index}") for index in range(processes)]
+        self._release = open_fifo(scratch / "release")
+        # torchrun reads any of its options from PET_*, which Kubeflow sets.
+        self._hidden = {name: value for name, value in env.items() if name.startswith("PET_")}
+        self._env = {name: value for name, value in env.items() if name not in self._hidden}
+        stand_in = str(_write_stand_in(scratch)).replace("$", "$$")
+        self._process = children.start([*command, "/bin/sh", stand_in], self._env)
+
+    @property
+    def ended(self) -> bool:
+        return self._process.status is not None
+
+    def rendezvous(self) -> list[dict[str, str]]:
+        """Wait for the other nodes, and return each local rank's environment."""
+        reports, children = self._reports, self._children
+        children.wait(lambda: children.told_to_stop or self.ended or all(report.arrived for report in reports))
+        if children.told_to_stop or (self.ended and children.stop_follows()):
+            raise Stopped
+        if self.ended:
+            raise self.failure()
+        return [{**self._hidden, **report.environment(self._env)} for report in reports]
+
+    def failure(self) -> Failure:
+        return self._process.failure(self._name)
+
+    def finish(self) -> None:
+        """Let the agent wait for the other nodes, whose workers may still need the store that it hosts."""
+        os.write(self._release, b"\n" * len(self._reports))
+        self._children.wait(lambda: self.ended or self._children.told_to_stop)
+
+
+def _write_stand_in(scratch: Path) -> Path:
+    folder = shlex.quote(str(scratch))
+    report = report_command(f'{folder}/rank-"$LOCAL_RANK"')
+    path = scratch / "stand-in.sh"
+    # The release is opened first, while the launcher is sure to hold it: its death then ends the read.
+    path.write_bytes(os.fsencode(f"exec <{folder}/release\n{report}\nread -r released\n"))
+    return path

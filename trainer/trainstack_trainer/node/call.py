@@ -1,0 +1,59 @@
+"""The worker's side of a `function` entry: `python -m trainstack_trainer.node.call CALL.json [ARG ...]`."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+
+def main() -> None:
+    path = sys.argv.pop(1)
+    with open(path, "rb") as file:
+        call = json.load(file)
+    # A function that came as source lies beside the call. Being importable, it also survives pickling.
+    sys.path.append(os.path.dirname(path))
+    is_first = os.environ["TRAINSTACK_NODE_RANK"] == "0" and os.environ.get("LOCAL_RANK", "0") == "0"
+    result = _find(call["name"])(**call["params"])
+    if isinstance(result, Coroutine):
+        import asyncio
+
+        result = asyncio.run(result)
+    if is_first and isinstance(result, Mapping):
+        _append_metrics(result)
+
+
+def _find(name: str) -> Any:
+    module, _, attributes = name.partition(":")
+    found = importlib.import_module(module)
+    for attribute in attributes.split("."):
+        if not hasattr(found, attribute):
+            raise SystemExit(f"the module {module} has no function {attributes!r}")
+        found = getattr(found, attribute)
+    return found
+
+
+def _append_metrics(metrics: Mapping[Any, Any]) -> None:
+    line = json.dumps(_plain(metrics)).encode() + b"\n"
+    with open(os.environ["TRAINSTACK_METRICS"], "ab+") as file:
+        file.seek(max(0, file.tell() - 1))
+        # A try that was killed may have left half a line.
+        file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
+
+
+def _plain(value: Any) -> Any:
+    """A JSON value for anything, so that a finished training never fails over how it reports."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, (str, int, float)) else str(value)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""The launcher's child processes, and the one loop that watches their output, their ends and our signals."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from .errors import Failure, Stopped
+from .log import Log, Stream
+from .processes import become_subreaper, die_with_parent, kill_children
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_CHUNK_BYTES = 64 * 1024
+# Enough to empty the largest pipe, yet a bound in case something keeps writing.
+_DRAIN_ROUNDS = 32
+_STOP_SIGNAL_LAG_SECONDS = 0.5
+
+
+class Child:
+    """A process that leads a process group of its own."""
+
+    def __init__(self, process: subprocess.Popen[bytes], stream: Stream) -> None:
+        self.process = process
+        self.stream = stream
+        self.ended_at = math.inf
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs; negative if a signal killed it."""
+        return self.process.returncode
+
+    def signal_group(self, number: int) -> None:
+        # Once the leader has been reaped, its id may be someone else's.
+        if self.status is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, number)
+
+    def group_is_empty(self) -> bool:
+        try:
+            os.getpriority(os.PRIO_PGRP, self.process.pid)
+        except OSError:
+            return True
+        return False
+
+    def failure(self, name: str, *, verb: str = "exited", rank: int | None = None) -> Failure:
+        status = self.status or 0
+        what = f"was killed by {_signal_name(-status)}" if status < 0 else f"{verb} with code {status}"
+        return Failure(
+            f"{name} {what}",
+            exit_code=128 - status if status < 0 else status or 1,
+            rank=rank,
+            at=self.ended_at,
+            last_lines=self.stream.last_lines,
+        )
+
+
+class Children:
+    """Takes over this process's signals and reaps all its children, so there can be only one."""
+
+    def __init__(self, log: Log, stop_grace_seconds: float) -> None:
+        self.log = log
+        self.stop_grace_seconds = stop_grace_seconds
+        self.told_to_stop = False
+        self._running: dict[int, Child] = {}
+        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        become_subreaper()
+        self._catch_signals()
+
+    def watch(self, descriptor: int, consume: Callable[[bytes], object]) -> None:
+        """Hand what arrives on a descriptor to `consume`, and no bytes at its end."""
+        self._selector.register(descriptor, selectors.EVENT_READ, consume)
+
+    def stop_at_end_of(self, descriptor: int) -> None:
+        self.watch(descriptor, lambda chunk: None if chunk else self._note_stop())
+
+    def start(
+        self, argv: Sequence[str], env: Mapping[str, str], prefix: str = "", stdout: bytearray | None = None
+    ) -> Child:
+        """Start a process whose output goes to the log, but for its stdout if that is to be collected."""
+        stream = Stream(self.log, prefix)
+        with contextlib.ExitStack() as writers:
+            logged = self._pipe(stream.feed, writers)
+            try:
+                process = subprocess.Popen(
+                    argv,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=logged if stdout is None else self._pipe(stdout.extend, writers),
+                    stderr=logged,
+                    start_new_session=True,
+                    preexec_fn=die_with_parent,
+                )
+            except (OSError, ValueError) as error:
+                raise Failure(f"cannot start {argv[0]!r}: {getattr(error, 'strerror', error)}") from None
+        child = self._running[process.pid] = Child(process, stream)
+        return child
+
+    def finish(self, child: Child, timeout_seconds: float = math.inf) -> None:
+        """Wait for a step that precedes the workers. It is killed at the time-out."""
+        self.wait(lambda: child.status is not None or self.told_to_stop, timeout_seconds)
+        if self.told_to_stop:
+            self.terminate([child], self.stop_grace_seconds)
+            raise Stopped
+        child.signal_group(signal.SIGKILL)
+        self._drain()
+
+    def run(self, name: str, argv: Sequence[str], env: Mapping[str, str], stdout: bytearray | None = None) -> None:
+        """Run a step that must succeed."""
+        child = self.start(argv, env, stdout=stdout)
+        self.finish(child)
+        if child.status != 0:
+            raise child.failure(name, verb="failed")
+
+    def wait(self, done: Callable[[], bool], timeout_seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout_seconds
+        self._reap()
+        while not done() and time.monotonic() < deadline:
+            self._read(None if deadline == math.inf else 0.05)
+            self._reap()
+
+    def stop_follows(self) -> bool:
+        """Whether we are told to stop, now or in a moment: Slurm signals all of a job's processes, in any order."""
+        self.wait(lambda: self.told_to_stop, _STOP_SIGNAL_LAG_SECONDS)
+        return self.told_to_stop
+
+    def terminate(self, children: Iterable[Child], grace_seconds: float) -> None:
+        """Send SIGTERM and wait out the grace. `close` kills what remains."""
+        alive = [child for child in children if child.status is None]
+        for child in alive:
+            child.signal_group(signal.SIGTERM)
+        # A wrapping shell dies at once, while the program in its group is still saving a checkpoint.
+        self.wait(lambda: all(child.status is not None and child.group_is_empty() for child in alive), grace_seconds)
+
+    def close(self) -> None:
+        """Kill every descendant, and log what they had still to say."""
+        for child in self._running.values():
+            child.signal_group(signal.SIGKILL)
+            child.process.returncode = -signal.SIGKILL
+        self._running.clear()
+        kill_children()
+        self._drain()
+
+    def _catch_signals(self) -> None:
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self.watch(reader, lambda _: None)
+        # Only a signal that has a handler wakes the loop.
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: self._note_stop())
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _note_stop(self) -> None:
+        self.told_to_stop = True
+
+    def _pipe(self, consume: Callable[[bytes], object], writers: contextlib.ExitStack) -> int:
+        reader, writer = os.pipe()
+        writers.callback(os.close, writer)
+        self.watch(reader, consume)
+        return writer
+
+    def _read(self, timeout_seconds: float | None) -> bool:
+        ready = self._selector.select(timeout_seconds)
+        for key, _ in ready:
+            try:
+                chunk = os.read(key.fd, _CHUNK_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError:
+                chunk = b""
+            key.data(chunk)
+            if not chunk:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+        return bool(ready)
+
+    def _drain(self) -> None:
+        for _ in range(_DRAIN_ROUNDS):
+            if not self._read(0):
+                return
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._running.pop(ended[0], None):
+                    child.process.returncode = os.waitstatus_to_exitcode(ended[1])
+                    child.ended_at = time.time()
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

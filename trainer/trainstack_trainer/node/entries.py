@@ -1,0 +1,58 @@
+"""From the manifest's entry to a worker's argument list."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .errors import Failure
+from .manifest import Manifest
+from .placement import substitute
+
+_SOURCE_MODULE = "trainstack_function"
+
+
+def worker_command(manifest: Manifest, values: Mapping[str, str], python: str, scratch: Path) -> list[str]:
+    try:
+        start = _entry_command(manifest.entry, values, python, scratch)
+    except KeyError as error:
+        raise Failure(f"the manifest's entry has no {error}") from None
+    return [*start, *substitute(manifest.args, values)]
+
+
+def _entry_command(entry: Mapping[str, Any], values: Mapping[str, str], python: str, scratch: Path) -> list[str]:
+    kind = entry["kind"]
+    if kind == "script":
+        return [python, _script(substitute(entry["path"], values))]
+    if kind == "module":
+        return [python, "-m", entry["name"]]
+    if kind == "function":
+        return [python, "-m", "trainstack_trainer.node.call", str(_write_call(entry, values, scratch))]
+    if kind == "trainer":
+        return [python, "-m", "trainstack_trainer", json.dumps(substitute(entry.get("options") or {}, values))]
+    if kind != "command":
+        raise Failure(f"the entry's kind is {kind!r}; expected script, module, function, command or trainer")
+    if not entry["argv"]:
+        raise Failure("the entry's command is empty")
+    return list(substitute(entry["argv"], values))
+
+
+def _script(path: str) -> str:
+    if not os.path.exists(path):
+        raise Failure(f"the script {path!r} does not exist" + ("" if os.path.isabs(path) else f" in {os.getcwd()}"))
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _write_call(entry: Mapping[str, Any], values: Mapping[str, str], scratch: Path) -> Path:
+    folder = scratch / "function"
+    folder.mkdir()
+    name = entry["name"]
+    if entry.get("source"):
+        (folder / f"{_SOURCE_MODULE}.py").write_text(entry["source"], encoding="utf-8")
+        name = f"{_SOURCE_MODULE}:{name}"
+    path = folder / "call.json"
+    path.write_text(json.dumps({"name": name, "params": substitute(entry.get("params") or {}, values)}))
+    return path

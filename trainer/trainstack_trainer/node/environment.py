@@ -1,0 +1,72 @@
+"""The workers' environment, and the `setup` lines that add to it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .children import Children
+from .errors import Failure
+from .manifest import Manifest
+from .placement import substitute
+from .records import metrics_path
+from .shell import EnvironmentReport, report_command
+
+# Found at import, because it may be relative to the folder that the launcher was started in.
+_RUNTIME = str(Path(os.path.abspath(__file__)).parents[2])
+
+
+def initial_environment(manifest: Manifest, values: Mapping[str, str], restart: int) -> dict[str, str]:
+    for name in manifest.secrets:
+        if name not in os.environ:
+            raise Failure(f"the secret {name} is not set; the scheduler must put it in the launcher's environment")
+    ours = {
+        **values,
+        "run": manifest.run,
+        "fingerprint": manifest.fingerprint,
+        "gpus_per_node": str(manifest.gpus_per_node),
+        "restart": str(restart),
+        "metrics": str(metrics_path(manifest.output)),
+    }
+    return {
+        **os.environ,
+        "PWD": os.getcwd(),
+        "PYTHONUNBUFFERED": "1",
+        **substitute(manifest.env, values),
+        **{f"TRAINSTACK_{name.upper()}": value for name, value in ours.items()},
+    }
+
+
+def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, scratch: Path) -> dict[str, str]:
+    """Run the lines in one shell, and return the environment that they leave."""
+    fifo, script = scratch / "setup-environment", scratch / "setup.sh"
+    report = EnvironmentReport(children, fifo)
+    send = f"{{ {report_command(shlex.quote(str(fifo)))}; }} 2>/dev/null"  # Silent under `set -x`.
+    # The trap covers an early `exit 0`, and the last line a trap of the user's own. Sharing
+    # the first line keeps the numbers in the shell's messages those of the user's lines.
+    text = f"trap {shlex.quote(send)} EXIT; " + "\n".join([*lines, "", send, ""])
+    script.write_bytes(os.fsencode(text))
+    bash = shutil.which("bash") or shutil.which("bash", path=os.defpath)
+    shell = [bash, "-e", "-o", "pipefail"] if bash else ["/bin/sh", "-e"]
+    children.run("setup", [*shell, str(script)], env)
+    if not report.arrived:
+        raise Failure("setup replaced its shell or left it early, so its exports are lost; remove `exec` or `exit`")
+    return report.environment(env)
+
+
+def with_defaults(env: Mapping[str, str], manifest: Manifest) -> dict[str, str]:
+    """Add what has to give way to, or go around, the user's own settings."""
+    project = os.getcwd() if manifest.code or manifest.workdir else None
+    result = {**env, "PYTHONPATH": search_path(project, env.get("PYTHONPATH"), _RUNTIME)}
+    if manifest.cpus_per_node:
+        result.setdefault("OMP_NUM_THREADS", str(max(1, int(manifest.cpus_per_node / manifest.processes_per_node))))
+    elif manifest.nodes * manifest.processes_per_node > 1:
+        result.setdefault("OMP_NUM_THREADS", "1")
+    return result
+
+
+def search_path(*parts: str | None) -> str:
+    return os.pathsep.join(part for part in parts if part)

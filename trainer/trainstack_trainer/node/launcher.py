@@ -1,0 +1,159 @@
+"""The launcher's entry point: one try of one node, between its first record and its last."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import records
+from .children import Children
+from .errors import Failure, Stopped
+from .log import Log
+from .manifest import Manifest, read_manifest
+from .placement import read_node_rank, read_restart
+from .records import Record
+from .redaction import Redactor
+from .steps import run_steps
+from .termination import termination_message
+
+_STOPPED_EXIT_CODE = 143
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the node that the manifest and the scheduler's variables describe, and return the exit code."""
+    arguments = sys.argv[1:] if argv is None else argv
+    _fill_standard_descriptors()
+    try:
+        if len(arguments) != 1:
+            raise Failure("expected one argument, the path of a manifest", exit_code=2)
+        manifest = read_manifest(arguments[0])
+        record = _new_record(manifest)
+    except Failure as failure:
+        # Without a node rank, any log or record that we wrote could be another node's.
+        print(f"[trainstack] error: {failure}", file=sys.stderr)
+        return failure.exit_code
+    redactor = Redactor(os.environ.get(name, "") for name in manifest.secrets)
+    log = Log(records.log_path(manifest.output, record.node), redactor)
+    termination_log = os.environ.pop("TRAINSTACK_TERMINATION_LOG", None)
+    final = _completed_earlier(manifest, record.node, log) or _conclude(manifest, _try(manifest, record, log), log)
+    if termination_log:
+        _write_termination_log(termination_log, manifest, final, log)
+    return _STOPPED_EXIT_CODE if final.state == "stopped" else final.exit_code or 0
+
+
+def _fill_standard_descriptors() -> None:
+    # Else the next file that we open would become a closed stdout.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def _new_record(manifest: Manifest) -> Record:
+    return Record(
+        run=manifest.run,
+        fingerprint=manifest.fingerprint,
+        node=read_node_rank(manifest),
+        nodes=manifest.nodes,
+        host=os.uname().nodename,
+        restart=read_restart(manifest),
+        state="running",
+        started=time.time(),
+    )
+
+
+def _completed_earlier(manifest: Manifest, node: int, log: Log) -> Record | None:
+    try:
+        found = records.read_records(manifest.output, manifest.fingerprint)
+    except OSError:
+        return None
+    if not records.is_completed(found):
+        return None
+    log.say(f"run {manifest.run!r} has already completed; there is nothing to do")
+    return next((record for record in found if record.node == node), None)
+
+
+def _try(manifest: Manifest, record: Record, log: Log) -> Record:
+    """Run the node and return its final record. No process outlives this."""
+    children = Children(log, manifest.stop_grace_seconds)
+    now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(record.started))
+    log.say(f"run {record.run!r}, node {record.node} of {record.nodes}, restart {record.restart}: {record.host}, {now}")
+    try:
+        with contextlib.ExitStack() as cleanup:
+            record = _record_start(manifest, record)
+            scratch = Path(tempfile.mkdtemp(prefix="trainstack-node-")).absolute()
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            cleanup.callback(children.close)
+            _follow_lifeline(children)
+            run_steps(manifest, record.restart, children, scratch)
+    except Stopped:
+        return dataclasses.replace(record, state="stopped", ended=time.time())
+    except Failure as failure:
+        return _failed(record, failure, log)
+    except Exception as error:  # A record left at "running" would hide the reason.
+        return _failed(record, Failure(f"the launcher failed: {type(error).__name__}: {error}"), log)
+    return dataclasses.replace(record, state="completed", ended=time.time())
+
+
+def _record_start(manifest: Manifest, record: Record) -> Record:
+    try:
+        if record.node == 0:
+            offset = records.metrics_offset(manifest.output, manifest.fingerprint)
+            record = dataclasses.replace(record, metrics_offset=offset)
+        records.write_record(manifest.output, record)
+    except OSError as error:
+        raise Failure(f"cannot write to the output folder: {error}") from None
+    return record
+
+
+def _follow_lifeline(children: Children) -> None:
+    text = os.environ.pop("TRAINSTACK_LIFELINE_FD", "")
+    if not text:
+        return
+    try:
+        os.fstat(int(text))
+        children.stop_at_end_of(int(text))
+    except (OSError, ValueError, KeyError):
+        raise Failure(f"TRAINSTACK_LIFELINE_FD is {text!r}, which is not an inherited descriptor") from None
+
+
+def _failed(record: Record, failure: Failure, log: Log) -> Record:
+    return dataclasses.replace(
+        record,
+        state="failed",
+        ended=time.time(),
+        exit_code=failure.exit_code,
+        rank=failure.rank,
+        failed_at=failure.at,
+        error=" ".join(log.redactor.text(str(failure)).splitlines()),
+        last_lines=tuple(failure.last_lines),
+    )
+
+
+def _conclude(manifest: Manifest, record: Record, log: Log) -> Record:
+    try:
+        records.write_record(manifest.output, record)
+    except OSError as error:
+        if record.state == "completed":
+            # The record is the only lasting evidence of success.
+            return _conclude(manifest, _failed(record, Failure(f"cannot record completion: {error}"), log), log)
+        log.say(f"cannot write the record: {error}")
+    elapsed = f"node {record.node} {record.state} after {time.time() - record.started:.1f} s"
+    log.say(f"{elapsed}: {record.error}" if record.error else elapsed)
+    return record
+
+
+def _write_termination_log(path: str, manifest: Manifest, record: Record, log: Log) -> None:
+    metrics = {}
+    with contextlib.suppress(OSError):
+        metrics = records.latest_metrics(manifest.output, manifest.fingerprint)
+    try:
+        Path(path).write_text(termination_message(record, metrics, log.redactor), encoding="ascii")
+    except OSError as error:
+        log.say(f"cannot write the termination log: {error}")

@@ -1,0 +1,114 @@
+"""The node's log. Nothing that goes wrong with it may hold up the workers."""
+
+from __future__ import annotations
+
+import codecs
+import collections
+import contextlib
+import os
+import re
+import select
+import time
+from pathlib import Path
+
+from .redaction import Redactor
+
+_LAST_LINES = 20
+_LAST_LINE_CHARACTERS = 1000
+_LINE_CHARACTERS = 64 * 1024
+_PROGRESS_SECONDS = 10
+_STDOUT = 1
+_LINE_END = re.compile(r"(\r*\n|\r)")
+
+
+class Log:
+    """Appends to a file and copies to stdout. What either of them cannot take, it loses."""
+
+    def __init__(self, path: Path, redactor: Redactor) -> None:
+        self.redactor = redactor
+        self._file: int | None = None
+        self._stdout_stalled = False
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            self.say(f"cannot open the log: {error}")
+
+    def say(self, message: str) -> None:
+        """Write one of the launcher's own lines."""
+        self.write(f"[trainstack] {self.redactor.text(message)}\n")
+
+    def write(self, redacted: str) -> None:
+        data = redacted.encode()
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._file, data)
+        with contextlib.suppress(OSError):
+            self._copy_to_stdout(data)
+
+    def _copy_to_stdout(self, data: bytes) -> None:
+        # A writable pipe takes PIPE_BUF bytes without blocking. O_NONBLOCK would reach all who share the pipe.
+        while data:
+            self._stdout_stalled = not select.select([], [_STDOUT], [], 0 if self._stdout_stalled else 2)[1]
+            if self._stdout_stalled:
+                return
+            data = data[os.write(_STDOUT, data[: select.PIPE_BUF]) :]
+
+
+class Stream:
+    """Turns one process's output into whole, redacted lines of the log, and remembers the last of them."""
+
+    def __init__(self, log: Log, prefix: str = "") -> None:
+        self.last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+        self._log = log
+        self._prefix = prefix
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._held = b""
+        self._line = ""
+        self._after_return = False
+        self._unwritten_progress = ""
+        self._next_progress = 0.0
+
+    def feed(self, chunk: bytes) -> None:
+        """Take the next bytes; no bytes mark the end."""
+        if chunk:
+            clear, self._held = self._log.redactor.partial(self._held + chunk)
+        else:
+            clear, self._held = self._log.redactor.whole(self._held), b""
+        lines = self._split(self._decoder.decode(clear, final=not chunk))
+        if not chunk and (self._line or self._unwritten_progress):
+            lines += self._end_line()
+        self.last_lines.extend(line[:_LAST_LINE_CHARACTERS] for line in lines[-_LAST_LINES:])
+        if lines:
+            self._log.write("".join(f"{self._prefix}{line}\n" for line in lines))
+
+    def _split(self, text: str) -> list[str]:
+        lines = []
+        for piece in _LINE_END.split(text):
+            if piece == "\r":
+                lines += self._redraw()
+            elif piece.endswith("\n"):
+                lines += self._end_line()
+            else:
+                self._line += piece
+                while len(self._line) > _LINE_CHARACTERS:
+                    lines.append(self._line[:_LINE_CHARACTERS])
+                    self._line = self._line[_LINE_CHARACTERS:]
+        return lines
+
+    def _end_line(self) -> list[str]:
+        line = self._line or self._unwritten_progress
+        already_written = self._after_return and not line
+        self._line, self._unwritten_progress, self._after_return = "", "", False
+        return [] if already_written else [line]
+
+    def _redraw(self) -> list[str]:
+        """A progress bar gets a line now and then, rather than one for each time that it is drawn."""
+        if not self._line:
+            return []
+        drawn, self._line, self._after_return = self._line, "", True
+        if time.monotonic() < self._next_progress:
+            self._unwritten_progress = drawn
+            return []
+        self._unwritten_progress, self._next_progress = "", time.monotonic() + _PROGRESS_SECONDS
+        return [drawn]

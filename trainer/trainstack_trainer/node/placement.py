@@ -1,0 +1,71 @@
+"""Where the scheduler has put this node in the run, and the `${{ name }}` values that follow from that."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import Failure
+from .manifest import Manifest
+
+_PLACEHOLDER = re.compile(r"\$\{\{\s*(\w+|'\$\{\{')\s*\}\}")
+
+
+def read_node_rank(manifest: Manifest) -> int:
+    return _number(manifest, "node_rank", range(manifest.nodes))
+
+
+def read_restart(manifest: Manifest) -> int:
+    # Slurm, for one, sets its variable only from the first restart on.
+    is_set = os.environ.get(manifest.variables.get("restart") or "")
+    return _number(manifest, "restart", range(2**31)) if is_set else 0
+
+
+def node_values(manifest: Manifest) -> dict[str, str]:
+    """The values of the placeholders."""
+    return {
+        "output": manifest.output,
+        "node_rank": str(read_node_rank(manifest)),
+        "num_nodes": str(manifest.nodes),
+        "processes_per_node": str(manifest.processes_per_node),
+        "master_addr": _host(manifest, "master_addr"),
+        "master_port": str(_number(manifest, "master_port", range(1, 65536))),
+    }
+
+
+def substitute(value: Any, values: Mapping[str, str]) -> Any:
+    """Fill the placeholders in every string of a JSON value. Keys, and what has been filled in, are left alone."""
+    if isinstance(value, str):
+        known = {**values, "'${{'": "${{"}
+        return _PLACEHOLDER.sub(lambda match: known.get(match[1], match[0]), value)
+    if isinstance(value, Mapping):
+        return {key: substitute(item, values) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [substitute(item, values) for item in value]
+    return value
+
+
+def _variable(manifest: Manifest, role: str) -> tuple[str, str]:
+    name = manifest.variables.get(role)
+    if not name:
+        raise Failure(f"the manifest names no variable for {role}")
+    text = os.environ.get(name, "").strip()
+    if not text:
+        raise Failure(f"{name} is not set; the scheduler must put this node's {role} there")
+    return name, text
+
+
+def _number(manifest: Manifest, role: str, allowed: range) -> int:
+    name, text = _variable(manifest, role)
+    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) not in allowed:
+        raise Failure(f"{name} is {text!r}, but {role} must be a number from {allowed.start} to {allowed.stop - 1}")
+    return int(text)
+
+
+def _host(manifest: Manifest, role: str) -> str:
+    name, text = _variable(manifest, role)
+    if not re.fullmatch(r"\[[\w:.%]+\]|[\w:][\w.:%-]*", text):
+        raise Failure(f"{name} is {text!r}, but {role} must be one host name or address")
+    return text

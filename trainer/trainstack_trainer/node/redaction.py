@@ -1,0 +1,51 @@
+"""Keeping the values of secrets out of everything that the launcher writes."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+
+_MASK = b"[secret]"
+# Shorter lines of a secret, such as a JSON key file's braces, would mask innocent output.
+_SHORTEST_LINE = 8
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        forms = {os.fsencode(form) for secret in secrets for form in _forms(secret) if form}
+        self._forms = sorted(forms, key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, self._forms))) if forms else None
+
+    def text(self, text: str) -> str:
+        return self.whole(text.encode("utf-8", "backslashreplace")).decode("utf-8", "replace")
+
+    def whole(self, data: bytes) -> bytes:
+        return self._pattern.sub(_MASK, data) if self._pattern else data
+
+    def partial(self, data: bytes) -> tuple[bytes, bytes]:
+        """Split a stream's bytes into a redacted part, and a rest that must wait because a secret may begin there."""
+        if self._pattern is None:
+            return data, b""
+        cut = min(_unfinished_start(data, form) for form in self._forms)
+        for match in self._pattern.finditer(data):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        return self.whole(data[:cut]), data[cut:]
+
+
+def _forms(secret: str) -> list[str]:
+    """The ways in which programs commonly print a value: as it is, escaped, or a line at a time."""
+    value = secret.strip()
+    lines = [line.strip() for line in value.splitlines()]
+    escaped = [json.dumps(value)[1:-1], repr(value)[1:-1], value.replace("\n", "\r\n")]
+    return [value, *escaped, *(line for line in lines if len(line) >= _SHORTEST_LINE)]
+
+
+def _unfinished_start(data: bytes, form: bytes) -> int:
+    """Where the longest end of `data` that `form` would continue begins."""
+    start = data.find(form[:1], max(0, len(data) - len(form) + 1))
+    while start >= 0 and not form.startswith(data[start:]):
+        start = data.find(form[:1], start + 1)
+    return start if start >= 0 else len(data)

@@ -1,0 +1,77 @@
+"""The steps of one try on one node, from the code to the workers."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from .children import Children
+from .code import unpack
+from .entries import worker_command
+from .environment import initial_environment, run_setup, with_defaults
+from .errors import Failure, Stopped
+from .interpreter import find_interpreter, install_packages
+from .manifest import Manifest
+from .placement import node_values
+from .workers import run_workers
+
+_NVIDIA_SMI_SECONDS = 20
+
+
+def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Path) -> None:
+    """Return if the node has completed; else raise `Failure` or `Stopped`."""
+    values = node_values(manifest)
+    os.chdir(_working_directory(manifest))
+    env = initial_environment(manifest, values, restart)
+    if manifest.setup:
+        env = run_setup(manifest.setup, env, children, scratch)
+    python, env = _prepare_python(manifest, with_defaults(env, manifest), children, scratch)
+    _log_devices(env, children)
+    command = worker_command(manifest, values, python, scratch)
+    if children.told_to_stop:
+        raise Stopped
+    run_workers(manifest, values, command, python, env, children, scratch)
+
+
+def _working_directory(manifest: Manifest) -> str:
+    if manifest.code:
+        return str(unpack(manifest.code["archive"], manifest.code["digest"], manifest.output))
+    if manifest.workdir and not os.path.isdir(manifest.workdir):
+        raise Failure(f"the workdir {manifest.workdir!r} is not a folder on this node")
+    return manifest.workdir or manifest.output
+
+
+def _prepare_python(
+    manifest: Manifest, env: dict[str, str], children: Children, scratch: Path
+) -> tuple[str, dict[str, str]]:
+    """The workers' interpreter, or "" if there is none and they need none, and their final environment."""
+    try:
+        interpreter = find_interpreter(manifest.python, env, children)
+    except Failure:
+        needed = manifest.entry.get("kind") != "command" or manifest.launcher == "torchrun"
+        if needed or manifest.python or manifest.packages:
+            raise
+        children.log.say("no Python")
+        return "", env
+    if manifest.packages:
+        python, env = install_packages(manifest.packages, interpreter, env, children, scratch)
+        interpreter = find_interpreter(python, env, children)
+    children.log.say(str(interpreter))
+    if manifest.launcher == "torchrun" and not interpreter.torch:
+        raise Failure(
+            f"the torchrun launcher needs torch, which {interpreter.path} does not have; "
+            "set the run's `python`, add torch to its `packages`, or use `launcher: direct`"
+        )
+    return interpreter.path, env
+
+
+def _log_devices(env: Mapping[str, str], children: Children) -> None:
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    children.log.say("CUDA_VISIBLE_DEVICES" + (" is not set" if visible is None else f"={visible}"))
+    if tool := shutil.which("nvidia-smi", path=env.get("PATH", os.defpath)):
+        try:
+            children.finish(children.start([tool, "-L"], env, "[trainstack] "), _NVIDIA_SMI_SECONDS)
+        except Failure as failure:
+            children.log.say(str(failure))

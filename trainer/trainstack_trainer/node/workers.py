@@ -1,0 +1,84 @@
+"""Starting a node's workers, which live and die together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .agent import Agent, torchrun_command
+from .children import STOP_SIGNALS, Child, Children
+from .errors import Failure, Stopped
+from .manifest import Manifest
+
+_PEER_GRACE_SECONDS = 5
+_STOPPED_STATUSES = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
+
+
+def run_workers(
+    manifest: Manifest,
+    values: Mapping[str, str],
+    command: Sequence[str],
+    python: str,
+    env: Mapping[str, str],
+    children: Children,
+    scratch: Path,
+) -> None:
+    """Return once every worker has succeeded; else raise `Failure` or `Stopped`."""
+    count = manifest.processes_per_node
+    first = int(values["node_rank"]) * count
+    agent = None
+    ranks: Sequence[int | None] = range(first, first + count)
+    if manifest.launcher == "torchrun":
+        agent = Agent("torchrun", torchrun_command(python, values), count, env, children, scratch)
+        environments = agent.rendezvous()
+    elif manifest.launcher == "direct":
+        environments = [{**env, **_rank_variables(manifest, values, index)} for index in range(count)]
+    elif manifest.launcher == "none":
+        ranks, environments = [None], [dict(env)]
+    else:
+        raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, direct or none")
+    workers = {
+        children.start(command, environment, f"[rank {rank}] " if len(ranks) > 1 else ""): rank
+        for rank, environment in zip(ranks, environments)
+    }
+    _supervise(workers, agent, children)
+
+
+def _rank_variables(manifest: Manifest, values: Mapping[str, str], local_rank: int) -> dict[str, str]:
+    count = manifest.processes_per_node
+    return {
+        "RANK": str(int(values["node_rank"]) * count + local_rank),
+        "WORLD_SIZE": str(manifest.nodes * count),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": values["master_addr"],
+        "MASTER_PORT": values["master_port"],
+    }
+
+
+def _supervise(workers: Mapping[Child, int | None], agent: Agent | None, children: Children) -> None:
+    def is_over() -> bool:
+        succeeded = all(worker.status == 0 for worker in workers)
+        return succeeded or any(worker.status for worker in workers) or bool(agent and agent.ended)
+
+    children.wait(lambda: children.told_to_stop or is_over())
+    if failure := _failure(workers, agent, children):
+        children.terminate(workers, min(_PEER_GRACE_SECONDS, children.stop_grace_seconds))
+        raise failure
+    if agent and not children.told_to_stop:
+        agent.finish()
+    if children.told_to_stop:
+        children.log.say(f"told to stop; the workers have {children.stop_grace_seconds:g} s")
+        children.terminate(workers, children.stop_grace_seconds)
+        raise Stopped
+
+
+def _failure(workers: Mapping[Child, int | None], agent: Agent | None, children: Children) -> Failure | None:
+    """The first failure, unless it was only our own stop signal reaching another process sooner."""
+    first = min((worker for worker in workers if worker.status), key=lambda worker: worker.ended_at, default=None)
+    if first is None:
+        return agent.failure() if agent and agent.ended and not children.stop_follows() else None
+    if first.status in _STOPPED_STATUSES and children.stop_follows():
+        return None
+    rank = workers[first]
+    return first.failure("the worker" if rank is None else f"rank {rank}", rank=rank)
