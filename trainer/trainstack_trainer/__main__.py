@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
 
 from trainstack_trainer.errors import TrainerError
-from trainstack_trainer.options import parse_options
+from trainstack_trainer.options import Options, parse_options
 from trainstack_trainer.run import Run
 from trainstack_trainer.stop import STOPPED_EXIT_CODE, StopRequest, catch_sigterm
 
@@ -14,18 +19,23 @@ def main(arguments: list[str]) -> int:
     if len(arguments) != 1:
         print("""usage: python -m trainstack_trainer '{"workload": "llama", "steps": 100}'""", file=sys.stderr)
         return 2
-    with catch_sigterm() as stop:
-        try:
-            return 0 if _train(arguments[0], stop) else STOPPED_EXIT_CODE
-        except TrainerError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 1
+    stop = catch_sigterm()
+    try:
+        options = parse_options(arguments[0])
+        run = Run.from_environment(options)
+        train = _import_train()
+        return 0 if train(options, run, stop) else STOPPED_EXIT_CODE
+    except TrainerError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    return 1
 
 
-def _train(options_json: str, stop: StopRequest) -> bool:
-    options = parse_options(options_json)
-    run = Run.from_environment(options)
-    # PyTorch takes seconds to load: by now SIGTERM is caught, and wrong options have been refused.
+def _import_train() -> Callable[[Options, Run, StopRequest], bool]:
+    """Load PyTorch. It takes seconds, so SIGTERM is caught and wrong options are refused before."""
+    # The import makes a great many objects that live for ever, and the collector would scan them again and again.
+    gc.disable()
     try:
         from trainstack_trainer.loop import train
     except ModuleNotFoundError as error:
@@ -33,8 +43,17 @@ def _train(options_json: str, stop: StopRequest) -> bool:
             f"the built-in workloads need {error.name}, which {sys.executable} lacks; "
             "install torch and numpy there, or add them to the run's packages"
         ) from None
-    return train(options, run, stop)
+    gc.freeze()
+    gc.enable()
+    return train
+
+
+def _exit_at_once(code: int) -> NoReturn:
+    """Skip Python's shutdown: it is slow with PyTorch loaded, and a second SIGTERM in it would replace the code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    _exit_at_once(main(sys.argv[1:]))
