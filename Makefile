@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q
+
+.PHONY: setup run test lint bench lock
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint requirements.lock uv; }
+	$(BIN)/uv pip sync --quiet --compile-bytecode --python $(BIN)/python requirements.lock
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q components trainer
+	$(BIN)/trainstack install-pulumi
+	touch $@
+
+# `pulumi stack init` writes a salt into a stack's file, so the example is deployed as a copy that git ignores.
+stacks/Pulumi.dev.yaml:
+	cp stacks/Pulumi.local.yaml $@
+
+run: setup stacks/Pulumi.dev.yaml
+	eval "$$($(BIN)/trainstack env)" && export PULUMI_SKIP_UPDATE_CHECK=true && \
+	pulumi stack select --create dev && pulumi up --yes
+
+test: setup
+	$(PYTEST) --numprocesses 3 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.preview
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --no-header --no-annotate \
+		pyproject.toml --output-file requirements.lock

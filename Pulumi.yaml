@@ -1,0 +1,9 @@
+name: experiments
+description: Training runs, one stack for each experiment
+runtime: python
+main: stacks
+stackConfigDir: stacks
+backend: {url: "file://."}  # The state is in .pulumi/. PULUMI_BACKEND_URL chooses another backend.
+plugins:
+  providers:
+    - {name: trainstack, path: stacks/plugins}

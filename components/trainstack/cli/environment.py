@@ -1,0 +1,58 @@
+"""`env`: what a shell needs for plain `pulumi` commands to work in a project."""
+
+import contextlib
+import os
+import secrets
+import shlex
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from trainstack.files import find_project_file, home, read_json
+
+LOCAL_BACKEND = "file://."
+
+
+def env(arguments: Namespace) -> None:
+    tools = os.path.dirname(sys.executable)
+    others = [folder for folder in os.environ.get("PATH", "").split(os.pathsep) if folder != tools]
+    settings = {"PATH": os.pathsep.join([tools, *others])}
+    if os.environ.get("PULUMI_CONFIG_PASSPHRASE") == "":
+        print("unset PULUMI_CONFIG_PASSPHRASE;")
+        print("trainstack: an empty PULUMI_CONFIG_PASSPHRASE keeps nothing secret, so it is unset.", file=sys.stderr)
+    if not os.environ.get("PULUMI_CONFIG_PASSPHRASE") and not os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE"):
+        settings["PULUMI_CONFIG_PASSPHRASE_FILE"] = str(_passphrase_file())
+    if not os.environ.get("PULUMI_BACKEND_URL") and (chosen := _login_to_honour()):
+        settings["PULUMI_BACKEND_URL"] = chosen
+    for name, value in settings.items():
+        print(f"export {name}={shlex.quote(value)};")
+
+
+def logged_in_backend() -> str | None:
+    """What `pulumi login` chose."""
+    folder = os.environ.get("PULUMI_CREDENTIALS_PATH") or os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi"
+    with contextlib.suppress(OSError, ValueError):
+        current = (read_json(Path(folder, "credentials.json")) or {}).get("current")
+        return str(current) if current and current != LOCAL_BACKEND else None
+    return None
+
+
+def _login_to_honour() -> str | None:
+    """Pulumi.yaml's backend wins over a login. Ours is only a default, but one that holds state already stays."""
+    project = find_project_file(Path.cwd())
+    if project is None or f'"{LOCAL_BACKEND}"' not in project.read_text(errors="replace"):
+        return None
+    return None if any((project.parent / ".pulumi" / "stacks").rglob("*.json*")) else logged_in_backend()
+
+
+def _passphrase_file() -> Path:
+    """Random, outside every checkout, and never replaced: the state of the user's stacks depends on it."""
+    path = home() / "passphrase"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
+            print(secrets.token_urlsafe(32), file=draft, flush=True)
+            os.link(draft.name, path)
+            print(f"trainstack: made {path}, without which your stacks cannot be opened. Keep it.", file=sys.stderr)
+    return path

@@ -1,0 +1,58 @@
+"""`install-pulumi`: puts the real Pulumi CLI beside this environment's Python."""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from trainstack.errors import TrainstackError
+
+OLDEST = (3, 125, 0)
+_PACKAGES = ["pulumi-core", "pulumi-sdk-python"]  # The CLI, and its Python language host.
+
+
+def install_pulumi(arguments: Namespace) -> None:
+    link = Path(sys.executable).with_name("pulumi")
+    candidates = [link, *(Path(folder, "pulumi") for folder in os.get_exec_path())]
+    program = next((path for path in candidates if _version(path) >= OLDEST), None) or _from_conda_forge()
+    if program != link:
+        link.unlink(missing_ok=True)
+        link.symlink_to(program.absolute())
+    print(f"Pulumi {'.'.join(map(str, _version(link)))} is at {link}")
+
+
+def _version(program: Path) -> tuple[int, ...]:
+    if not shutil.which(program):
+        return ()
+    quiet = os.environ | {"PULUMI_SKIP_UPDATE_CHECK": "true"}
+    printed = subprocess.run([program, "version"], env=quiet, capture_output=True, text=True, check=False).stdout
+    found = re.search(r"(\d+)\.(\d+)\.(\d+)", printed)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _from_conda_forge() -> Path:
+    fix = "Install Pulumi 3.125 or later yourself, and put it on PATH."
+    try:
+        import rattler
+    except ImportError:
+        raise TrainstackError(f"{fix} Or `pip install py-rattler`, and this command fetches it.") from None
+    prefix = Path(sys.prefix, "share", "trainstack", "pulumi")
+
+    async def install() -> None:
+        # Both are static programs, and need none of the dependencies that their packages declare.
+        wanted = [f"{name}=={'.'.join(map(str, OLDEST))}" for name in _PACKAGES]
+        (found,) = await rattler.Gateway().query(["conda-forge"], [rattler.Platform.current()], wanted, recursive=False)
+        newest = {record.name.normalized: record for record in sorted(found, key=lambda record: record.build_number)}
+        if len(newest) < len(_PACKAGES):
+            raise LookupError(f"it has no build for {rattler.Platform.current()}")
+        await rattler.install(list(newest.values()), prefix, show_progress=False)
+
+    try:
+        asyncio.run(install())
+    except Exception as error:  # rattler's errors have no common base.
+        raise TrainstackError(f"Pulumi could not be fetched from conda-forge: {error}. {fix}") from None
+    return prefix / "bin" / "pulumi"

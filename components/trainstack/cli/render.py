@@ -1,0 +1,40 @@
+"""`render`: plans a stack from its file, without Pulumi's engine or any plugin."""
+
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from trainstack.cli.state import choose, pulumi
+from trainstack.errors import TrainstackError, raise_errors, suggest
+from trainstack.planner import Planner
+from trainstack.planning.names import Scope
+from trainstack.stackfile.document import Project
+from trainstack.stackfile.stack import StackPlan, plan_stack
+
+
+def plan_from_file(stack_name: str | None) -> StackPlan:
+    project = Project.find(Path.cwd())
+    name = (stack_name or pulumi("stack", "--show-name").strip()).rpartition("/")[2]
+    path = project.stack_file(name)
+    if not path.exists():
+        names = [
+            other.name.removeprefix("Pulumi.").removesuffix(".yaml") for other in path.parent.glob("Pulumi.*.yaml")
+        ]
+        raise TrainstackError(f"There is no stack file {path}. {suggest(name, names, 'stacks')}")
+    config, pitfalls = project.read(name)
+    stack = plan_stack(config, Planner(Scope(project.name, name, project.root)))
+    raise_errors([*pitfalls, *stack.problems], os.path.relpath(path, project.root))
+    for warning in dict.fromkeys(map(str, [*pitfalls, *stack.problems])):
+        print(f"warning: {warning}", file=sys.stderr)
+    return stack
+
+
+def render(arguments: Namespace) -> None:
+    stack = plan_from_file(arguments.stack)
+    assert stack.target is not None
+    runs = list(choose(stack.runs, arguments.run).values())
+    queues, storage = list(stack.queues.values()), list(stack.storage.values())
+    if arguments.run:
+        queues, storage = [runs[0].queue] if runs[0].queue else [], list(runs[0].mounts)
+    sys.stdout.write(stack.target.render(queues, storage, runs))

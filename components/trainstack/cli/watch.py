@@ -1,0 +1,64 @@
+"""`status`, `logs` and `wait`."""
+
+import json
+import sys
+import time
+from argparse import Namespace
+
+from trainstack.cli.state import Run, choose, deployed_runs
+from trainstack.cli.table import printable, table
+from trainstack.errors import TrainstackError, count
+from trainstack.targets.client import State, Status, connect
+from trainstack.units import parse_duration
+
+_NO_RUNS = "The stack has no runs. `pulumi up` submits them."
+
+
+def status(arguments: Namespace) -> None:
+    runs = deployed_runs(arguments.stack)
+    seen = {name: (run.handle, run.status()) for name, run in runs.items()}
+    if arguments.json:
+        document = {
+            name: {"id": handle.id, "output": handle.output, "nodes": handle.nodes, "gpus": handle.gpus, **now.dump()}
+            for name, (handle, now) in seen.items()
+        }
+        print(json.dumps(document, indent=2, ensure_ascii=False))
+    elif seen:
+        rows = [(name, now.state, handle.nodes, handle.gpus, now.detail()) for name, (handle, now) in seen.items()]
+        print(table([("RUN", "STATE", "NODES", "GPUS", "DETAIL"), *rows]))
+    else:
+        print(_NO_RUNS)
+
+
+def logs(arguments: Namespace) -> None:
+    handle = choose(deployed_runs(arguments.stack), arguments.run)[arguments.run].handle
+    if not 0 <= arguments.node < handle.nodes:
+        nodes = count(handle.nodes, "node")
+        raise TrainstackError(f"Run `{handle.run}` has {nodes}, counted from 0. There is no node {arguments.node}.")
+    for chunk in connect(handle.site).logs(handle, arguments.node, arguments.follow):
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
+
+
+def wait(arguments: Namespace) -> None:
+    try:
+        deadline = time.monotonic() + (parse_duration(arguments.timeout) if arguments.timeout else float("inf"))
+    except ValueError as error:
+        raise TrainstackError(f"--timeout {arguments.timeout}: {error}") from None
+    pending: dict[str, Run] = choose(deployed_runs(arguments.stack), arguments.run)
+    if not pending:
+        raise TrainstackError(_NO_RUNS)
+    seen: dict[str, Status] = {}
+    while pending:
+        for name, run in pending.items():
+            before, seen[name] = seen.get(name), run.status()
+            if before is None or before.summary() != seen[name].summary():
+                print(printable(f"{name}: {seen[name].summary()}"), flush=True)
+        pending = {name: run for name, run in pending.items() if seen[name].state.live}
+        if pending and time.monotonic() > deadline:
+            raise TrainstackError(f"Gave up after {arguments.timeout}. Still going: {', '.join(pending)}.")
+        time.sleep(1 if pending else 0)
+    unfinished = [(name, now) for name, now in seen.items() if now.state is not State.COMPLETED]
+    if unfinished:
+        lines = [f"Run `{name}` did not complete ({now.state}). {now.reason}".rstrip() for name, now in unfinished]
+        raise TrainstackError("\n".join(lines))

@@ -1,0 +1,80 @@
+"""Errors that are shown to the user as they are, without a traceback."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+Location = tuple[str | int, ...]
+
+
+class TrainstackError(Exception):
+    """Something that the user can mend. The message names the cause and a fix."""
+
+
+class Unreachable(TrainstackError):
+    """The scheduler gave no answer, so nothing is known about its jobs."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fault in what the user wrote, at its path in the stack file."""
+
+    path: Location
+    message: str
+    value: Any = None
+    warning: bool = False
+
+    def under(self, *prefix: str | int) -> "Problem":
+        return replace(self, path=(*prefix, *self.path))
+
+    def __str__(self) -> str:
+        shown = ""
+        if self.value is not None and "secrets" not in self.path:
+            shown = f" = {shorten(json.dumps(self.value, ensure_ascii=False, default=str))}"
+        return f"{format_path(self.path)}{shown}: {self.message}" if self.path else self.message
+
+
+class SpecError(TrainstackError):
+    """Every error that was found in a stack file, or in the arguments of a component."""
+
+    def __init__(self, problems: Iterable[Problem], source: str = "The stack") -> None:
+        self.problems = list(problems)
+        lines = list(dict.fromkeys(f"  - {problem}" for problem in self.problems))
+        super().__init__("\n".join([f"{source} has {count(len(lines), 'error')}:", *lines]))
+
+
+def raise_errors(problems: Sequence[Problem], source: str = "The stack") -> None:
+    if errors := [problem for problem in problems if not problem.warning]:
+        raise SpecError(errors, source)
+
+
+def format_path(path: Location) -> str:
+    """Writes a path as `pulumi config set --path` and detailed diffs do: `runs.a.args[0]`, `runs["a b"]`."""
+    text = ""
+    for part in path:
+        if isinstance(part, int):
+            text += f"[{part}]"
+        elif re.fullmatch(r"[\w-]+", part, re.ASCII):
+            text += f".{part}" if text else part
+        else:
+            text += f"[{json.dumps(part, ensure_ascii=False)}]"
+    return text
+
+
+def suggest(word: str, known: Iterable[str], noun: str) -> str:
+    """The nearest known word as a question, or else all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"The {noun} are: {shorten(', '.join(choices), 400)}." if choices else f"There are no {noun}."
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."

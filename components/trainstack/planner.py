@@ -1,0 +1,69 @@
+"""From specs to plans: reads the code, settles names and folders, and asks the target what it cannot run."""
+
+import posixpath
+from collections.abc import Sequence
+
+from trainstack.code.shipping import Shipper
+from trainstack.errors import Problem
+from trainstack.planning.fit import misfits
+from trainstack.planning.identity import fingerprint
+from trainstack.planning.names import Scope
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.run import RunSpec
+from trainstack.spec.storage import StorageSpec
+from trainstack.targets.base import Target
+
+
+class Planner:
+    """Plans the parts of one stack. With `check=False` the target is not asked, as while a value is still unknown."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._shipper = Shipper(scope.root)
+        self._outputs: dict[str, str] = {}
+
+    def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
+        name = spec.existing or self.scope.name(target.owner, key)
+        plan = QueuePlan(key, name, self.scope.stack_id(target.owner), spec)
+        return plan, [problem.under("queues", key) for problem in (target.check_queue(plan) if check else ())]
+
+    def storage(
+        self, key: str, spec: StorageSpec, target: Target, check: bool = True
+    ) -> tuple[StoragePlan, list[Problem]]:
+        name, stack_id = self.scope.name(target.owner, key), self.scope.stack_id(target.owner)
+        plan = StoragePlan(key, name, stack_id, spec, target.mount_point(spec, self.scope))
+        return plan, [problem.under("storage", key) for problem in (target.check_storage(plan) if check else ())]
+
+    def run(
+        self,
+        key: str,
+        spec: RunSpec,
+        target: Target,
+        queue: QueuePlan | None,
+        mounts: Sequence[StoragePlan],
+        check: bool = True,
+    ) -> tuple[RunPlan, list[Problem]]:
+        shipment, problems = self._shipper.ship(spec)
+        scope, identity = self.scope, fingerprint(spec, shipment)
+        own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
+        plan = RunPlan(
+            key=key,
+            name=scope.name(target.owner, key),
+            stack_id=scope.stack_id(target.owner),
+            spec=spec,
+            shipment=shipment,
+            fingerprint=identity,
+            queue=queue,
+            mounts=tuple(mounts),
+            output=target.node_path(spec.output, scope) if spec.output else own_folder,
+            workdir=spec.workdir and target.node_path(spec.workdir, scope),
+        )
+        if queue and not queue.spec.existing:
+            problems += misfits(spec, queue.spec)
+        if (other := self._outputs.setdefault(plan.output, key)) != key:
+            message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
+            problems.append(Problem(("output",), message, spec.output))
+        if check:
+            problems += target.check_run(plan)
+        return plan, [problem.under("runs", key) for problem in problems]

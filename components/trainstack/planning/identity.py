@@ -1,0 +1,55 @@
+"""What makes two runs the same run. Changing a rule here retrains users' finished runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainstack.planning.names import digest
+from trainstack.spec.run import RunSpec
+
+_COMPUTING = {
+    *("script", "module", "command", "trainer", "args", "params"),
+    *("workdir", "image", "python", "setup", "packages", "env", "attempt"),
+}
+
+
+@dataclass(frozen=True)
+class Code:
+    """A snapshot of a folder."""
+
+    folder: str
+    label: str
+    """The folder as seen from the project, which is the same on every checkout."""
+    digest: str
+    files: dict[str, str]
+    size: int
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """What was read from the user's disk for one run."""
+
+    code: Code | None = None
+    script: str | None = None
+    """The script's path as the node sees it."""
+    function_source: str | None = None
+
+
+def computation(spec: RunSpec, shipment: Shipment, *, defaults: bool = True) -> dict[str, Any]:
+    """What the run computes, in the user's terms."""
+    terms = spec.model_dump(mode="json", include=_COMPUTING, exclude_defaults=not defaults, exclude_none=True)
+    terms |= {
+        "script": shipment.script,
+        "function": getattr(spec.function, "__name__", spec.function),
+        "function_source": shipment.function_source,
+        "code": shipment.code and shipment.code.digest[:16],
+        "secret_names": sorted(spec.secrets),
+        "launcher": spec.started_by,
+        "nodes": spec.node_count,
+        "processes_per_node": spec.node_processes,
+    }
+    return {key: value for key, value in terms.items() if value not in (None, [], {})}
+
+
+def fingerprint(spec: RunSpec, shipment: Shipment) -> str:
+    """Leaves out values that equal their defaults, so that a key added in a later release changes no fingerprint."""
+    return digest(computation(spec, shipment, defaults=False))[:32]

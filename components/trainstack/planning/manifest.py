@@ -1,0 +1,55 @@
+"""What the node launcher is told. Every target sends the same document, with its own variables and code location."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainstack.planning.plan import RunPlan
+from trainstack.spec.template import substitute
+
+FORMAT = 1
+STOP_GRACE_SECONDS = 30
+
+
+def manifest(
+    plan: RunPlan, *, variables: Mapping[str, str], code: Mapping[str, Any], real_gpus: bool = True
+) -> dict[str, Any]:
+    """`variables` names those in which the scheduler gives a node its rank, and `code` says where the snapshot is."""
+    spec, snapshot = plan.spec, plan.shipment.code
+    known = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
+    return {
+        "format": FORMAT,
+        "run": plan.key,
+        "fingerprint": plan.fingerprint,
+        "entry": _entry(plan, known),
+        "launcher": spec.started_by,
+        "args": substitute(spec.args, known),
+        "env": substitute(spec.env, known),
+        "secrets": sorted(spec.secrets),
+        "nodes": spec.node_count,
+        "processes_per_node": spec.node_processes,
+        "gpus_per_node": spec.node_gpus if real_gpus else 0,
+        "cpus_per_node": spec.cpus_per_node,
+        "output": plan.output,
+        "code": snapshot and {"digest": snapshot.digest, **code},
+        "workdir": plan.workdir,
+        "python": spec.python,
+        "setup": list(spec.setup),
+        "packages": list(spec.packages),
+        "stop_grace_seconds": STOP_GRACE_SECONDS,
+        "variables": dict(variables),
+    }
+
+
+def _entry(plan: RunPlan, known: Mapping[str, str]) -> dict[str, Any]:
+    spec = plan.spec
+    if spec.trainer:
+        return {"kind": "trainer", "options": substitute(spec.trainer.options(), known)}
+    if spec.command:
+        return {"kind": "command", "argv": substitute(spec.command, known)}
+    if spec.module:
+        return {"kind": "module", "name": spec.module}
+    if spec.script:
+        return {"kind": "script", "path": plan.shipment.script}
+    entry = {"kind": "function", "name": getattr(spec.function, "__name__", spec.function)}
+    source = {"source": plan.shipment.function_source} if plan.shipment.function_source else {}
+    return entry | source | {"params": substitute(spec.params, known)}

@@ -1,0 +1,67 @@
+"""Specs with everything settled that a renderer needs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainstack.planning.identity import Shipment
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.run import RunSpec
+from trainstack.spec.storage import StorageSpec
+from trainstack.units import format_size
+
+
+@dataclass(frozen=True)
+class QueuePlan:
+    key: str
+    name: str
+    """On the scheduler."""
+    stack_id: str
+    spec: QueueSpec
+
+
+@dataclass(frozen=True)
+class StoragePlan:
+    key: str
+    name: str
+    stack_id: str
+    spec: StorageSpec
+    mount: str
+    """Where the workers find the files."""
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    key: str
+    name: str
+    """On the scheduler. It stays the same when the run is changed."""
+    stack_id: str
+    spec: RunSpec
+    shipment: Shipment
+    fingerprint: str
+    queue: QueuePlan | None
+    mounts: tuple[StoragePlan, ...]
+    output: str
+    workdir: str | None
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}-{self.fingerprint[:8]}"
+
+    @property
+    def gpu_type(self) -> str | None:
+        if not self.spec.gpu_count:
+            return None
+        return self.spec.gpu_type or (self.queue.spec.gpu_type if self.queue else None)
+
+    def scheduling(self) -> dict[str, Any]:
+        """How the run is scheduled, in the user's terms. None of it is in the fingerprint."""
+        spec = self.spec
+        terms = spec.model_dump(mode="json", include={"priority", "time_limit", "retries", "suspend", "cpus_per_node"})
+        terms |= {
+            "queue": self.queue and self.queue.name,
+            "gpus_per_node": spec.node_gpus,
+            "gpu_type": self.gpu_type,
+            "memory_per_node": spec.memory_per_node and format_size(spec.memory_per_node),
+            "mounts": {each.key: each.spec.model_dump(exclude_defaults=True) for each in self.mounts} or None,
+        }
+        return {key: value for key, value in terms.items() if value is not None}

@@ -1,0 +1,3 @@
+from trainstack.provider.server import main
+
+main()

@@ -1,0 +1,57 @@
+"""Differences between two sets of inputs, for Pulumi's detailed diff and in words."""
+
+import json
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trainstack.errors import format_path, shorten
+from trainstack.provider.wire import UNKNOWN, Properties, Secret
+
+
+@dataclass(frozen=True)
+class Change:
+    path: tuple[str, ...]
+    old: Any
+    new: Any
+
+    @property
+    def kind(self) -> str:
+        return "ADD" if self.old is None else "DELETE" if self.new is None else "UPDATE"
+
+    def describe(self) -> str:
+        """Such as `trainer.lr: 0.0003 => 0.0001`."""
+        name = format_path(self.path[1:] or self.path)
+        if any(isinstance(value, str) and "\n" in value for value in (self.old, self.new)):
+            return f"{name} changed"
+        return f"{name}: {_show(self.old)} => {_show(self.new)}"
+
+
+def changes(olds: Properties, news: Properties, keys: Iterable[str]) -> list[Change]:
+    return [change for key in keys for change in _between((key,), olds.get(key), news.get(key))]
+
+
+def _between(path: tuple[str, ...], old: Any, new: Any) -> Iterator[Change]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and all(map(_addressable, old | new)):
+        for key in sorted(old | new):
+            yield from _between((*path, key), old.get(key), new.get(key))
+    else:
+        yield Change(path, old, new)
+
+
+def _addressable(key: str) -> bool:
+    """Whether Pulumi can parse a property path with this key."""
+    return key.isprintable() and "\\" not in key and key not in ("", "*")
+
+
+def _show(value: Any) -> str:
+    if value is None or value == UNKNOWN:
+        return "(none)" if value is None else "(known later)"
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return shorten(shlex.join(value), 200)
+    if isinstance(value, str | Secret):
+        return shorten(value, 200) if isinstance(value, str) else "[secret]"
+    return shorten(json.dumps(value, ensure_ascii=False, default=lambda _: "[secret]"), 200)

@@ -1,0 +1,1 @@
+"""The component resources, and what they share within one Pulumi program."""

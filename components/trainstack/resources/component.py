@@ -1,0 +1,76 @@
+"""What Queue, Storage and TrainingRun have in common."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import pulumi
+
+from trainstack.errors import Location, Problem
+from trainstack.resources import late
+from trainstack.resources.deployment import Deployment
+from trainstack.resources.late import Planned
+from trainstack.resources.plugin import resource_name
+from trainstack.resources.reporting import report
+from trainstack.spec.base import Model
+from trainstack.spec.parsing import parse
+from trainstack.targets.base import Target
+
+M = TypeVar("M", bound=Model)
+P = TypeVar("P")
+TargetInput = Target | Mapping[str, Any] | str | None
+
+
+class Component(pulumi.ComponentResource, Generic[P]):
+    """`target`, `planned`, `deployment` and `options` are what a target's resources are declared from."""
+
+    key: str
+    target: Target
+    planned: Planned[P]
+    deployment: Deployment
+    parts: list[pulumi.Resource]
+    """The resources that must be there before a run that uses this one is submitted."""
+
+    def _register(self, section: str, opts: pulumi.ResourceOptions | None) -> None:
+        """Called once the arguments are known to be good."""
+        token = {"runs": "TrainingRun", "queues": "Queue", "storage": "Storage"}[section]
+        super().__init__(f"trainstack:index:{token}", resource_name(self.key), None, opts)
+        self._retain = bool(opts and opts.retain_on_delete)
+        self.kept = self._retain or bool(getattr(self, "_protect", False))
+        self.site_key = self.deployment.record_site(self.target)
+        self.deployment.components[section][self.key] = self
+
+    def options(self, *after: pulumi.Resource, **more: Any) -> pulumi.ResourceOptions:
+        """Options for a child, which comes after the ledger."""
+        depends_on = [self.deployment.ledger.resource, *after]
+        return pulumi.ResourceOptions(parent=self, depends_on=depends_on, retain_on_delete=self._retain or None, **more)
+
+
+def given_keys(spec: Model | None, keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: getattr(spec, key) for key in (spec.model_fields_set if spec else ())} | dict(keys)
+
+
+def valid(model: type[M], keys: Mapping[str, Any] | M, path: Location) -> M:
+    spec, problems = parse(model, keys, path)
+    report(problems)
+    assert spec is not None
+    return spec
+
+
+def reported(outcome: tuple[P, list[Problem]]) -> P:
+    report(outcome[1])
+    return outcome[0]
+
+
+def plan_twice(
+    model: type[M],
+    keys: Mapping[str, Any],
+    blanks: Mapping[str, Any],
+    path: Location,
+    plan: Callable[[M, bool], tuple[P, list[Problem]]],
+) -> Planned[P]:
+    """Plans now, and again when the Outputs among `keys` are known. The target checks only the last plan."""
+    early, known = late.split(keys, blanks, path)
+    first = reported(plan(valid(model, early, path), known is None))
+    if known is None:
+        return Planned(first)
+    return Planned(first, known.apply(lambda values: reported(plan(valid(model, values, path), True))))

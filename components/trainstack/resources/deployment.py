@@ -1,0 +1,115 @@
+"""What the components of one Pulumi program share."""
+
+import asyncio
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import pulumi
+
+from trainstack.errors import Problem
+from trainstack.files import find_project_file
+from trainstack.planner import Planner
+from trainstack.planning.names import Scope, digest
+from trainstack.resources.ledger import Ledger, is_mocked
+from trainstack.resources.reporting import report
+from trainstack.targets.base import Target, parse_target
+
+T = TypeVar("T")
+
+
+def read_config(key: str) -> Any:
+    """A key of the stack's config, with its secrets in the clear."""
+    text = pulumi.runtime.config.get_config(f"{pulumi.get_project()}:{key}")
+    try:
+        return json.loads(text) if text else None
+    except ValueError:
+        return text
+
+
+class Deployment:
+    _current: ClassVar["Deployment | None"] = None
+
+    def __init__(self) -> None:
+        project_file = find_project_file(Path.cwd())
+        root = project_file.parent if project_file else Path.cwd()
+        self.planner = Planner(Scope(pulumi.get_project(), pulumi.get_stack(), root))
+        self.components: dict[str, dict[str, Any]] = {"runs": {}, "queues": {}, "storage": {}}
+        self._stack = pulumi.runtime.get_root_resource()
+        self._ledger: Ledger | None = None
+        self._shared: dict[Any, Any] = {}
+        self._submitting: list[pulumi.Resource] = []
+
+    @classmethod
+    def current(cls) -> "Deployment":
+        now = cls._current
+        if now is None or now._stack is not pulumi.runtime.get_root_resource() or (now.ended and is_mocked()):
+            now = cls._current = cls()
+        return now
+
+    @property
+    def ended(self) -> bool:
+        return self._ledger is not None and self._ledger.closed
+
+    @property
+    def ledger(self) -> Ledger:
+        """Made on first use, so that a program which fails its checks declares nothing."""
+        if self._ledger is None:
+            self._ledger = Ledger()
+        return self._ledger
+
+    def target(self, written: Any) -> Target:
+        """The given target, or else that of the stack's config."""
+        target, problems = parse_target(read_config("target") if written is None else written)
+        report(problems)
+        assert target is not None
+        return target
+
+    def claim_name(self, section: str, key: str) -> None:
+        if self.ended:
+            fix = "Declare it in the program's body, and pass it the Outputs that it needs."
+            report([Problem((section, key), f"it is declared inside `apply`, where a preview may not see it. {fix}")])
+        if not isinstance(key, str) or not key:
+            report([Problem((section,), "a name must be some text.", key)])
+        if key in self.components[section]:
+            report([Problem((section, key), "this name is already in use in this stack. Choose another.")])
+
+    def record_site(self, target: Target) -> str:
+        """Lists the target's scheduler in the ledger, and returns its key there."""
+        entry = {"site": target.site(), "stack": self.planner.scope.stack_id(target.owner)}
+        key = f"{target.kind}-{digest(entry)[:8]}"
+        self.ledger.entries["sites"][key] = entry
+        return key
+
+    def shared(self, key: Any, make: Callable[[], T]) -> T:
+        """Makes a thing once for the whole program."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        made: T = self._shared[key]
+        return made
+
+    def export(self, section: str, key: str, value: Any) -> None:
+        """Adds to the stack output `section`, unless the program has an output of that name itself."""
+        table: dict[str, Any] = self.shared(("output", section), dict)
+        if section not in getattr(self._stack, "outputs", {}):
+            pulumi.export(section, table)
+        table[key] = value
+
+    def expect_submission(self, component: pulumi.Resource, job: pulumi.Resource) -> None:
+        """A run that depends on another's result is not registered yet, and so holds up no wait."""
+        component.urn.apply(lambda _: self._submitting.append(job))
+
+    async def after_submissions(self, value: T) -> T:
+        """A wait takes one of Pulumi's parallel slots, so none starts while a job still needs one."""
+        await self._submitted
+        return value
+
+    @functools.cached_property
+    def _submitted(self) -> asyncio.Future[None]:
+        async def drain() -> None:
+            while self._submitting:
+                await self._submitting.pop().urn.future()
+
+        return asyncio.ensure_future(drain())

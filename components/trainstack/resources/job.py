@@ -1,0 +1,59 @@
+"""The inputs of the resource that stands for a run on every target, and of the snapshot that it uses."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pulumi
+
+from trainstack.planning.identity import Code, computation
+from trainstack.planning.plan import RunPlan
+from trainstack.resources.plugin import PluginResource, Watcher
+from trainstack.resources.run import TrainingRun
+
+_LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request")
+
+
+def declare_job(
+    run: TrainingRun, token: str, request: Callable[[RunPlan], Mapping[str, Any]], *after: pulumi.Resource
+) -> Watcher:
+    """`request` gives the target's own inputs, and may add to `scheduling`."""
+
+    def render(plan: RunPlan) -> dict[str, Any]:
+        own = dict(request(plan))
+        return {
+            "site": run.target.site(),
+            "stack": plan.stack_id,
+            "name": plan.name,
+            "run": plan.key,
+            "fingerprint": plan.fingerprint,
+            "spec": computation(plan.spec, plan.shipment),
+            "scheduling": plan.scheduling() | own.pop("scheduling", {}),
+            "nodes": plan.spec.node_count,
+            "gpus": plan.spec.gpu_count,
+            "output": plan.output,
+            "output_as_written": plan.spec.output or "",
+            "frozen": plan.spec.frozen,
+            **own,
+        }
+
+    inputs = run.planned.inputs(render, _LATE) | {"secrets": run.secrets}
+    return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after, delete_before_replace=True))
+
+
+def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str) -> pulumi.Resource:
+    """One for all the runs that share a folder. `address` is where the target keeps the archive."""
+
+    def declare() -> pulumi.Resource:
+        inputs = {
+            "site": run.target.site(),
+            "address": address,
+            "folder": code.folder,
+            "digest": code.digest,
+            # Pulumi hides keys that start with two underscores, as __init__.py does.
+            "files": {f"./{name}": mode_and_hash[:9] for name, mode_and_hash in code.files.items()},
+        }
+        first_site = run.deployment.shared((token, code.label), lambda: run.site_key)
+        name = code.label if first_site == run.site_key else f"{code.label} ({run.site_key})"
+        return PluginResource(token, name, inputs, pulumi.ResourceOptions(depends_on=[run.deployment.ledger.resource]))
+
+    return run.deployment.shared((token, code.label, run.site_key), declare)

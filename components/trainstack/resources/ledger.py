@@ -1,0 +1,57 @@
+"""The one resource of a stack that is recorded before every job and deleted after them all."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pulumi
+
+from trainstack.resources.plugin import PluginResource
+
+
+class Ledger:
+    """Lists what the program declares. Its resource waits for the program's end, when the list is whole."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, dict[str, Any]] = {"sites": {}, "runs": {}, "queues": {}}
+        self._whole: asyncio.Future[dict[str, dict[str, Any]]] = asyncio.get_event_loop().create_future()
+        inputs = {key: self._section(key) for key in self.entries}
+        self.resource = PluginResource("index:Ledger", "ledger", inputs, pulumi.ResourceOptions())
+        _when_program_ends(self._close)
+
+    @property
+    def closed(self) -> bool:
+        return self._whole.done()
+
+    async def _section(self, key: str) -> dict[str, Any]:
+        return (await self._whole)[key]
+
+    def _close(self) -> None:
+        # A program that failed half-way has not removed its other runs, and they must not be stopped.
+        if isinstance(failure := sys.exception(), BaseException):
+            self._whole.set_exception(failure if isinstance(failure, Exception) else pulumi.RunError("Stopped early."))
+        else:
+            self._whole.set_result(self.entries)
+
+
+def is_mocked() -> bool:
+    return type(pulumi.runtime.settings.get_monitor()).__module__ == "pulumi.runtime.mocks"
+
+
+def _when_program_ends(callback: Callable[[], None]) -> None:
+    """Pulumi has no hook for this, but registers the stack's outputs at just that moment.
+
+    The event loop's next turn would be too early, since a blocking invoke turns the loop in the middle of a program.
+    """
+    stack = pulumi.runtime.get_root_resource()
+    if is_mocked() or not isinstance(stack, pulumi.ComponentResource):
+        asyncio.get_event_loop().call_soon(callback)
+        return
+    register = stack.register_outputs
+
+    def close_and_register(outputs: Any) -> None:
+        callback()
+        register(outputs)
+
+    stack.register_outputs = close_and_register  # type: ignore[method-assign]

@@ -1,0 +1,55 @@
+"""The stack file as a Pulumi program."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import pulumi
+
+from trainstack.errors import Problem, TrainstackError
+from trainstack.planning.names import Scope
+from trainstack.resources.deployment import Deployment, read_config
+from trainstack.resources.queue import Queue
+from trainstack.resources.reporting import report
+from trainstack.resources.run import TrainingRun
+from trainstack.resources.secrets import passphrase_problems
+from trainstack.resources.storage import Storage
+from trainstack.stackfile.document import SECTIONS, Project
+from trainstack.stackfile.stack import plan_stack
+
+
+@dataclass(frozen=True)
+class Declared:
+    queues: dict[str, Queue]
+    storage: dict[str, Storage]
+    runs: dict[str, TrainingRun]
+
+
+def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
+    """Declares what the stack's config describes, or nothing if any of it is wrong.
+
+    `ignore` names config keys that the program reads itself. Any other unknown key is taken for a typo.
+    """
+    planner = Deployment.current().planner
+    source, written, pitfalls = _read_file(planner.scope)
+    config = {key: value for key in SECTIONS if (value := read_config(key)) is not None}
+    stack = plan_stack({key: None for key in written if key not in ignore} | config, planner)
+    secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
+    exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []
+    # The components repeat the plan's warnings.
+    report([*pitfalls, *(problem for problem in stack.problems if not problem.warning), *exposed], source)
+    return Declared(
+        {key: Queue(key, plan.spec, target=stack.target) for key, plan in stack.queues.items()},
+        {key: Storage(key, plan.spec, target=stack.target) for key, plan in stack.storage.items()},
+        {key: TrainingRun(key, plan.spec, target=stack.target) for key, plan in stack.runs.items()},
+    )
+
+
+def _read_file(scope: Scope) -> tuple[str, dict[str, Any], list[Problem]]:
+    """The values come from Pulumi, which may have them from elsewhere. The file shows how they were written."""
+    try:
+        project = Project.find(scope.root)
+        return os.path.relpath(project.stack_file(scope.stack), scope.root), *project.read(scope.stack)
+    except TrainstackError:
+        return f"The config of stack {pulumi.get_stack()}", {}, []

@@ -1,0 +1,50 @@
+"""The Queue component."""
+
+from typing import Unpack
+
+import pulumi
+
+from trainstack import targets
+from trainstack.planning.plan import QueuePlan
+from trainstack.resources.arguments import QueueArgs
+from trainstack.resources.component import Component, TargetInput, given_keys, plan_twice
+from trainstack.resources.deployment import Deployment
+from trainstack.resources.late import PLACEHOLDER
+from trainstack.spec.queue import QueueSpec
+
+
+class Queue(Component[QueuePlan]):
+    """A share of a target's capacity. It takes the keys of `queues` in a stack file."""
+
+    name: pulumi.Output[str]
+    """The scheduler's name for the queue, which another stack can give as `existing`."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: QueueSpec | None = None,
+        *,
+        target: TargetInput = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keys: Unpack[QueueArgs],
+    ) -> None:
+        self.key, self.deployment = name, Deployment.current()
+        self.deployment.claim_name("queues", name)
+        self.target = self.deployment.target(target)
+        self.planned = plan_twice(
+            QueueSpec,
+            given_keys(spec, keys),
+            {"existing": PLACEHOLDER},
+            ("queues", name),
+            lambda spec, check: self.deployment.planner.queue(name, spec, self.target, check),
+        )
+        self._register("queues", opts)
+        plan = self.planned.early
+        if not plan.spec.existing:
+            entry = {"queue": name, "site": self.site_key, "gpus": plan.spec.gpus, "gpu_type": plan.spec.gpu_type}
+            self.deployment.ledger.entries["queues"][plan.name] = entry | {"kept": self.kept}
+        self.parts = targets.load(self.target.kind, "resources").queue(self)
+        created = [part.urn for part in self.parts]
+        self.name = pulumi.Output.all(self.planned.final, *created).apply(lambda known: known[0].name)
+        self.deployment.export("queues", name, {"name": self.name})
+        self.register_outputs({"name": self.name})

@@ -1,0 +1,44 @@
+"""The Storage component."""
+
+from typing import Unpack
+
+import pulumi
+
+from trainstack import targets
+from trainstack.planning.plan import StoragePlan
+from trainstack.resources.arguments import StorageArgs
+from trainstack.resources.component import Component, TargetInput, given_keys, plan_twice
+from trainstack.resources.deployment import Deployment
+from trainstack.resources.late import PLACEHOLDER
+from trainstack.spec.storage import StorageSpec
+
+
+class Storage(Component[StoragePlan]):
+    """Files that runs can mount. It takes the keys of `storage` in a stack file."""
+
+    mount: pulumi.Output[str]
+    """Where a run that mounts it finds the files."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: StorageSpec | None = None,
+        *,
+        target: TargetInput = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keys: Unpack[StorageArgs],
+    ) -> None:
+        self.key, self.deployment = name, Deployment.current()
+        self.deployment.claim_name("storage", name)
+        self.target = self.deployment.target(target)
+        self.planned = plan_twice(
+            StorageSpec,
+            given_keys(spec, keys),
+            dict.fromkeys(("path", "server", "existing", "id", "bucket"), PLACEHOLDER) | {"sub_path": None},
+            ("storage", name),
+            lambda spec, check: self.deployment.planner.storage(name, spec, self.target, check),
+        )
+        self._register("storage", opts)
+        self.parts = targets.load(self.target.kind, "resources").storage(self)
+        self.mount = pulumi.Output.all(self.planned.final).apply(lambda known: known[0].mount)
+        self.register_outputs({"mount": self.mount})

@@ -1,0 +1,43 @@
+"""Merges a stack's `defaults` into a run, before either is validated."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainstack.errors import Location
+from trainstack.spec.base import snake_case
+from trainstack.spec.run import ENTRIES
+
+_VERBATIM = {"env", "secrets", "params"}  # Their keys are the user's own, so two spellings are two keys.
+_ALTERNATIVES = (set(ENTRIES), {"code", "workdir"})
+
+
+def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings are merged key by key. Any other value of the run, an empty one too, replaces the default."""
+    own = {snake_case(key) for key, value in run.items() if value is not None}
+    unwanted = {key for group in _ALTERNATIVES if group & own for key in group - own}
+    entry = own & set(ENTRIES) or {snake_case(key) for key in defaults} & set(ENTRIES)
+    if entry & {"function", "trainer"}:
+        unwanted.add("args")
+    if "function" not in entry:
+        unwanted.add("params")
+    return _merge({key: value for key, value in defaults.items() if snake_case(key) not in unwanted}, run, False)
+
+
+def _merge(base: Mapping[str, Any], over: Mapping[str, Any], verbatim: bool) -> dict[str, Any]:
+    spell = str if verbatim else snake_case
+    inherited = {spell(key): value for key, value in base.items()}
+    given = {spell(key) for key in over}
+    merged = {key: value for key, value in base.items() if spell(key) not in given}
+    for key, value in over.items():
+        below = inherited.get(spell(key))
+        if isinstance(below, Mapping) and isinstance(value, Mapping):
+            value = _merge(below, value, verbatim or spell(key) in _VERBATIM)
+        merged[key] = value
+    return merged
+
+
+def is_written(path: Location, keys: Any) -> bool:
+    """Whether `keys` has a value at `path`, in any spelling."""
+    if not path or not isinstance(keys, Mapping):
+        return True
+    return any(snake_case(key) == snake_case(path[0]) and is_written(path[1:], value) for key, value in keys.items())

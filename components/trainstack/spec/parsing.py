@@ -1,0 +1,20 @@
+"""Turns what the user wrote into a model and a list of problems."""
+
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from trainstack.errors import Location, Problem
+from trainstack.spec.base import Model
+from trainstack.spec.messages import explain
+
+M = TypeVar("M", bound=Model)
+
+
+def parse(model: type[M], data: Any, path: Location) -> tuple[M | None, list[Problem]]:
+    """With problems, the model holds only the keys that were right, so that later checks can still look at those."""
+    salvaged: dict[type[Model], Any] = {}
+    try:
+        return model.model_validate({} if data is None else data, context=salvaged), []
+    except ValidationError as failure:
+        return salvaged.get(model), [Problem(*explain(error)).under(*path) for error in failure.errors()]

@@ -1,0 +1,179 @@
+"""A training run."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PlainValidator
+
+from trainstack.spec import template
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.trainer import Trainer
+from trainstack.spec.values import (
+    Count,
+    Cpus,
+    Duration,
+    Integer,
+    Name,
+    Names,
+    Positive,
+    Secrets,
+    Size,
+    Variables,
+    Words,
+)
+
+ENTRIES = ("script", "module", "function", "command", "trainer")
+_MODULE = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
+
+
+def _module(name: str) -> str:
+    if not re.fullmatch(_MODULE, name) or name.endswith(".py"):
+        raise ValueError("expected a module's name, such as package.train. For a file, use `script`.")
+    return name
+
+
+def _function(value: Any) -> Any:
+    if not callable(value) and not (isinstance(value, str) and re.fullmatch(rf"{_MODULE}:[^\W\d]\w*", value)):
+        raise ValueError("expected package.module:name.")
+    return value
+
+
+def _params(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        plain: dict[str, Any] = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"params travel as JSON ({error}). Use text, numbers, lists and mappings.") from None
+    return template.check(plain)
+
+
+Function = Annotated[str | Callable[..., Any], PlainValidator(_function, json_schema_input_type=str)]
+Options = dict[str, Any]
+
+
+class RunSpec(Model):
+    """What a run computes and how it is scheduled. It needs only its entry."""
+
+    script: Name | None = Field(None, description="A Python file, inside `code` or `workdir`. Alone, it is shipped.")
+    module: Annotated[Name, AfterValidator(_module)] | None = Field(None, description="A module, as for `python -m`.")
+    function: Function | None = Field(None, description="`package.module:name`, called with `params`.")
+    command: Words | None = Field(None, description="An argument list. No shell reads it.")
+    trainer: Trainer | None = Field(None, description="A built-in workload.")
+    args: Words = Field((), description="Arguments of the script, module or command.")
+    params: Annotated[Options, AfterValidator(_params)] = Field({}, description="Keyword arguments of the function.")
+    launcher: Literal["torchrun", "direct", "none"] | None = Field(
+        None, description="What starts the workers. Default: `none` for `command`, else `torchrun`."
+    )
+
+    code: Name | None = Field(None, description="A folder of which a snapshot is shipped, and in which the run starts.")
+    workdir: Name | None = Field(None, description="Instead of `code`: a folder that is already on the nodes.")
+    image: Name | None = Field(None, description="The container image, on targets that use one.")
+    python: Name | None = Field(None, description="The interpreter. Default: `python` on the node's PATH.")
+    setup: Names = Field((), description="Shell lines that run first on each node. Their exports reach the workers.")
+    packages: Names = Field((), description="What pip installs first on each node, apart from your environment.")
+    env: Variables = Field({}, description="Environment variables.")
+    secrets: Secrets = Field({}, repr=False, description="Variables that are never shown or stored in the clear.")
+
+    nodes: Annotated[Positive, Field(le=10_000)] | None = Field(None, description="Default: one.")
+    gpus_per_node: Count | None = Field(None, description="Default: none.")
+    gpus: Count | None = Field(None, description="In all. Any two of this, `nodes` and `gpus_per_node` give the third.")
+    processes_per_node: Positive | None = Field(None, description="Default: one per GPU, or one without GPUs.")
+    gpu_type: Name | None = Field(None, description="Such as H100. Default: the queue's.")
+    cpus_per_node: Cpus | None = Field(None, description="May be fractional.")
+    memory_per_node: Size | None = Field(None, description="Such as 64Gi.")
+
+    queue: Name | None = Field(None, description="A key of `queues`.")
+    mounts: Names = Field((), description="Keys of `storage`.")
+    priority: Integer | None = Field(None, description="Among waiting runs, the higher goes first.")
+    time_limit: Duration | None = Field(None, description="The run fails when one try has run for this long.")
+    retries: Count = Field(0, description="How often the whole run is restarted after a failure.")
+    wait: Literal["submitted", "running", "completed"] = Field("submitted", description="What `pulumi up` waits for.")
+    output: Name | None = Field(None, description="Folder for checkpoints, logs and metrics. Default: one of its own.")
+    attempt: Positive = Field(1, description="Raise it to run the same thing again, from the start.")
+    suspend: bool = Field(False, description="Stop the job and keep its folder, to resume later.")
+    protect: bool = Field(False, description="Pulumi refuses to replace or delete the run.")
+    frozen: bool = Field(False, description="Leave a submitted run as it is, whatever changes.")
+
+    slurm: Options = Field({}, description="Options for Slurm. Other targets ignore them.")
+    kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
+    volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
+    airflow: Options = Field({}, description="Options for Airflow. Other targets ignore them.")
+
+    @property
+    def entry(self) -> str:
+        """Which of the entry keys is given."""
+        return next((key for key in ENTRIES if getattr(self, key) is not None), "")
+
+    @property
+    def started_by(self) -> str:
+        return self.launcher or ("none" if self.entry == "command" else "torchrun")
+
+    @property
+    def node_count(self) -> int:
+        if self.nodes is None and self.gpus and self.gpus_per_node:
+            return max(1, self.gpus // self.gpus_per_node)
+        return self.nodes or 1
+
+    @property
+    def node_gpus(self) -> int:
+        return (self.gpus or 0) // self.node_count if self.gpus_per_node is None else self.gpus_per_node
+
+    @property
+    def node_processes(self) -> int:
+        return self.processes_per_node or self.node_gpus or 1
+
+    @property
+    def gpu_count(self) -> int:
+        return self.node_count * self.node_gpus
+
+    @property
+    def world_size(self) -> int:
+        return self.node_count * self.node_processes
+
+    def conflicts(self) -> Iterator[Conflict]:
+        yield from self._entry_conflicts()
+        yield from self._rank_conflicts()
+        if self.code and self.workdir:
+            yield Conflict(("workdir", "code"), "`code` ships a folder and `workdir` uses one in place. Keep one.")
+        for name in self.env.keys() & self.secrets.keys():
+            yield Conflict(("env", "secrets"), f"{name} is in both `env` and `secrets`. Keep one.")
+        for key in ("script", "code", "workdir", "output", "image", "python"):
+            if template.names(getattr(self, key)):
+                yield Conflict((key,), "nothing is substituted in this key. Write the value out.")
+        for key in ("command", "args", "env", "params", "trainer"):
+            yield from self._unmounted(key)
+
+    def _entry_conflicts(self) -> Iterator[Conflict]:
+        given = tuple(key for key in ENTRIES if getattr(self, key) is not None)
+        if not given:
+            yield Conflict(ENTRIES, f"there is nothing to run. Add one of: {', '.join(ENTRIES)}.")
+        elif len(given) > 1:
+            yield Conflict(given[::-1], f"a run has one entry, but this has {' and '.join(given)}. Keep one.")
+        if self.command == ():
+            yield Conflict(("command",), "the command is empty. Name a program.")
+        if self.args and self.entry in ("function", "trainer"):
+            where = "`params`" if self.entry == "function" else "its own keys"
+            yield Conflict(("args", *ENTRIES), f"a {self.entry} takes no arguments. Use {where}.")
+        if self.params and self.entry not in ("function", ""):
+            yield Conflict(("params", *ENTRIES), f"only a function takes params. Give a {self.entry} `args`.")
+
+    def _rank_conflicts(self) -> Iterator[Conflict]:
+        ranks = ("gpus", "nodes", "gpus_per_node", "processes_per_node")
+        if self.gpus is not None and self.gpus != self.gpu_count:
+            product = f"{self.node_count} nodes x {self.node_gpus} gpus_per_node = {self.gpu_count}"
+            yield Conflict(ranks, f"{product}, not {self.gpus}. Every node gets as many GPUs: make them multiply.")
+        elif self.trainer:
+            if self.trainer.parallel.dp not in (None, self.world_size):
+                message = f"parallel.dp is {self.trainer.parallel.dp}, but the run has {self.world_size} ranks."
+                yield Conflict(("trainer", *ranks), f"{message} Make them equal, or leave `dp` out.")
+            if 0 < self.node_gpus < self.node_processes:
+                yield Conflict(ranks[::-1], f"each rank needs a GPU of its own, and a node has {self.node_gpus}.")
+            if self.started_by == "none" and self.world_size > 1:
+                yield Conflict(("launcher",), "a workload starts no ranks by itself. Use torchrun or direct.")
+
+    def _unmounted(self, key: str) -> Iterator[Conflict]:
+        value = self.trainer.options() if key == "trainer" and self.trainer else getattr(self, key)
+        for name in template.names(value):
+            if name.startswith("storage.") and name.removeprefix("storage.") not in self.mounts:
+                yield Conflict((key, "mounts"), f"`{name}` is not mounted. Add it to the run's `mounts`.")

@@ -1,0 +1,51 @@
+"""A storage: files that runs can mount."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Literal
+
+from pydantic import Field
+
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.values import Name, Size
+
+# For each kind: the keys that it needs, and those that it may have.
+_KEYS = {
+    "host": ({"path"}, set()),
+    "nfs": ({"server", "path"}, set()),
+    "pvc": (set[str](), {"size", "existing"}),
+    "vepfs": ({"id"}, set()),
+    "tos": ({"bucket"}, set()),
+}
+_COMMON = {"kind", "mount", "sub_path", "read_only"}
+
+
+class StorageSpec(Model):
+    """`destroy` never deletes what is stored."""
+
+    kind: Literal["host", "nfs", "pvc", "vepfs", "tos"] = Field(description="What serves the files.")
+    mount: Name | None = Field(None, description="Where the runs see it. Default: `path`.")
+    sub_path: Name | None = Field(None, description="Mount only this folder of it.")
+    read_only: bool = Field(False, description="Runs may not write to it.")
+    path: Name | None = Field(None, description="host, nfs: the folder.")
+    server: Name | None = Field(None, description="nfs: the server's address.")
+    size: Size | None = Field(None, description="pvc: the size of a new claim.")
+    existing: Name | None = Field(None, description="pvc: the name of a claim that is already there.")
+    id: Name | None = Field(None, description="vepfs: the file system's id.")
+    bucket: Name | None = Field(None, description="tos: the bucket.")
+
+    def conflicts(self) -> Iterator[Conflict]:
+        needed, optional = _KEYS[self.kind]
+        given = self.model_fields_set
+        for key in sorted(needed - given):
+            yield Conflict((key,), f"storage of kind {self.kind} needs `{key}`. Add it.")
+        for key in sorted(given - needed - optional - _COMMON):
+            yield Conflict((key,), f"storage of kind {self.kind} has no `{key}`. Remove it, or change `kind`.")
+        if self.kind == "pvc" and (self.size is None) == (self.existing is None):
+            yield Conflict(("size", "existing"), "give `size` for a new claim or `existing` for one that is there.")
+        if self.mount is None and "path" not in needed:
+            yield Conflict(("mount",), "say where the runs see it: add `mount`, such as /data.")
+        if self.mount and not self.mount.startswith("/"):
+            yield Conflict(("mount",), "expected an absolute path, such as /data.")
+        if self.sub_path and (self.sub_path.startswith("/") or ".." in PurePosixPath(self.sub_path).parts):
+            yield Conflict(("sub_path",), "expected a folder inside the storage, without a leading `/` or `..`.")

@@ -1,0 +1,121 @@
+"""The small types of which the models are made. Each reads the forms in which people write it."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+
+from trainstack.spec import template
+from trainstack.units import format_duration, format_size, parse_duration, parse_size
+
+MAX_TEXT_BYTES = 120_000  # Linux refuses a single argument or variable of 128 KiB.
+
+
+class Bytes(int):
+    """A size that has been given its unit."""
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | os.PathLike):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)? [+-]\d{4} \S+", value):
+        raise ValueError("Pulumi read this as a date and rewrote it. Write it again, in quotes.")
+    if "\0" in value:
+        raise ValueError("a process cannot be given a NUL character. Remove it.")
+    if len(value.encode(errors="replace")) > MAX_TEXT_BYTES:
+        raise ValueError(f"this is longer than {MAX_TEXT_BYTES} bytes. Put it in a file in `code`.")
+    return value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number.")
+    return value
+
+
+def _cpus(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+m", value):
+        return int(value[:-1]) / 1000
+    return _number(value)
+
+
+def _duration(value: Any) -> timedelta:
+    text = f"{value.total_seconds():f}s" if isinstance(value, timedelta) else str(value)
+    return timedelta(seconds=parse_duration(text))
+
+
+def _size(value: Any) -> Bytes:
+    return value if isinstance(value, Bytes) else Bytes(parse_size(str(value)))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _words(value: Any) -> Any:
+    """Splits one string as a shell would, but refuses what only a shell could carry out."""
+    if isinstance(value, int | float):
+        return [value]
+    if not isinstance(value, str):
+        return value
+    try:
+        words = shlex.split(template.PLACEHOLDER.sub(lambda found: "${{" + found[1].strip() + "}}", value))
+    except ValueError:
+        raise ValueError("a quote is not closed. Close it, or write a list: [--name, value].") from None
+    if operator := next((word for word in words if re.fullmatch(r"&&?|\|\|?|;|\d?>>?|<|2>&1", word)), None):
+        raise ValueError(f"no shell reads this, so `{operator}` would be an argument. Write [bash, -c, '...'].")
+    return words
+
+
+def _variables(value: Any) -> Any:
+    """Also reads a list of NAME=value, or of Kubernetes' {name, value}."""
+    if isinstance(value, list | tuple):
+        pairs = []
+        for item in value:
+            if isinstance(item, str) and "=" in item:
+                pairs.append(item.partition("=")[::2])
+            elif isinstance(item, Mapping) and "name" in item and set(item) <= {"name", "value"}:
+                pairs.append((item["name"], item.get("value", "")))
+            else:
+                raise ValueError("expected {NAME: value}, or a list of NAME=value.")
+        value = dict(pairs)
+    return {name: text for name, text in value.items() if text is not None} if isinstance(value, Mapping) else value
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("a variable's name is made of letters, digits and `_`, and starts with no digit.")
+    if re.fullmatch(r"RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE|MASTER_(ADDR|PORT)|TRAINSTACK_\w+", name):
+        raise ValueError("trainstack sets this variable for each rank. Remove it, or choose another name.")
+    return name
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Template = Annotated[Text, AfterValidator(template.check)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Templates = Annotated[tuple[Template, ...], BeforeValidator(_listed)]
+Words = Annotated[tuple[Template, ...], BeforeValidator(_words)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Variables = Annotated[dict[VariableName, Template], BeforeValidator(_variables)]
+Secrets = Annotated[dict[VariableName, Text], BeforeValidator(_variables)]
+
+Integer = Annotated[int, Field(ge=-(2**31), le=2**31 - 1), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)]
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Cpus = Annotated[float, Field(ge=0.001, allow_inf_nan=False), BeforeValidator(_cpus)]
+Duration = Annotated[
+    timedelta,
+    PlainValidator(_duration, json_schema_input_type=str),
+    PlainSerializer(lambda value: format_duration(value.total_seconds())),
+]
+Size = Annotated[int, PlainValidator(_size, json_schema_input_type=str), PlainSerializer(format_size)]

@@ -1,0 +1,1 @@
+"""The stack file: reading it, and checking all of it before anything is declared."""

@@ -1,0 +1,62 @@
+"""What planning asks of a target."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from trainstack.errors import Problem, suggest
+from trainstack.planning.names import Scope
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.base import Model
+from trainstack.spec.parsing import parse
+from trainstack.spec.storage import StorageSpec
+from trainstack.spec.values import Name
+from trainstack.targets import TARGETS, load
+
+
+class Target(Model):
+    """A target's settings. Its checks may look at the scheduler, but change nothing."""
+
+    kind: str
+    owner: Name | None = Field(None, description="Keeps apart people who use the same project and stack names.")
+    root: Name | None = Field(None, description="The folder under which new runs get their output folders.")
+
+    @abstractmethod
+    def site(self) -> dict[str, Any]:
+        """What a client needs to reach the scheduler. It is kept in the state, so it holds no credentials."""
+
+    @abstractmethod
+    def node_path(self, written: str, scope: Scope) -> str:
+        """A path that the user wrote, as a node sees it."""
+
+    @abstractmethod
+    def mount_point(self, storage: StorageSpec, scope: Scope) -> str: ...
+
+    @abstractmethod
+    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str: ...
+
+    @abstractmethod
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]: ...
+
+    @abstractmethod
+    def check_storage(self, storage: StoragePlan) -> Iterator[Problem]: ...
+
+    @abstractmethod
+    def check_run(self, run: RunPlan) -> Iterator[Problem]: ...
+
+    @abstractmethod
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        """What would be sent to the scheduler, without the values of secrets."""
+
+
+def parse_target(written: Any) -> tuple[Target | None, list[Problem]]:
+    """Reads `target`, which may be missing or just a kind."""
+    if isinstance(written, Target):
+        return written, []
+    keys = written if isinstance(written, Mapping) else {"kind": written}
+    kind = str(keys.get("kind") or "local").lower()
+    if kind not in TARGETS:
+        return None, [Problem(("target", "kind"), f"unknown kind. {suggest(kind, TARGETS, 'kinds')}", kind)]
+    return parse(load(kind, "target").TARGET, {**keys, "kind": kind}, ("target",))

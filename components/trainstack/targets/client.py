@@ -1,0 +1,154 @@
+"""What the provider and the command line ask of a scheduler."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
+from typing import Any, Self
+
+from trainstack.errors import TrainstackError
+from trainstack.targets import load
+from trainstack_trainer.node import records
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+
+    @property
+    def live(self) -> bool:
+        return self in (State.QUEUED, State.RUNNING)
+
+    @property
+    def unsuccessful(self) -> bool:
+        return self in (State.FAILED, State.CANCELLED, State.LOST)
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Finds a job, and the evidence that outlives it. It is kept in the state."""
+
+    site: dict[str, Any]
+    name: str
+    run: str
+    fingerprint: str
+    output: str
+    nodes: int
+    gpus: int
+    origin: str = ""
+    """Which instance of the scheduler took the job, where the site alone does not tell."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}-{self.fingerprint[:8]}"
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str = ""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    withdrawn: bool = False
+    """Stopped by an update that did not finish, so that the run goes on if the stack still wants it."""
+
+    def or_recorded(self, recorded: Mapping[str, Any] | None) -> "Status":
+        """An end that was once seen stays true when the scheduler and the folder no longer show it."""
+        if self.state is State.LOST and recorded and recorded["state"] in (State.COMPLETED, State.FAILED):
+            metrics = recorded["metrics"] | ({"checkpoint": recorded["checkpoint"]} if recorded["checkpoint"] else {})
+            return Status(State(recorded["state"]), recorded["reason"], metrics)
+        return self
+
+    def dump(self) -> dict[str, Any]:
+        metrics = dict(self.metrics)
+        checkpoint = metrics.pop("checkpoint", "")
+        return {"state": self.state.value, "reason": self.reason, "metrics": metrics, "checkpoint": checkpoint}
+
+    def summary(self) -> str:
+        return ": ".join(filter(None, [self.state, self.detail()]))
+
+    def detail(self) -> str:
+        """The run's progress, and the first line of the reason for its state."""
+        return "; ".join(filter(None, [self.progress(), self.reason.partition("\n")[0]]))
+
+    def progress(self) -> str:
+        """One line, such as `step 40/100, loss 2.31`."""
+        numbers = {key: value for key, value in self.metrics.items() if isinstance(value, int | float)}
+        parts = []
+        if "step" in numbers:
+            total = f"/{numbers.pop('steps')}" if "steps" in numbers else ""
+            parts.append(f"step {numbers.pop('step')}{total}")
+        shown = [key for key in ("loss", "accuracy") if key in numbers] or list(numbers)[:3]
+        return ", ".join(parts + [f"{key} {numbers[key]:.4g}" for key in shown])
+
+
+class Client(ABC):
+    """Every method raises `Unreachable` if the scheduler does not answer, and may be repeated without harm."""
+
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        self.site = site
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Called when a stack first uses this site."""
+
+    @abstractmethod
+    def observe(self, handle: Handle) -> Status: ...
+
+    @abstractmethod
+    def find(self, name: str) -> Handle | None:
+        """The job of that name, for a run that the state does not know yet."""
+
+    @abstractmethod
+    def withdraw(self, name: str) -> None:
+        """Stops a run that has left the stack, and returns when its resources are free."""
+
+    @abstractmethod
+    def sweep(self, stack_id: str, keep: Collection[str]) -> None:
+        """Removes whatever of the stack is still there, except the names in `keep`. Data is never removed."""
+
+    def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
+        """Reads the node's log from the output folder."""
+        path, position = records.log_path(handle.output, node), 0
+        while True:
+            more = follow and self.observe(handle).state.live
+            if path.exists():
+                with path.open("rb") as stream:
+                    stream.seek(position)
+                    yield from iter(lambda: stream.read(1 << 16), b"")
+                    position = stream.tell()
+            elif not more:
+                raise TrainstackError(f"There is no log at {path}: the run is {self.observe(handle).state}.")
+            if not more:
+                return
+            time.sleep(0.25)
+
+
+def connect(site: Mapping[str, Any]) -> Client:
+    client: Client = load(site["kind"], "client").CLIENT(site)
+    return client
+
+
+def evidence(handle: Handle) -> Status:
+    """What the output folder says of a job that no scheduler knows."""
+    found = records.read_records(handle.output, handle.fingerprint)
+    if records.is_completed(found):
+        status = Status(State.COMPLETED)
+    elif failure := records.first_failure(found):
+        status = Status(State.FAILED, records.describe_failure(failure))
+    else:
+        status = Status(State.LOST, "the job is gone, and left no result in its output folder")
+    return with_metrics(status, handle)
+
+
+def with_metrics(status: Status, handle: Handle) -> Status:
+    return replace(status, metrics=records.latest_metrics(handle.output, handle.fingerprint))

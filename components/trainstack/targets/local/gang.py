@@ -1,0 +1,88 @@
+"""One try of a job: a node launcher for each node, which live and die together."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from trainstack.files import write_json
+from trainstack.targets.local.admission import Grant
+from trainstack.targets.local.devices import take_port
+from trainstack.targets.local.spool import JobFolder
+from trainstack_trainer.node import records
+from trainstack_trainer.node.processes import kill_children
+
+
+class Gang:
+    def __init__(self, job: JobFolder, grant: Grant, restart: int, alive: int) -> None:
+        self._manifest = job.request()["manifest"]
+        self._restart = restart
+        self._first_exit: tuple[int, int] | None = None
+        write_json(job.path / "manifest.json", self._manifest)
+        port, port_lock = take_port()
+        # The launchers see this pipe close if we are killed, and hold our locks until they have stopped.
+        lifeline, held_end = os.pipe()
+        self._descriptors = [port_lock, lifeline, held_end]
+        self._nodes = [
+            subprocess.Popen(
+                [sys.executable, job.path / "runtime.zip", job.path / "manifest.json"],
+                env=self._environment(node, port, grant.devices) | {"TRAINSTACK_LIFELINE_FD": str(lifeline)},
+                pass_fds=[alive, lifeline, port_lock, *grant.locks],
+                stdout=subprocess.DEVNULL,
+                process_group=0,
+            )
+            for node in range(self._manifest["nodes"])
+        ]
+
+    def _environment(self, node: int, port: int, devices: Sequence[str]) -> dict[str, str]:
+        share = self._manifest["gpus_per_node"]
+        values = {"node_rank": node, "master_addr": "127.0.0.1", "master_port": port, "restart": self._restart}
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        return {
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            **os.environ,
+            **{self._manifest["variables"][key]: str(value) for key, value in values.items()},
+            "CUDA_VISIBLE_DEVICES": ",".join(devices[node * share : (node + 1) * share]),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi counts.
+        }
+
+    def is_over(self) -> bool:
+        """Whether every node has succeeded, or one has not."""
+        codes = [node.poll() for node in self._nodes]
+        failed = [(node, code) for node, code in enumerate(codes) if code]
+        self._first_exit = min(failed, key=lambda each: each[1] > 0) if failed else None
+        return bool(failed) or None not in codes
+
+    def stop(self) -> None:
+        """Only our own children are signalled, and their ids cannot be reused before we have reaped them."""
+        for node in self._nodes:
+            node.terminate()
+        deadline = time.monotonic() + self._manifest["stop_grace_seconds"] + 10
+        for node in self._nodes:
+            try:
+                node.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                node.kill()
+                node.wait()
+        kill_children()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def failure(self) -> str | None:
+        """Why the try did not succeed, or None if every node has recorded that it did."""
+        found = records.read_records(self._manifest["output"], self._manifest["fingerprint"])
+        if records.is_completed(found):
+            return None
+        current = [record for record in found if record.restart == self._restart]
+        failed = records.first_failure(current)
+        if self._first_exit is None:
+            return "the nodes ended without recording a result"
+        node, code = self._first_exit
+        if failed and any(record.node == node and record.state == "failed" for record in current):
+            return records.describe_failure(failed)
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with code {code}"
+        stopped = any(record.node == node and record.state == "stopped" for record in current)
+        return f"node {node}: its launcher {'was stopped from outside' if stopped else ending}"

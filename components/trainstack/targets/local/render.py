@@ -1,0 +1,39 @@
+"""What the local scheduler is sent."""
+
+from typing import Any
+
+from trainstack.planning.fit import cpu_count
+from trainstack.planning.manifest import manifest
+from trainstack.planning.names import digest
+from trainstack.planning.plan import QueuePlan, RunPlan
+
+VARIABLES = {
+    "node_rank": "TRAINSTACK_NODE_RANK",
+    "master_addr": "TRAINSTACK_MASTER_ADDR",
+    "master_port": "TRAINSTACK_MASTER_PORT",
+    "restart": "TRAINSTACK_RESTART",
+}
+
+
+def queue_request(queue: QueuePlan) -> dict[str, Any]:
+    capacity = {key: getattr(queue.spec, key) for key in ("gpus", "gpu_type", "cpus")}
+    memory = queue.spec.memory and int(queue.spec.memory)
+    return {"name": queue.name, "key": queue.key, "stack": queue.stack_id, **capacity, "memory": memory}
+
+
+def job_request(run: RunPlan, emulate_gpus: int) -> dict[str, Any]:
+    code = {"archive": snapshot_address(run)}
+    return {
+        "queue": run.queue and run.queue.name,
+        "gpus": run.spec.gpu_count,
+        "cpus": cpu_count(run.spec),
+        "memory": run.spec.node_count * (run.spec.memory_per_node or 0),
+        "emulate_gpus": emulate_gpus,
+        "manifest": manifest(run, variables=VARIABLES, code=code, real_gpus=not emulate_gpus),
+    }
+
+
+def snapshot_address(run: RunPlan) -> str:
+    """Inside the spool. Two folders with the same files have an archive each, so that either can be deleted."""
+    code = run.shipment.code
+    return f"snapshots/{run.stack_id}/{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""

@@ -1,0 +1,43 @@
+"""The Pulumi resources of the local target."""
+
+import json
+from typing import Any
+
+import pulumi
+
+from trainstack.planning.plan import RunPlan
+from trainstack.resources.job import declare_job, declare_snapshot
+from trainstack.resources.plugin import PluginResource, Watcher
+from trainstack.resources.queue import Queue
+from trainstack.resources.run import TrainingRun
+from trainstack.resources.storage import Storage
+from trainstack.targets.local.render import job_request, queue_request, snapshot_address
+from trainstack.targets.local.target import LocalTarget
+
+
+def queue(component: Queue) -> list[pulumi.Resource]:
+    plan = component.planned.early
+    if plan.spec.existing:
+        return []
+    inputs = {"site": component.target.site(), **queue_request(plan)}
+    return [PluginResource("local:Queue", plan.key, inputs, component.options())]
+
+
+def storage(component: Storage) -> list[pulumi.Resource]:
+    """The folder is already there, and is the user's."""
+    return []
+
+
+def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+    """The resource that reports on the run, and the one whose creation submits it. Here they are the same."""
+    assert isinstance(run.target, LocalTarget)
+    emulated = run.target.emulate_gpus if run.planned.early.spec.gpu_count else 0
+
+    def request(plan: RunPlan) -> dict[str, Any]:
+        scheduling = {"emulate_gpus": emulated} if emulated else {}
+        return {"request": json.dumps(job_request(plan, emulated), ensure_ascii=False), "scheduling": scheduling}
+
+    code, address = run.planned.early.shipment.code, snapshot_address(run.planned.early)
+    snapshots = [declare_snapshot(run, "local:Snapshot", code, address)] if code else []
+    declared = declare_job(run, "local:Job", request, *snapshots)
+    return declared, declared

@@ -1,0 +1,121 @@
+"""The settings of `kind: local`, and what it cannot run."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from trainstack.errors import Problem, count, suggest
+from trainstack.files import absolute, home
+from trainstack.planning.fit import misfits
+from trainstack.planning.names import Scope
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.storage import StorageSpec
+from trainstack.spec.values import Bytes, Count
+from trainstack.targets.base import Target
+from trainstack.targets.local.devices import real_gpus
+from trainstack.targets.local.render import job_request, queue_request
+from trainstack.targets.local.spool import Spool
+
+MAX_PROCESSES = 256
+
+
+class LocalTarget(Target):
+    kind: Literal["local"] = "local"
+    emulate_gpus: Annotated[Count, Field(le=4096)] = Field(
+        0, description="Pretend to have this many GPUs, and run their ranks on the CPU."
+    )
+
+    def site(self) -> dict[str, Any]:
+        return {"kind": self.kind, "spool": str(_spool().path)}
+
+    def node_path(self, written: str, scope: Scope) -> str:
+        return str(absolute(written, scope.root))
+
+    def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
+        """Nothing can be mounted without root. A host's folder is used where it is; other kinds must be mounted."""
+        if storage.kind == "host":
+            return self.node_path(os.path.join(storage.path or "", storage.sub_path or ""), scope)
+        return storage.mount or storage.path or ""
+
+    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
+        return self.node_path(self.root, scope) if self.root else str(home() / "runs")
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        if queue.spec.existing and not _spool().queue(queue.name):
+            known = _spool().queues()
+            alike = [each["name"] for each in known if each["key"] == queue.name]
+            cause = "several stacks have a queue of that key." if alike else "this machine has no such queue."
+            names = alike or [each[field] for each in known for field in ("key", "name")]
+            yield Problem(("existing",), f"{cause} {suggest('' if alike else queue.name, names, 'queues')}", queue.name)
+
+    def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
+        spec, missing = storage.spec, not os.path.isdir(storage.mount)
+        if missing and spec.kind != "host":
+            fix = f"Mount it at {storage.mount} yourself, or use `kind: host` with a folder of this machine."
+            yield Problem((), f"the local target cannot mount {spec.kind} storage. {fix}")
+        elif missing:
+            yield Problem(("path",), f"there is no folder {storage.mount}. Create it, or mend the path.", spec.path)
+        elif spec.mount and os.path.realpath(spec.mount) != os.path.realpath(storage.mount):
+            fix = f"Write ${{{{ storage.{storage.key} }}}} for its place, which is right on every target."
+            message = f"the local target mounts nothing, so runs find the files at {storage.mount}. {fix}"
+            yield Problem(("mount",), message, spec.mount, warning=True)
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        yield from self._check_gpus(run)
+        yield from _check_folders(run)
+        if run.spec.world_size > MAX_PROCESSES:
+            yield Problem((), f"it has {run.spec.world_size} ranks, and one machine runs {MAX_PROCESSES}. Use fewer.")
+        if run.queue and run.queue.spec.existing and (found := _spool().queue(run.queue.name)):
+            capacity = {key: found[key] for key in ("gpus", "gpu_type", "cpus")}
+            yield from misfits(run.spec, QueueSpec(**capacity, memory=found["memory"] and Bytes(found["memory"])))
+
+    def _check_gpus(self, run: RunPlan) -> Iterator[Problem]:
+        wanted = run.spec.gpu_count
+        if self.emulate_gpus:
+            if wanted > self.emulate_gpus:
+                message = f"it needs {count(wanted, 'GPU')}, and `target.emulate_gpus` is {self.emulate_gpus}."
+                yield Problem((), f"{message} Raise that, or ask for fewer.")
+        elif wanted and wanted > len(matching := real_gpus(run.gpu_type)):
+            asked = count(wanted, f"{run.gpu_type} GPU" if run.gpu_type else "GPU")
+            others = sorted({gpu.name for gpu in real_gpus() if gpu not in matching})
+            has = f"{len(matching)}{' (its others: ' + ', '.join(others) + ')' if others else ''}"
+            fix = f"Ask for fewer, or rehearse on the CPU with `target: {{kind: local, emulate_gpus: {wanted}}}`."
+            yield Problem((), f"it needs {asked}, and this machine has {has}. {fix}")
+
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        document = {
+            "queues": {queue.key: queue_request(queue) for queue in queues if not queue.spec.existing},
+            "runs": {
+                run.key: {"id": run.id, "scheduling": run.scheduling(), **job_request(run, self.emulate_gpus)}
+                for run in runs
+            },
+        }
+        return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+def _spool() -> Spool:
+    return Spool(home() / "local")
+
+
+def _check_folders(run: RunPlan) -> Iterator[Problem]:
+    spec, output = run.spec, Path(run.output)
+    if run.workdir and not os.path.isdir(run.workdir):
+        yield Problem(("workdir",), f"there is no folder {run.workdir}. Create it, or mend the path.", spec.workdir)
+    if spec.code and run.shipment.code and Path(run.shipment.code.folder).is_relative_to(output):
+        yield Problem(
+            ("output",), "it holds the run's code, which every result would change. Choose another.", spec.output
+        )
+    nearest = next(path for path in (output, *output.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        yield Problem(("output",), f"nothing can be written in {nearest}. Set `output` or `target.root`.", spec.output)
+    for mount in run.mounts:
+        if mount.spec.read_only and output.is_relative_to(mount.mount):
+            yield Problem(("output",), f"storage `{mount.key}` is read-only. Choose another folder.", spec.output)
+
+
+TARGET = LocalTarget

@@ -1,0 +1,50 @@
+"""Jobs that our own provider submits, and the rule for when one is started again."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainstack.targets.client import Client, Handle, State, Status
+from trainstack.units import parse_duration
+
+
+@dataclass(frozen=True)
+class Submission:
+    handle: Handle
+    stack_id: str
+    claim: str
+    """The resource that answers for the job. When another adopts it, deleting the first leaves the job alone."""
+    scheduling: Mapping[str, Any]
+    request: str
+    """What the target's renderer made."""
+    secrets: Mapping[str, str] = field(repr=False)
+
+
+class SubmittingClient(Client):
+    @abstractmethod
+    def origin(self) -> str: ...
+
+    @abstractmethod
+    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+        """Whether a running job must stop and resume for this change of scheduling."""
+
+    @abstractmethod
+    def apply(self, job: Submission, previous: Submission | None) -> None:
+        """Submits, adopts, changes, suspends or resumes the job. `previous` is what the state has, if anything."""
+
+    @abstractmethod
+    def remove(self, handle: Handle, claim: str) -> None:
+        """Stops the job, and returns when its resources are free."""
+
+
+def time_limit(scheduling: Mapping[str, Any]) -> float:
+    return parse_duration(scheduling["time_limit"]) if "time_limit" in scheduling else float("inf")
+
+
+def should_resume(status: Status, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """A run that ended badly stays so until it is given more to work with."""
+    if status.withdrawn or status.state is State.SUSPENDED or (before["suspend"] and status.state.unsuccessful):
+        return True
+    more = after["retries"] > before["retries"] or time_limit(after) > time_limit(before)
+    return status.state.unsuccessful and more

@@ -1,0 +1,62 @@
+"""Promise 3: however `up` dies, there is one job, and `destroy` stops it."""
+
+import signal
+
+import pytest
+
+from tests.harness.waiting import eventually
+
+MOMENTS = {
+    "before anything is submitted": lambda project: "index:Ledger" in project.up_log.read_text(),
+    "as the scheduler takes the job": lambda project: project.bed.objects(),
+    "while waiting": lambda project: project.starts("a"),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_the_next_up_adopts_the_job_of_one_that_was_killed(project, moment):
+    project.write({"a": project.probe("a", wait="completed")})
+    up = project.start_up()
+    eventually(lambda: MOMENTS[moment](project), moment, pause=0.002)
+    project.kill(up)
+
+    again = project.start_up()
+    project.await_starts("a")
+    eventually(lambda: "index:Wait" in project.up_log.read_text(), "the second up to wait")
+    project.finish("a")
+    assert again.wait() == 0, project.up_log.read_text()
+    assert [event["event"] for event in project.events()] == ["started", "finished"]
+
+
+def test_a_job_that_was_never_recorded_is_adopted_replaced_or_stopped(project):
+    names = ("same", "changed", "removed")
+    project.write({name: project.probe(name) for name in names})
+    project.up()
+    for name in names:
+        project.await_starts(name)
+        project.lose_from_state(name)
+    assert set(project.status()) == set(names)
+
+    project.write({"same": project.probe("same"), "changed": project.probe("successor")})
+    project.up()
+    project.await_starts("successor")
+    assert len(project.starts("same")) == 1 and project.is_alive("same")
+    assert not project.is_alive("changed") and not project.is_alive("removed")
+
+    project.lose_from_state("same")
+    project.destroy()
+    assert not project.is_alive("same") and project.bed.objects() == []
+
+
+def test_ctrl_c_ends_the_wait_and_not_the_run(project):
+    project.write({"a": project.probe("a", wait="completed")})
+    up = project.start_up()
+    project.await_starts("a")
+    project.await_state("a", "running")  # The command line works while `up` holds the lock.
+    assert "hello from rank 0" in project.trainstack("logs", "a")
+    up.send_signal(signal.SIGINT)
+    assert up.wait(60) != 0
+    assert project.is_alive("a")
+    project.finish("a")
+    project.up()
+    assert len(project.starts("a")) == 1

@@ -1,0 +1,119 @@
+"""Promises 4 and 7, and the keys that hold a run back: what a change or a `destroy` does to a run."""
+
+from tests.harness.waiting import eventually
+
+
+def test_a_changed_run_replaces_the_old_one_which_stops_first(project):
+    project.write({"a": project.probe("a", "old"), "other": project.probe("other")})
+    project.up()
+    project.await_starts("a")
+    project.write({"a": project.probe("a", "new"), "other": project.probe("other")})
+    project.up()
+    old, new = project.await_starts("a", 2)
+    assert [event["event"] for event in project.events(name="a")] == ["started", "stopped", "started"]
+    assert new["args"] == ["new"] and new["output"] != old["output"] and not new["resumed"]
+    assert (project.bed.here(old["output"]) / "checkpoint-0").exists()
+    assert [event["event"] for event in project.events(name="other")] == ["started"]
+
+
+def test_a_scheduling_change_keeps_the_folder_and_never_repeats_a_completed_run(project):
+    queues = {"q": {"gpus": 1}, "r": {"gpus": 1}}
+    project.write({"a": project.probe("a", queue="q", gpus=1)}, queues=queues)
+    project.up()
+    project.await_starts("a")
+    project.write({"a": project.probe("a", queue="r", gpus=1, time_limit="2h")}, queues=queues)
+    project.up()
+    first, second = project.await_starts("a", 2)
+    assert second["output"] == first["output"] and second["resumed"]
+
+    project.finish("a")
+    project.await_state("a", "completed")
+    project.write({"a": project.probe("a", queue="q", gpus=1, retries=3, wait="completed")}, queues=queues)
+    project.up()
+    assert len(project.starts("a")) == 2
+
+    project.write({"a": project.probe("a", queue="q", gpus=1, attempt=2, wait="completed")}, queues=queues)
+    project.up()
+    assert not project.starts("a")[2]["resumed"]
+
+
+def test_a_renamed_run_is_not_waited_for_behind_its_old_self(project):
+    queues = {"q": {"gpus": 1}}
+    project.write({"old": project.probe("old", queue="q", gpus=1)}, queues=queues)
+    project.up()
+    project.await_starts("old")
+    project.fail("new")
+    project.write({"new": project.probe("new", queue="q", gpus=1, wait="completed")}, queues=queues)
+    assert "code 7" in project.up(ok=False)
+    assert not project.is_alive("old")
+
+    # That update failed, so Pulumi still has the old run. Asked for again, it goes on.
+    project.write({"old": project.probe("old", queue="q", gpus=1)}, queues=queues)
+    project.up()
+    assert project.await_starts("old", 2)[1]["resumed"]
+
+
+def test_waiting_never_delays_a_submission(project):
+    names = "abcd"
+    project.write({name: project.probe(name, wait="completed") for name in names})
+    up = project.start_up("--parallel", "2")
+    eventually(lambda: len(project.starts(None)) == len(names), "all runs to start")
+    for name in names:
+        project.finish(name)
+    assert up.wait() == 0, project.up_log.read_text()
+
+
+def test_destroy_stops_jobs_and_keeps_data_and_a_later_up_goes_on(project):
+    project.finish("done")
+    runs = {"done": project.probe("done", wait="completed"), "live": project.probe("live", queue="q", gpus=1)}
+    project.write(runs, queues={"q": {"gpus": 1}})
+    project.up()
+    folder = project.bed.here(project.await_starts("live")[0]["output"])
+    project.destroy()
+    assert not project.is_alive("live") and project.bed.objects() == [] and project.resources() == []
+    assert (folder / "checkpoint-0").read_text() == "weights"
+    assert "hello" in (folder / "logs" / "node-0.log").read_text()
+
+    project.up()
+    assert project.await_starts("live", 2)[1]["resumed"]
+    assert len(project.starts("done")) == 1
+    done = project.outputs()["runs"]["done"]
+    assert (done["state"], done["metrics"]["loss"]) == ("completed", 0.25)
+
+
+def test_suspend_frees_the_job_and_resumes_it_later(project):
+    project.write({"a": project.probe("a", wait="running")})
+    project.up()
+    project.await_starts("a")
+    project.write({"a": project.probe("a", wait="completed", suspend=True)})
+    project.up()
+    assert not project.is_alive("a") and project.status()["a"]["state"] == "suspended"
+    project.finish("a")
+    project.write({"a": project.probe("a", wait="completed")})
+    project.up()
+    assert [start["resumed"] for start in project.starts("a")] == [False, True]
+
+
+def test_a_protected_run_is_neither_replaced_nor_removed(project):
+    project.write({"a": project.probe("a", protect=True)})
+    project.up()
+    project.await_starts("a")
+    for runs in ({"a": project.probe("a", "changed", protect=True)}, {"b": project.probe("b")}):
+        project.write(runs)
+        assert "protect" in project.up(ok=False)
+    assert "protect" in project.destroy(ok=False)
+    assert [event["event"] for event in project.events(name="a")] == ["started"]
+
+
+def test_a_frozen_run_stays_as_it_is_while_its_code_moves_on(project):
+    project.write({"old": project.probe("old")})
+    project.up()
+    started = project.await_starts("old")[0]
+    project.edit_code(2)
+    project.write({"old": project.probe("old", "changed", frozen=True, gpus=1), "new": project.probe("new")})
+    project.up()
+    assert project.await_starts("new")[0]["version"] == 2
+    assert [event["event"] for event in project.events(name="old")] == ["started"]
+    reported = project.outputs()["runs"]["old"]
+    assert (reported["output"], reported["gpus"]) == (started["output"], 0)
+    project.assert_no_changes()

@@ -1,0 +1,3 @@
+from tests.harness.local_bed import LocalBed
+
+BEDS = {"local": LocalBed}

@@ -1,0 +1,56 @@
+import contextlib
+import shutil
+
+import psutil
+
+from tests.harness.bed import Bed
+from tests.harness.waiting import eventually
+
+
+class LocalBed(Bed):
+    @property
+    def spool(self):
+        return self.folder / "home" / "local"
+
+    def config(self):
+        return {"target": {"kind": "local", "emulate_gpus": 4, "root": str(self.shared / "runs")}}
+
+    def objects(self):
+        return sorted(path.name for kind in ("jobs", "queues") for path in self.spool.glob(f"{kind}/*"))
+
+    def processes(self, word=""):
+        """Those of this test's jobs: they alone have both a job's mark and this test's home."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                environment = process.environ()
+                ours = "TRAINSTACK_JOB" in environment and environment["TRAINSTACK_HOME"].startswith(f"{self.folder}/")
+                if ours and word in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def forget(self):
+        eventually(lambda: not self.processes(), "the jobs' processes to end")
+        shutil.rmtree(self.spool / "jobs")
+
+    def vanish(self):
+        self.close()
+        self.forget()
+
+    def preempt(self):
+        self.processes("runtime.zip")[-1].terminate()
+
+    @contextlib.contextmanager
+    def unreachable(self):
+        away = self.spool.rename(self.spool.with_name("away"))
+        try:
+            yield
+        finally:
+            away.rename(self.spool)
+
+    def close(self):
+        # All are frozen first, so that none lives to record the others' death.
+        for step in (psutil.Process.suspend, psutil.Process.kill):
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    step(process)

@@ -1,0 +1,193 @@
+"""A project that is driven through the real `pulumi` and `trainstack` commands."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from tests.harness.waiting import eventually
+
+PROBE = Path(__file__).with_name("probe.py")
+
+
+def isolated_environment(folder):
+    """Nothing of the user's is read or written, and nothing leaves the machine."""
+    dropped = ("PULUMI_", "TRAINSTACK_", "AWS_", "KUBECONFIG", "PYTHONDONTWRITEBYTECODE", "CUDA_VISIBLE_DEVICES")
+    tools = filter(None, [os.environ.get("TEST_PULUMI_BIN"), os.path.dirname(sys.executable), os.environ["PATH"]])
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
+        "PATH": os.pathsep.join(tools),
+        "PULUMI_HOME": str(folder / "pulumi-home"),
+        "PULUMI_CONFIG_PASSPHRASE": "for tests",
+        "PULUMI_SKIP_UPDATE_CHECK": "true",
+        "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "TRAINSTACK_HOME": str(folder / "home"),
+        "TRAINSTACK_LOCKS": str(folder / "locks"),
+        "KUBECONFIG": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+class Project:
+    def __init__(self, path, environment, bed, stack="test"):
+        self.path, self.environment, self.bed, self.stack = path, environment, bed, stack
+        self._background = []
+
+    def create(self):
+        self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
+        (self.path / "src").mkdir()
+        shutil.copy(PROBE, self.path / "src")
+        self.command("pulumi", "stack", "init", self.stack)
+
+    def close(self):
+        for process in self._background:
+            self.kill(process, unlock=False)
+
+    def other_stack(self, name):
+        self.command("pulumi", "stack", "init", name, "--no-select")
+        return Project(self.path, self.environment, self.bed, name)
+
+    def other_checkout(self, path):
+        """A copy of the project's files, with new time stamps and the same backend."""
+        shutil.copytree(self.path, path, ignore=shutil.ignore_patterns(".pulumi"), copy_function=shutil.copy)
+        backend = {"PULUMI_BACKEND_URL": f"file://{self.path}"}
+        return Project(path, self.environment | backend, self.bed, self.stack)
+
+    # What the user writes
+
+    @property
+    def stack_file(self):
+        return self.path / "stacks" / f"Pulumi.{self.stack}.yaml"
+
+    def probe(self, name, *args, **keys):
+        """A run of the probe."""
+        arguments = [self.bed.shared_on_nodes, name, *args]
+        return {"code": "src", "script": "probe.py", "launcher": "direct", "args": arguments, **keys}
+
+    def write(self, runs=None, **sections):
+        config = self.bed.config()
+        for key, value in sections.items():
+            config[key] = config.get(key, {}) | value
+        document = yaml.safe_load(self.stack_file.read_text()) | {"config": config | {"runs": runs or {}}}
+        self.stack_file.write_text(json.dumps(document, ensure_ascii=False, indent=1))
+
+    def write_program(self, text):
+        (self.path / "stacks" / "__main__.py").write_text(text)
+
+    def edit_code(self, version):
+        (self.path / "src" / "probe.py").write_text(PROBE.read_text().replace("VERSION = 1", f"VERSION = {version}"))
+
+    # What the user runs
+
+    def command(self, *words, ok=True, cwd=None, stderr=subprocess.STDOUT):
+        done = subprocess.run(
+            words, cwd=cwd or self.path, env=self.environment, stdout=subprocess.PIPE, stderr=stderr, text=True
+        )
+        assert (done.returncode == 0) == ok, f"{words} exited with {done.returncode}:\n{done.stdout}{done.stderr or ''}"
+        assert "Traceback" not in done.stdout or not ok, done.stdout
+        return done.stdout
+
+    def pulumi(self, *words, **options):
+        return self.command("pulumi", *words, "--stack", self.stack, "--non-interactive", **options)
+
+    def trainstack(self, *words, **options):
+        return self.command("trainstack", *words, "--stack", self.stack, **options)
+
+    def preview(self, *flags, ok=True):
+        return self.pulumi("preview", *flags, ok=ok)
+
+    def up(self, *flags, ok=True):
+        return self.pulumi("up", "--yes", "--skip-preview", *flags, ok=ok)
+
+    def refresh(self, ok=True):
+        return self.pulumi("refresh", "--yes", "--skip-preview", ok=ok)
+
+    def destroy(self, ok=True):
+        return self.pulumi("destroy", "--yes", "--skip-preview", ok=ok)
+
+    def assert_no_changes(self):
+        self.up("--expect-no-changes")
+
+    def start_up(self, *flags):
+        """An `up` in the background, whose output goes to `self.up_log`."""
+        self.up_log = self.path.parent / f"up-{len(self._background)}.log"
+        words = ["pulumi", "up", "--yes", "--skip-preview", "--non-interactive", "--stack", self.stack, *flags]
+        with self.up_log.open("w") as log:
+            process = subprocess.Popen(
+                words, cwd=self.path, env=self.environment, stdout=log, stderr=log, start_new_session=True
+            )
+        self._background.append(process)
+        return process
+
+    def kill(self, process, unlock=True):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if unlock:
+            self.pulumi("cancel", "--yes")
+
+    # What can be seen
+
+    def status(self):
+        return json.loads(self.trainstack("status", "--json", stderr=subprocess.PIPE))
+
+    def await_state(self, name, *states):
+        def reached():
+            return (run := self.status().get(name)) and run["state"] in states and run
+
+        return eventually(reached, f"{name} to be {' or '.join(states)}")
+
+    def await_reason(self, name, words):
+        eventually(lambda: words in self.status()[name]["reason"].lower(), f"{name} to give {words!r} as its reason")
+
+    def outputs(self):
+        return json.loads(self.pulumi("stack", "output", "--json", stderr=subprocess.PIPE))
+
+    @property
+    def state_file(self):
+        return next((self.path / ".pulumi" / "stacks").glob(f"*/{self.stack}.json"))
+
+    def resources(self):
+        return (json.loads(self.state_file.read_text())["checkpoint"].get("latest") or {}).get("resources", [])
+
+    def lose_from_state(self, name):
+        """Leaves the state as if `up` had died between the scheduler's accepting a run and recording that."""
+        deployment = json.loads(self.pulumi("stack", "export", stderr=subprocess.PIPE))
+        deployment["deployment"]["resources"] = [
+            resource
+            for resource in deployment["deployment"]["resources"]
+            if not (resource["urn"].endswith(f"::{name}") and self.bed.is_lost_with_the_reply(resource))
+        ]
+        (self.path.parent / "state.json").write_text(json.dumps(deployment))
+        self.pulumi("stack", "import", "--file", str(self.path.parent / "state.json"))
+
+    def events(self, event=None, name=None):
+        path = self.bed.shared / "events"
+        noted = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return [each for each in noted if event in (None, each["event"]) and name in (None, each["name"])]
+
+    def starts(self, name):
+        return self.events("started", name)
+
+    def await_starts(self, name, number=1):
+        eventually(lambda: len(self.starts(name)) >= number, f"start {number} of {name}")
+        return self.starts(name)
+
+    def is_alive(self, name):
+        with (self.bed.shared / f"{name}.alive").open("a") as lock, contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return False
+        return True
+
+    def finish(self, name):
+        (self.bed.shared / f"{name}.finish").touch()
+
+    def fail(self, name, rank=0):
+        (self.bed.shared / f"{name}.fail-{rank}").touch()

@@ -1,0 +1,93 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainstack import RunSpec
+from trainstack.planner import Planner
+from trainstack.planning.gpus import same_gpu_type
+from trainstack.planning.identity import Shipment, fingerprint
+from trainstack.planning.names import Scope, folder_name
+from trainstack.stackfile.stack import plan_stack
+
+SCOPE = Scope("vision", "baseline", Path("/nowhere"))
+BASE = {"module": "train", "args": ["--lr", "0.1"], "gpus": 2, "secrets": {"TOKEN": "a"}}
+
+
+def identity(**keys):
+    return fingerprint(RunSpec(**BASE | keys), Shipment())
+
+
+def test_released_names_and_fingerprints_never_change():
+    """If one of these changes, users' finished runs are trained again."""
+    assert identity() == "6a467a8a597b1815098889c8ce6e5944"
+    assert (
+        fingerprint(RunSpec(trainer={"workload": "llama", "steps": 200}), Shipment())
+        == "e660fcca02c3ba5128a5ca9272ef161f"
+    )
+    assert SCOPE.name(None, "Big Run") == "baseline-big-run-e818f302"
+    assert SCOPE.folder("ada", "Big Run", identity()) == "ada/vision/baseline/big-run+fbd8c851-6a467a8a597b"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"args": ["--lr", "0.2"]},
+        {"env": {"A": "b"}},
+        {"image": "a:1"},
+        {"gpus": 4},
+        {"nodes": 2},
+        {"attempt": 2},
+        {"launcher": "direct"},
+        {"packages": ["a"]},
+        {"secrets": {"OTHER": "a"}},
+    ],
+)
+def test_what_a_run_computes_is_in_its_fingerprint(keys):
+    assert identity(**keys) != identity()
+
+
+def test_scheduling_secret_values_and_spelling_are_not():
+    scheduling = {"queue": "q", "priority": 1, "time_limit": "1h", "retries": 2, "wait": "running", "suspend": True}
+    spelling = {"args": "--lr 0.1", "gpus": None, "nodes": 1, "gpusPerNode": 2, "launcher": "torchrun", "attempt": 1}
+    assert identity(**scheduling, **spelling, secrets={"TOKEN": "b"}, memory_per_node="1Gi") == identity()
+
+
+@given(st.text(min_size=1), st.text(min_size=1))
+def test_any_text_gives_a_valid_name_of_its_own(first, second):
+    assert re.fullmatch(r"[a-z][a-z0-9-]{0,33}[a-z0-9]", SCOPE.name(None, first))
+    assert re.fullmatch(r"[a-z0-9][a-z0-9._+-]{0,63}", folder_name(first))
+    assert (SCOPE.name(None, first) == SCOPE.name(None, second)) == (first == second)
+    assert (folder_name(first) == folder_name(second)) == (first == second)
+
+
+def test_gpu_types_match_by_whole_words():
+    assert same_gpu_type("h100", "NVIDIA H100 80GB HBM3") and same_gpu_type("A100-80GB", "NVIDIA A100-SXM4-80GB")
+    assert not same_gpu_type("A10", "NVIDIA A100")
+
+
+@pytest.mark.parametrize(
+    ("config", "run", "message"),
+    [
+        ({}, {"gpus": 99}, "it needs 99 GPUs, and this machine has"),
+        ({"target": {"emulate_gpus": 2}}, {"gpus": 3}, "`target.emulate_gpus` is 2"),
+        ({"target": "locl"}, {}, "Did you mean `local`?"),
+        ({"queues": {"q": {"cpus": 2}}}, {"queue": "q", "nodes": 3}, "3 CPUs on 3 nodes"),
+        ({"queues": {"q": {"memory": "1Gi"}}}, {"queue": "q", "memory_per_node": "2Gi"}, "holds 1Gi"),
+        ({"queues": {"q": {"existing": "gone"}}}, {"queue": "q"}, "this machine has no such queue"),
+        ({"queues": {"research": {}}}, {"queue": "reserch"}, "Did you mean `research`?"),
+        ({"storage": {"d": {"kind": "vepfs", "id": "a", "mount": "/absent"}}}, {}, "cannot mount vepfs"),
+        ({"storage": {"d": {"kind": "host", "path": "absent"}}}, {"mounts": "d"}, "there is no folder"),
+        ({"defaults": {"retries": "many"}}, {}, 'defaults.retries = "many"'),
+        ({}, {"workdir": "absent"}, "there is no folder"),
+        ({}, {"output": "/dev/null/out"}, "nothing can be written"),
+        ({"runs": ["a"]}, {}, "without dashes"),
+        ({"runs": {name: {"module": "a", "output": "out"} for name in "ab"}}, {}, "writes there too"),
+    ],
+)
+def test_a_stack_that_cannot_run_says_why(tmp_path, config, run, message):
+    stack = plan_stack({"runs": {"a": {"module": "train", **run}}, **config}, Planner(Scope("p", "s", tmp_path)))
+    (problem,) = stack.problems
+    assert message in str(problem)
