@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test lint bench lock
+.PHONY: setup run test lint bench docs lock
 
 setup: .venv/.ready
 
@@ -34,6 +34,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.preview
+
+docs: setup
+	$(BIN)/python docs/generate.py
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --no-header --no-annotate \

@@ -63,7 +63,7 @@ class RunSpec(Model):
     args: Words = Field((), description="Arguments of the script, module or command.")
     params: Annotated[Options, AfterValidator(_params)] = Field({}, description="Keyword arguments of the function.")
     launcher: Literal["torchrun", "direct", "none"] | None = Field(
-        None, description="What starts the workers. Default: `none` for `command`, else `torchrun`."
+        None, description="`torchrun`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."
     )
 
     code: Name | None = Field(None, description="A folder of which a snapshot is shipped, and in which the run starts.")
@@ -88,7 +88,9 @@ class RunSpec(Model):
     priority: Integer | None = Field(None, description="Among waiting runs, the higher goes first.")
     time_limit: Duration | None = Field(None, description="The run fails when one try has run for this long.")
     retries: Count = Field(0, description="How often the whole run is restarted after a failure.")
-    wait: Literal["submitted", "running", "completed"] = Field("submitted", description="What `pulumi up` waits for.")
+    wait: Literal["submitted", "running", "completed"] = Field(
+        "submitted", description="What `pulumi up` waits for: `submitted`, `running` or `completed`."
+    )
     output: Name | None = Field(None, description="Folder for checkpoints, logs and metrics. Default: one of its own.")
     attempt: Positive = Field(1, description="Raise it to run the same thing again, from the start.")
     suspend: bool = Field(False, description="Stop the job and keep its folder, to resume later.")

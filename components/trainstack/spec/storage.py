@@ -23,7 +23,7 @@ _COMMON = {"kind", "mount", "sub_path", "read_only"}
 class StorageSpec(Model):
     """`destroy` never deletes what is stored."""
 
-    kind: Literal["host", "nfs", "pvc", "vepfs", "tos"] = Field(description="What serves the files.")
+    kind: Literal["host", "nfs", "pvc", "vepfs", "tos"] = Field(description="`host`, `nfs`, `pvc`, `vepfs` or `tos`.")
     mount: Name | None = Field(None, description="Where the runs see it. Default: `path`.")
     sub_path: Name | None = Field(None, description="Mount only this folder of it.")
     read_only: bool = Field(False, description="Runs may not write to it.")

@@ -1,0 +1,1 @@
+"""Speed, as ratios between things measured in turn in one run. See docs/benchmarks.md."""

@@ -1,0 +1,30 @@
+"""Fills the manual's tables of keys from the models. Run it with `make docs`."""
+
+import json
+import re
+from importlib import import_module
+from pathlib import Path
+
+import trainstack
+
+
+def table(reference: str) -> str:
+    module, _, name = reference.rpartition(".")
+    model = getattr(import_module(f"trainstack.{module}") if module else trainstack, name)
+    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in model.model_fields.items():
+        if field.description:
+            plain = isinstance(field.default, str | int | float)
+            default = f"`{json.dumps(field.default).strip(chr(34))}`" if plain else ""
+            rows.append(f"| `{key}` | {default} | {field.description.removesuffix('.')} |")
+    return "\n".join(rows)
+
+
+def filled(text: str) -> str:
+    pattern = r"<!-- ([\w.]+) -->\n.*?<!-- end -->"
+    return re.sub(pattern, lambda found: f"<!-- {found[1]} -->\n{table(found[1])}\n<!-- end -->", text, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in Path(__file__).parent.glob("*.md"):
+        page.write_text(filled(page.read_text()))
