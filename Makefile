@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test lint bench docs lock
+.PHONY: setup run test test-cluster lint bench docs lock
 
 setup: .venv/.ready
 
@@ -20,11 +20,15 @@ stacks/Pulumi.dev.yaml:
 	cp stacks/Pulumi.local.yaml $@
 
 run: setup stacks/Pulumi.dev.yaml
-	eval "$$($(BIN)/trainstack env)" && export PULUMI_SKIP_UPDATE_CHECK=true && \
+	eval "$$($(BIN)/trainstack env)" && \
+	export PULUMI_SKIP_UPDATE_CHECK=true PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION=true && \
 	pulumi stack select --create dev && pulumi up --yes
 
 test: setup
-	$(PYTEST) --numprocesses 3 --dist worksteal
+	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster
+
+test-cluster: setup
+	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 3 --dist worksteal --targets kubeflow tests/contract tests/cluster
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 config:
   target:
     kind: local
-    emulate_gpus: 2  # Remove this line to use real GPUs.
+    emulate_gpus: 2  # The ranks run on the CPU. Without this line, new runs get real GPUs.
   queues:
     research: {gpus: 2}
   runs:

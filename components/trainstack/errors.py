@@ -32,7 +32,7 @@ class Problem:
 
     def __str__(self) -> str:
         shown = ""
-        if self.value is not None and "secrets" not in self.path:
+        if self.value is not None and not holds_secret(self.path):
             shown = f" = {shorten(json.dumps(self.value, ensure_ascii=False, default=str))}"
         return f"{format_path(self.path)}{shown}: {self.message}" if self.path else self.message
 
@@ -44,6 +44,11 @@ class SpecError(TrainstackError):
         self.problems = list(problems)
         lines = list(dict.fromkeys(f"  - {problem}" for problem in self.problems))
         super().__init__("\n".join([f"{source} has {count(len(lines), 'error')}:", *lines]))
+
+
+def holds_secret(path: Location) -> bool:
+    """Whether a path of the stack file is one of those that take secrets."""
+    return any(re.fullmatch(r"secrets|(secret|access)[_-]?key", str(part), re.IGNORECASE) for part in path)
 
 
 def raise_errors(problems: Sequence[Problem], source: str = "The stack") -> None:
@@ -78,3 +83,9 @@ def count(number: float, noun: str) -> str:
 
 def shorten(text: str, limit: int = 80) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def missing_extra(what: str, extra: str) -> TrainstackError:
+    return TrainstackError(
+        f'{what} needs libraries that are not installed. Install trainstack with its extra "{extra}".'
+    )

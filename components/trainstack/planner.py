@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 
 from trainstack.code.shipping import Shipper
 from trainstack.errors import Problem
@@ -22,17 +23,18 @@ class Planner:
         self.scope = scope
         self._shipper = Shipper(scope.root)
         self._outputs: dict[str, str] = {}
+        self._queues: dict[str, QueuePlan] = {}
 
     def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
-        name = spec.existing or self.scope.name(target.owner, key)
-        plan = QueuePlan(key, name, self.scope.stack_id(target.owner), spec)
+        name = spec.existing or target.chosen_name(spec) or self.scope.name(target.owner, key)
+        plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec)
         return plan, [problem.under("queues", key) for problem in (target.check_queue(plan) if check else ())]
 
     def storage(
         self, key: str, spec: StorageSpec, target: Target, check: bool = True
     ) -> tuple[StoragePlan, list[Problem]]:
-        name, stack_id = self.scope.name(target.owner, key), self.scope.stack_id(target.owner)
-        plan = StoragePlan(key, name, stack_id, spec, target.mount_point(spec, self.scope))
+        name = spec.existing or target.chosen_name(spec) or self.scope.name(target.owner, key)
+        plan = StoragePlan(key, name, self.scope.stack_id(target.owner), spec, target.mount_point(spec, self.scope))
         return plan, [problem.under("storage", key) for problem in (target.check_storage(plan) if check else ())]
 
     def run(
@@ -45,7 +47,9 @@ class Planner:
         check: bool = True,
     ) -> tuple[RunPlan, list[Problem]]:
         shipment, problems = self._shipper.ship(spec)
-        scope, identity = self.scope, fingerprint(spec, shipment)
+        if problems and spec.frozen:
+            shipment, problems = replace(shipment, error=str(problems[0].under("runs", key))), []
+        scope, identity = self.scope, fingerprint(spec, shipment, {mount.key: mount.spec for mount in mounts})
         own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
         plan = RunPlan(
             key=key,
@@ -58,12 +62,20 @@ class Planner:
             mounts=tuple(mounts),
             output=target.node_path(spec.output, scope) if spec.output else own_folder,
             workdir=spec.workdir and target.node_path(spec.workdir, scope),
+            paths={path: target.node_path(path, scope) for path in _project_paths(spec)},
         )
         if queue and not queue.spec.existing:
-            problems += misfits(spec, queue.spec)
+            problems += misfits(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
         if (other := self._outputs.setdefault(plan.output, key)) != key:
             message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
             problems.append(Problem(("output",), message, spec.output))
         if check:
             problems += target.check_run(plan)
         return plan, [problem.under("runs", key) for problem in problems]
+
+
+def _project_paths(spec: RunSpec) -> list[str]:
+    """Data inside `code` or `workdir` is found from there, since that is where the run starts."""
+    data = [] if spec.code or spec.workdir else getattr(spec.trainer, "data", [])
+    python = [spec.python] if spec.python and "/" in spec.python and not spec.workdir else []
+    return [path for path in (*python, *data) if "${{" not in path]

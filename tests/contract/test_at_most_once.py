@@ -4,11 +4,12 @@ import signal
 
 import pytest
 
+from tests.harness.project import Project
 from tests.harness.waiting import eventually
 
 MOMENTS = {
     "before anything is submitted": lambda project: "index:Ledger" in project.up_log.read_text(),
-    "as the scheduler takes the job": lambda project: project.bed.objects(),
+    "as the scheduler takes the job": lambda project: project.bed.has_job(),
     "while waiting": lambda project: project.starts("a"),
 }
 
@@ -60,3 +61,36 @@ def test_ctrl_c_ends_the_wait_and_not_the_run(project):
     project.finish("a")
     project.up()
     assert len(project.starts("a")) == 1
+
+
+@pytest.mark.parametrize("wanted", ["new", "old"])
+def test_a_replacement_that_is_killed_half_way_can_be_finished_or_undone(project, wanted):
+    project.write({"a": project.probe("old", wait="running")})
+    project.up()
+    project.await_starts("old")
+    project.write({"a": project.probe("new", wait="running")})
+    up = project.start_up()
+    eventually(lambda: project.events("stopped"), "the old run to stop", pause=0.002)
+    project.kill(up)
+
+    project.write({"a": project.probe(wanted, wait="running")})
+    project.up()
+    project.await_starts(wanted, 2 if wanted == "old" else 1)
+    assert [name for name in ("old", "new") if project.is_alive(name)] == [wanted]
+    assert len(project.starts("new")) <= 1
+    project.destroy()
+    assert project.bed.objects() == []
+
+
+def test_a_stack_of_the_same_name_with_another_state_cannot_stop_this_ones_run(project, tmp_path):
+    project.write({"a": project.probe("mine")})
+    project.up()
+    project.await_starts("mine")
+    twin = Project(tmp_path / "elsewhere" / project.path.name, project.environment, project.bed)
+    twin.path.parent.mkdir()
+    twin.create()
+    twin.write({"a": twin.probe("theirs")})
+    assert "target.owner" in twin.up(ok=False)
+    twin.destroy()
+    assert [event["event"] for event in project.events()] == ["started"]
+    assert project.status()["a"]["state"] == "running"

@@ -44,13 +44,27 @@ def test_a_renamed_run_is_not_waited_for_behind_its_old_self(project):
     project.await_starts("old")
     project.fail("new")
     project.write({"new": project.probe("new", queue="q", gpus=1, wait="completed")}, queues=queues)
-    assert "code 7" in project.up(ok=False)
+    printed = project.up(ok=False)
+    assert "run `old` is live and will be stopped" in printed and "code 7" in printed
     assert not project.is_alive("old")
 
     # That update failed, so Pulumi still has the old run. Asked for again, it goes on.
     project.write({"old": project.probe("old", queue="q", gpus=1)}, queues=queues)
     project.up()
     assert project.await_starts("old", 2)[1]["resumed"]
+
+
+def test_going_back_after_a_change_that_failed_resumes_the_first_version(project):
+    project.write({"a": project.probe("good")})
+    project.up()
+    project.await_starts("good")
+    project.fail("bad")
+    project.write({"a": project.probe("bad", wait="completed")})
+    project.up(ok=False)
+    project.write({"a": project.probe("good")})
+    project.up()
+    assert project.await_starts("good", 2)[1]["resumed"]
+    assert project.await_state("a", "running", "lost")["state"] == "running"
 
 
 def test_waiting_never_delays_a_submission(project):
@@ -110,7 +124,7 @@ def test_a_frozen_run_stays_as_it_is_while_its_code_moves_on(project):
     project.up()
     started = project.await_starts("old")[0]
     project.edit_code(2)
-    project.write({"old": project.probe("old", "changed", frozen=True, gpus=1), "new": project.probe("new")})
+    project.write({"old": project.probe("old", frozen=True, gpus=1, script="renamed.py"), "new": project.probe("new")})
     project.up()
     assert project.await_starts("new")[0]["version"] == 2
     assert [event["event"] for event in project.events(name="old")] == ["started"]

@@ -39,7 +39,8 @@ def test_a_run_that_vanished_is_lost_and_is_not_submitted_again(project):
     project.await_starts("a")
     project.bed.vanish()
     project.await_state("a", "lost")
-    project.refresh()
+    if project.bed.remembers_forgotten_jobs:
+        project.refresh()
     project.write({"a": project.probe("a", wait="completed")})
     assert "is lost" in project.up(ok=False)
     assert len(project.starts("a")) == 1

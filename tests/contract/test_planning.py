@@ -46,11 +46,14 @@ def test_an_unchanged_stack_is_a_no_op(project, tmp_path):
     assert project.outputs()["runs"]["a"]["metrics"] == {"step": 3, "loss": 0.25}
 
     project.bed.forget()
-    project.refresh()
+    if project.bed.remembers_forgotten_jobs:
+        project.refresh()
     elsewhere = project.other_checkout(tmp_path / "another checkout")
     elsewhere.environment["PYTHONPATH"] = str(upgraded_trainstack(tmp_path / "upgrade"))
     elsewhere.assert_no_changes()
     assert {run["state"] for run in elsewhere.status().values()} == {"completed"}
+    project.up("--refresh")
+    project.trainstack("wait")
     assert len(project.starts(None)) == 2
 
 

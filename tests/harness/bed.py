@@ -8,6 +8,8 @@ class Bed(ABC):
     """A scheduler with four GPUs, and a folder that the test and the nodes both see."""
 
     shortest_time_limit = "3s"
+    remembers_forgotten_jobs = True
+    """False where `refresh` drops a job that is gone, so that `up` sends it again and its launcher has to decide."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -28,6 +30,9 @@ class Bed(ABC):
     def is_lost_with_the_reply(self, resource):
         """Whether a run's resource is missing from the state when `up` dies while submitting it."""
         return resource["custom"] and "TrainingRun$" in resource["urn"]
+
+    def has_job(self):
+        return bool(self.objects())
 
     @abstractmethod
     def config(self):

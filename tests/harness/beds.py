@@ -1,3 +1,4 @@
+from tests.harness.kubernetes_bed import KubeflowBed
 from tests.harness.local_bed import LocalBed
 
-BEDS = {"local": LocalBed}
+BEDS = {"local": LocalBed, "kubeflow": KubeflowBed}

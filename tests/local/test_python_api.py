@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,7 @@ def test_functions_outputs_and_options(project):
         def evaluate(loss, folder):
             with open(f"{folder}/seen.json", "w") as seen:
                 json.dump([loss, __import__("os").environ["TOKEN"][::-1]], seen)
+            return {"config": {"token": __import__("os").environ["TOKEN"]}}
 
         queue = Queue("research", gpus=2)
         data = Storage("data", kind="host", path=pulumi.Output.from_input("src"))
@@ -51,6 +53,7 @@ def test_functions_outputs_and_options(project):
     assert json.loads((project.bed.shared / "seen.json").read_text()) == [1.0, "fedcba"]
     outputs = project.outputs()
     assert outputs["loss"] == 1 and outputs["runs"]["first"]["metrics"]["files"] == 1
+    assert "abcdef" not in Path(outputs["runs"]["second"]["output"], "metrics.jsonl").read_text()
     project.preview("--expect-no-changes")
 
 

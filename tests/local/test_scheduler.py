@@ -39,10 +39,10 @@ class Machine:
         self.client.prepare()
         for queue in planned.queues.values():
             if not queue.spec.existing:
-                self.client.spool.set_queue(queue_request(queue))
+                self.client.spool.set_queue(queue_request(queue) | {"ledger": "ledger"})
         handle = Handle(site, plan.name, name, plan.fingerprint, plan.output, plan.spec.node_count, plan.spec.gpu_count)
         request = json.dumps(job_request(plan, emulate))
-        job = Submission(handle, plan.stack_id, "claim", plan.scheduling(), request, secrets or {})
+        job = Submission(handle, "ledger", "claim", plan.scheduling(), request, secrets or {})
         self.client.apply(job, previous)
         return job
 

@@ -5,26 +5,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainstack import RunSpec
+from trainstack import RunSpec, StorageSpec
 from trainstack.planner import Planner
 from trainstack.planning.gpus import same_gpu_type
 from trainstack.planning.identity import Shipment, fingerprint
+from trainstack.planning.manifest import manifest
 from trainstack.planning.names import Scope, folder_name
 from trainstack.stackfile.stack import plan_stack
+from trainstack.targets.client import State, Status
 
 SCOPE = Scope("vision", "baseline", Path("/nowhere"))
 BASE = {"module": "train", "args": ["--lr", "0.1"], "gpus": 2, "secrets": {"TOKEN": "a"}}
 
 
 def identity(**keys):
-    return fingerprint(RunSpec(**BASE | keys), Shipment())
+    return fingerprint(RunSpec(**BASE | keys), Shipment(), {})
 
 
 def test_released_names_and_fingerprints_never_change():
     """If one of these changes, users' finished runs are trained again."""
     assert identity() == "6a467a8a597b1815098889c8ce6e5944"
     assert (
-        fingerprint(RunSpec(trainer={"workload": "llama", "steps": 200}), Shipment())
+        fingerprint(RunSpec(trainer={"workload": "llama", "steps": 200}), Shipment(), {})
         == "e660fcca02c3ba5128a5ca9272ef161f"
     )
     assert SCOPE.name(None, "Big Run") == "baseline-big-run-e818f302"
@@ -82,6 +84,8 @@ def test_gpu_types_match_by_whole_words():
         ({"storage": {"d": {"kind": "host", "path": "absent"}}}, {"mounts": "d"}, "there is no folder"),
         ({"defaults": {"retries": "many"}}, {}, 'defaults.retries = "many"'),
         ({}, {"workdir": "absent"}, "there is no folder"),
+        ({}, {"python": "python3.99"}, "no such program"),
+        ({}, {"module": None, "trainer": {"workload": "llama", "data": "absent.txt"}}, "trainer.data"),
         ({}, {"output": "/dev/null/out"}, "nothing can be written"),
         ({"runs": ["a"]}, {}, "without dashes"),
         ({"runs": {name: {"module": "a", "output": "out"} for name in "ab"}}, {}, "writes there too"),
@@ -91,3 +95,27 @@ def test_a_stack_that_cannot_run_says_why(tmp_path, config, run, message):
     stack = plan_stack({"runs": {"a": {"module": "train", **run}}, **config}, Planner(Scope("p", "s", tmp_path)))
     (problem,) = stack.problems
     assert message in str(problem)
+
+
+def test_data_and_interpreter_are_found_from_the_project(tmp_path):
+    (tmp_path / "corpus.txt").touch()
+    (tmp_path / "python").touch()
+    run = {"trainer": {"workload": "llama", "data": "corpus.txt"}, "python": "./python"}
+    stack = plan_stack({"runs": {"a": run}}, Planner(Scope("p", "s", tmp_path)))
+    sent = manifest(stack.runs["a"], variables={}, code={})
+    assert (sent["python"], sent["entry"]["options"]["data"]) == (f"{tmp_path}/python", [f"{tmp_path}/corpus.txt"])
+
+
+def test_other_files_behind_a_storage_in_an_argument_make_a_new_run():
+    def with_data(path, *args):
+        run = RunSpec(module="train", mounts="data", args=args)
+        return fingerprint(run, Shipment(), {"data": StorageSpec(kind="host", path=path)})
+
+    assert with_data("a", "${{ storage.data }}") != with_data("b", "${{ storage.data }}")
+    assert with_data("a") == with_data("b")
+
+
+def test_only_numbers_among_the_metrics_enter_the_state():
+    written = {"loss": "nan", "by_class": {"a": [1, 2.5]}, "config": {"token": "hunter2"}, "checkpoint": "/a"}
+    dumped = Status(State.RUNNING, metrics=written).dump()
+    assert (dumped["metrics"], dumped["checkpoint"]) == ({"loss": "nan", "by_class": {"a": [1, 2.5]}}, "/a")

@@ -12,16 +12,23 @@ from typing import Any
 from trainstack.errors import TrainstackError, suggest
 from trainstack.files import require_project_file
 from trainstack.formats import STATE_FORMAT, refuse_newer
-from trainstack.targets.client import Handle, Status, connect
+from trainstack.targets.client import Handle, State, Status, connect
 
 
 @dataclass(frozen=True)
 class Run:
     handle: Handle
     recorded: dict[str, Any] | None = None
+    unsent: bool = False
+    """Its job is another resource, which the state does not have yet."""
 
     def status(self) -> Status:
-        return connect(self.handle.site).observe(self.handle).or_recorded(self.recorded)
+        seen = connect(self.handle.site).observe(self.handle).or_recorded(self.recorded)
+        return (
+            Status(State.QUEUED, "`pulumi up` has not submitted it yet")
+            if self.unsent and seen.state is State.LOST
+            else seen
+        )
 
 
 def pulumi(*arguments: str) -> str:
@@ -48,11 +55,13 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
     for resource in ours:
         refuse_newer(resource["inputs"], STATE_FORMAT, "The stack's state")
     waited = {each["inputs"]["job"]["id"]: each["outputs"]["status"] for each in ours if "until" in each["inputs"]}
+    jobs = {each["id"].rpartition("/")[2] for each in resources if each["type"].endswith("Job") and "id" in each}
     runs: dict[str, Run] = {}
     for outputs in (each.get("outputs", {}) for each in ours if not each.get("delete")):
         if outputs.get("handle"):
             handle = Handle.load(outputs["handle"])
-            runs.setdefault(handle.run, Run(handle, waited.get(handle.id, outputs["status"])))
+            unsent = "objects" in outputs and outputs["status"]["state"] == State.QUEUED and handle.id not in jobs
+            runs.setdefault(handle.run, Run(handle, waited.get(handle.id, outputs["status"]), unsent))
     for ledger in (each["inputs"] for each in ours if each["type"] == "trainstack:index:Ledger"):
         for name, entry in ledger["runs"].items():
             # Submitted by an `up` that is still at work, or was killed.

@@ -14,19 +14,27 @@ def cpu_count(run: RunSpec) -> float:
     return round(run.node_count * (run.cpus_per_node or run.node_processes), 3)
 
 
-def misfits(run: RunSpec, queue: QueueSpec) -> Iterator[Problem]:
+def misfits(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) -> Iterator[Problem]:
     def never(asked: str, held: str, key: str) -> Problem:
         fix = f"Ask for less, or raise the queue's `{key}`."
         return Problem((), f"it needs {asked} and could never start: queue `{run.queue}` holds {held}. {fix}")
 
     nodes = count(run.node_count, "node")
-    if run.gpu_count > queue.gpus:
-        yield never(f"{count(run.gpu_count, 'GPU')} ({nodes} x {run.node_gpus})", str(queue.gpus), "gpus")
+    offered = queue.gpus_by_type
+    usable = [
+        gpus for name, gpus in offered.items() if not (name and run.gpu_type) or same_gpu_type(run.gpu_type, name)
+    ]
+    if run.gpu_count and not usable:
+        types = " and ".join(map(str, offered))
+        message = f"queue `{run.queue}` holds only {types}. Ask for that, or choose another queue."
+        yield Problem(("gpu_type",), message, run.gpu_type)
+    elif run.gpu_count > (most := max(usable, default=0)) + borrowable_gpus:
+        held = f"{most}{' of one type' * (len(offered) > 1)}" + (
+            f" and can borrow {borrowable_gpus:g}" if borrowable_gpus else ""
+        )
+        yield never(f"{count(run.gpu_count, 'GPU')} ({nodes} x {run.node_gpus})", held, "gpus")
     if queue.cpus is not None and cpu_count(run) > queue.cpus:
         yield never(f"{count(cpu_count(run), 'CPU')} on {nodes}", f"{queue.cpus:g}", "cpus")
     memory = run.node_count * (run.memory_per_node or 0)
     if queue.memory is not None and memory > queue.memory:
         yield never(f"{format_size(memory)} of memory on {nodes}", format_size(queue.memory), "memory")
-    if run.gpu_count and run.gpu_type and queue.gpu_type and not same_gpu_type(run.gpu_type, queue.gpu_type):
-        message = f"queue `{run.queue}` holds only {queue.gpu_type}. Ask for that, or choose another queue."
-        yield Problem(("gpu_type",), message, run.gpu_type)

@@ -1,11 +1,15 @@
 """What makes two runs the same run. Changing a rule here retrains users' finished runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trainstack.planning.names import digest
+from trainstack.spec import template
 from trainstack.spec.run import RunSpec
+from trainstack.spec.storage import StorageSpec
 
+_LOCATION = {"path", "server", "existing", "id", "bucket", "sub_path"}
 _COMPUTING = {
     *("script", "module", "command", "trainer", "args", "params"),
     *("workdir", "image", "python", "setup", "packages", "env", "attempt"),
@@ -32,12 +36,19 @@ class Shipment:
     script: str | None = None
     """The script's path as the node sees it."""
     function_source: str | None = None
+    error: str | None = None
+    """Why nothing could be read. That does no harm to a frozen run which has been submitted."""
 
 
-def computation(spec: RunSpec, shipment: Shipment, *, defaults: bool = True) -> dict[str, Any]:
+def computation(
+    spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec], *, defaults: bool = True
+) -> dict[str, Any]:
     """What the run computes, in the user's terms."""
     terms = spec.model_dump(mode="json", include=_COMPUTING, exclude_defaults=not defaults, exclude_none=True)
+    # A storage's name in an argument stands for its files.
+    named = {key: each for key, each in storage.items() if f"storage.{key}" in template.names(terms)}
     terms |= {
+        "storage": {key: each.model_dump(include=_LOCATION, exclude_none=True) for key, each in named.items()},
         "script": shipment.script,
         "function": getattr(spec.function, "__name__", spec.function),
         "function_source": shipment.function_source,
@@ -50,6 +61,6 @@ def computation(spec: RunSpec, shipment: Shipment, *, defaults: bool = True) -> 
     return {key: value for key, value in terms.items() if value not in (None, [], {})}
 
 
-def fingerprint(spec: RunSpec, shipment: Shipment) -> str:
+def fingerprint(spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec]) -> str:
     """Leaves out values that equal their defaults, so that a key added in a later release changes no fingerprint."""
-    return digest(computation(spec, shipment, defaults=False))[:32]
+    return digest(computation(spec, shipment, storage, defaults=False))[:32]

@@ -32,7 +32,7 @@ def manifest(
         "output": plan.output,
         "code": snapshot and {"digest": snapshot.digest, **code},
         "workdir": plan.workdir,
-        "python": spec.python,
+        "python": plan.paths.get(spec.python or "", spec.python),
         "setup": list(spec.setup),
         "packages": list(spec.packages),
         "stop_grace_seconds": STOP_GRACE_SECONDS,
@@ -43,7 +43,9 @@ def manifest(
 def _entry(plan: RunPlan, known: Mapping[str, str]) -> dict[str, Any]:
     spec = plan.spec
     if spec.trainer:
-        return {"kind": "trainer", "options": substitute(spec.trainer.options(), known)}
+        options = spec.trainer.options()
+        data = {"data": [plan.paths.get(path, path) for path in options["data"]]} if "data" in options else {}
+        return {"kind": "trainer", "options": substitute(options | data, known)}
     if spec.command:
         return {"kind": "command", "argv": substitute(spec.command, known)}
     if spec.module:

@@ -25,6 +25,10 @@ def folder_name(text: str) -> str:
     return text if re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", text) else f"{slug(text, 40)}+{digest(text)[:8]}"
 
 
+def job_id(name: str, fingerprint: str, generation: int = 0) -> str:
+    return f"{name}-{(digest([fingerprint, generation]) if generation else fingerprint)[:8]}"
+
+
 @dataclass(frozen=True)
 class Scope:
     """The stack that is being planned."""

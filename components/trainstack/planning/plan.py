@@ -1,9 +1,11 @@
 """Specs with everything settled that a renderer needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trainstack.planning.identity import Shipment
+from trainstack.planning.names import job_id
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
@@ -42,26 +44,45 @@ class RunPlan:
     mounts: tuple[StoragePlan, ...]
     output: str
     workdir: str | None
+    paths: Mapping[str, str]
+    """The node's view of `python` and `trainer.data`, where that differs from what was written."""
+
+    @property
+    def storage(self) -> dict[str, StorageSpec]:
+        return {mount.key: mount.spec for mount in self.mounts}
 
     @property
     def id(self) -> str:
-        return f"{self.name}-{self.fingerprint[:8]}"
+        return job_id(self.name, self.fingerprint)
 
     @property
     def gpu_type(self) -> str | None:
         if not self.spec.gpu_count:
             return None
-        return self.spec.gpu_type or (self.queue.spec.gpu_type if self.queue else None)
+        types = list(self.queue.spec.gpus_by_type) if self.queue else []
+        return self.spec.gpu_type or (types[0] if len(types) == 1 else None)
+
+    @property
+    def priority(self) -> int | str | None:
+        """A number, unless it is a name that the run's queue does not define."""
+        named = self.queue.spec.priorities if self.queue else {}
+        return (
+            named.get(self.spec.priority, self.spec.priority)
+            if isinstance(self.spec.priority, str)
+            else self.spec.priority
+        )
 
     def scheduling(self) -> dict[str, Any]:
         """How the run is scheduled, in the user's terms. None of it is in the fingerprint."""
         spec = self.spec
-        terms = spec.model_dump(mode="json", include={"priority", "time_limit", "retries", "suspend", "cpus_per_node"})
+        terms = spec.model_dump(mode="json", include={"time_limit", "retries", "suspend", "cpus_per_node"})
         terms |= {
+            "priority": self.priority,
             "queue": self.queue and self.queue.name,
             "gpus_per_node": spec.node_gpus,
             "gpu_type": self.gpu_type,
             "memory_per_node": spec.memory_per_node and format_size(spec.memory_per_node),
-            "mounts": {each.key: each.spec.model_dump(exclude_defaults=True) for each in self.mounts} or None,
+            "mounts": {each.key: each.spec.model_dump(exclude_defaults=True, exclude={"size"}) for each in self.mounts}
+            or None,
         }
         return {key: value for key, value in terms.items() if value is not None}

@@ -16,7 +16,6 @@ Level = Literal["progress", "info", "warning"]
 class Call:
     """One request of the engine."""
 
-    urn: str
     log: Callable[[Level, str], None]
     cancelled: threading.Event
 
@@ -36,7 +35,7 @@ class Handler(ABC):
     def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
         return Diff(changes(olds, news, sorted((olds | news).keys() - {"format"})))
 
-    def preview(self, call: Call, state: Properties, news: Properties) -> Properties:
+    def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
         """The outputs that are known without doing anything."""
         return {}
 

@@ -1,10 +1,12 @@
 """The stack's ledger: it knows every job that an `up` may have submitted, recorded or not."""
 
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from trainstack.provider.handler import Call, Handler
+from trainstack.errors import TrainstackError, Unreachable
+from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.wire import Properties
-from trainstack.targets.client import connect
+from trainstack.targets.client import connect, place
 
 
 class LedgerHandler(Handler):
@@ -14,10 +16,25 @@ class LedgerHandler(Handler):
             if entry["frozen"] and (old := olds.get("runs", {}).get(name)):
                 news["runs"][name] = old | {"frozen": True, "kept": entry["kept"]}
                 news["sites"][old["site"]] = olds["sites"][old["site"]]
+                had, has = ({queue["queue"] for queue in side["queues"].values()} for side in (olds, news))
+                if old.get("queue") in had - has and _is_live(name, olds):
+                    fix = "Keep the queue until the run has ended, or unfreeze the run."
+                    raise TrainstackError(f"Frozen run `{old['run']}` still needs queue `{old['queue']}`. {fix}")
         return news
+
+    def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
+        for name in _leaving(olds, news):
+            if _is_live(name, olds):
+                call.log(
+                    "warning", f"run `{olds['runs'][name]['run']}` is live and will be stopped. Its folder is kept."
+                )
+        return super().diff(call, state, olds, news)
 
     def identify(self, news: Properties) -> str:
         return "ledger"
+
+    def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+        return state
 
     def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
         """Stops the runs that have left. Pulumi would delete them last, after waiting for those behind them."""
@@ -25,22 +42,34 @@ class LedgerHandler(Handler):
         for entry in news["sites"].values():
             if entry["site"] not in known:
                 connect(entry["site"]).prepare()
-        left = {
-            name: connect(olds["sites"][entry["site"]]["site"])
-            for name, entry in olds.get("runs", {}).items()
-            if not entry["kept"] and _kind(name, olds) != _kind(name, news)
-        }
+        mark = state.get("mark") or secrets.token_hex(8)
         with ThreadPoolExecutor(32) as pool:
-            list(pool.map(lambda name: left[name].withdraw(name), left))
-        return {}
+            list(pool.map(lambda name: connect(_site(name, olds)).withdraw(name, mark), _leaving(olds, news)))
+        return {"mark": mark}
 
     def delete(self, call: Call, state: Properties, olds: Properties) -> None:
-        kept = {name for section in ("runs", "queues") for name, entry in olds[section].items() if entry["kept"]}
+        entries = [*olds["runs"].items(), *olds["queues"].items()]
+        kept = {entry.get("name", name) for name, entry in entries if entry["kept"]}
         for entry in olds["sites"].values():
-            connect(entry["site"]).sweep(entry["stack"], kept)
+            connect(entry["site"]).sweep(entry["stack"], state["mark"], kept)
 
 
-def _kind(name: str, ledger: Properties) -> str | None:
-    """A run that moves to another kind of target is a new resource to Pulumi, which deletes the old one last."""
-    entry = ledger["runs"].get(name)
-    return str(ledger["sites"][entry["site"]]["site"]["kind"]) if entry else None
+def _site(name: str, ledger: Properties) -> Properties:
+    site: Properties = ledger["sites"][ledger["runs"][name]["site"]]["site"]
+    return site
+
+
+def _leaving(olds: Properties, news: Properties) -> list[str]:
+    """The runs that are removed, renamed or moved to another scheduler."""
+    return [
+        name
+        for name, entry in olds.get("runs", {}).items()
+        if not entry["kept"] and (name not in news["runs"] or place(_site(name, olds)) != place(_site(name, news)))
+    ]
+
+
+def _is_live(name: str, ledger: Properties) -> bool:
+    try:
+        return connect(_site(name, ledger)).occupant(name) is not None
+    except Unreachable:
+        return False

@@ -54,7 +54,7 @@ def _operation(method: Callable[["Provider", Handler, Call, Any], Any]) -> Calla
     @functools.wraps(method)
     def serve(provider: "Provider", request: Any, context: Any) -> Any:
         try:
-            call = Call(request.urn, functools.partial(provider.log, request.urn), provider.cancelled)
+            call = Call(functools.partial(provider.log, request.urn), provider.cancelled)
             return method(provider, _handler(request.urn), call, request)
         except (TrainstackError, OSError) as error:
             message = str(error)
@@ -117,13 +117,13 @@ class Provider(pb_grpc.ResourceProviderServicer):  # type: ignore[name-defined, 
     def Create(self, handler: Handler, call: Call, request: Any) -> Any:
         news = decode(request.properties)
         if request.preview:
-            return pb.CreateResponse(properties=encode(handler.preview(call, {}, news)))
+            return pb.CreateResponse(properties=encode(handler.preview(call, {}, {}, news)))
         return pb.CreateResponse(id=handler.identify(news), properties=encode(handler.apply(call, {}, {}, news)))
 
     @_operation
     def Update(self, handler: Handler, call: Call, request: Any) -> Any:
         state, olds, news = decode(request.olds), _stored(request.old_inputs), decode(request.news)
-        outputs = handler.preview(call, state, news) if request.preview else handler.apply(call, state, olds, news)
+        outputs = (handler.preview if request.preview else handler.apply)(call, state, olds, news)
         return pb.UpdateResponse(properties=encode(outputs))
 
     @_operation

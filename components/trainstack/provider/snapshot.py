@@ -1,7 +1,5 @@
 """A snapshot of code, stored once for all the runs that use it."""
 
-from abc import abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -16,12 +14,8 @@ _LISTED = 20
 class SnapshotHandler(Handler):
     """`folder` is never compared, since it differs between checkouts."""
 
-    @abstractmethod
-    def store(self, inputs: Properties, write: Callable[[IO[bytes]], None]) -> None:
-        """Puts what `write` writes at the snapshot's address, whole or not at all."""
-
-    @abstractmethod
-    def is_missing(self, inputs: Properties) -> bool: ...
+    def is_missing(self, inputs: Properties) -> bool:
+        return False
 
     def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
         files = changes(olds, news, ["files"])
@@ -37,11 +31,11 @@ class SnapshotHandler(Handler):
     def identify(self, news: Properties) -> str:
         return "snapshot"
 
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        from trainstack.code.snapshot import pack
+    def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+        return {"address": news["address"]}
 
-        names = [name.removeprefix("./") for name in news["files"]]
-        self.store(news, lambda stream: pack(Path(news["folder"]), names, news["digest"], stream))
-        if olds and (olds["site"], olds["address"]) != (news["site"], news["address"]):
-            self.delete(call, state, olds)
-        return {}
+
+def write_archive(inputs: Properties, stream: IO[bytes]) -> None:
+    from trainstack.code.snapshot import pack
+
+    pack(Path(inputs["folder"]), [name.removeprefix("./") for name in inputs["files"]], inputs["digest"], stream)

@@ -15,8 +15,10 @@ Scalar = str | int | float | bool | PathLike[str]
 
 
 class QueueArgs(TypedDict, total=False):
-    gpus: int
+    gpus: int | Mapping[str, int]
     gpu_type: str
+    priorities: Mapping[str, int]
+    kubernetes: Mapping[str, Any]
     cpus: float
     memory: str
     existing: Input[str]
@@ -33,6 +35,7 @@ class StorageArgs(TypedDict, total=False):
     existing: Input[str]
     id: Input[str]
     bucket: Input[str]
+    kubernetes: Mapping[str, Any]
 
 
 class RunArgs(TypedDict, total=False):
@@ -61,7 +64,7 @@ class RunArgs(TypedDict, total=False):
     memory_per_node: str
     queue: "Queue | str"
     mounts: "Sequence[Storage | str]"
-    priority: int
+    priority: int | str
     time_limit: str | timedelta
     retries: int
     wait: Literal["submitted", "running", "completed"]

@@ -17,6 +17,7 @@ from trainstack.targets.base import Target
 
 M = TypeVar("M", bound=Model)
 P = TypeVar("P")
+R = TypeVar("R")
 TargetInput = Target | Mapping[str, Any] | str | None
 
 
@@ -35,14 +36,22 @@ class Component(pulumi.ComponentResource, Generic[P]):
         token = {"runs": "TrainingRun", "queues": "Queue", "storage": "Storage"}[section]
         super().__init__(f"trainstack:index:{token}", resource_name(self.key), None, opts)
         self._retain = bool(opts and opts.retain_on_delete)
-        self.kept = self._retain or bool(getattr(self, "_protect", False))
+        self.protected = bool(getattr(self, "_protect", False))  # Its own option, or a parent's.
+        self.kept = self._retain or self.protected
         self.site_key = self.deployment.record_site(self.target)
         self.deployment.components[section][self.key] = self
 
     def options(self, *after: pulumi.Resource, **more: Any) -> pulumi.ResourceOptions:
         """Options for a child, which comes after the ledger."""
         depends_on = [self.deployment.ledger.resource, *after]
-        return pulumi.ResourceOptions(parent=self, depends_on=depends_on, retain_on_delete=self._retain or None, **more)
+        chosen: dict[str, Any] = {"retain_on_delete": self._retain or None, **more}
+        return pulumi.ResourceOptions(parent=self, depends_on=depends_on, **chosen)
+
+    def once_per_site(self, kind: str, name: str, declare: Callable[[str], R]) -> R:
+        """A resource that components share. `declare` gets its name, which on a further site says so."""
+        first = self.deployment.shared((kind, name), lambda: self.site_key)
+        unique = name if first == self.site_key else f"{name} ({self.site_key})"
+        return self.deployment.shared((kind, name, self.site_key), lambda: declare(unique))
 
 
 def given_keys(spec: Model | None, keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,16 +7,16 @@ import pulumi
 
 from trainstack.planning.identity import Code, computation
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.plugin import PluginResource, Watcher
+from trainstack.resources.plugin import Carrier, Watcher
 from trainstack.resources.run import TrainingRun
 
 _LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request")
 
 
 def declare_job(
-    run: TrainingRun, token: str, request: Callable[[RunPlan], Mapping[str, Any]], *after: pulumi.Resource
+    run: TrainingRun, token: str, request: Callable[[RunPlan], Mapping[str, Any]], *after: pulumi.Resource, **more: Any
 ) -> Watcher:
-    """`request` gives the target's own inputs, and may add to `scheduling`."""
+    """`request` gives the target's own inputs, and may add to `scheduling`. `more` are further inputs."""
 
     def render(plan: RunPlan) -> dict[str, Any]:
         own = dict(request(plan))
@@ -26,24 +26,25 @@ def declare_job(
             "name": plan.name,
             "run": plan.key,
             "fingerprint": plan.fingerprint,
-            "spec": computation(plan.spec, plan.shipment),
+            "spec": computation(plan.spec, plan.shipment, plan.storage),
             "scheduling": plan.scheduling() | own.pop("scheduling", {}),
             "nodes": plan.spec.node_count,
             "gpus": plan.spec.gpu_count,
             "output": plan.output,
             "output_as_written": plan.spec.output or "",
             "frozen": plan.spec.frozen,
+            "unshippable": plan.shipment.error,
             **own,
         }
 
-    inputs = run.planned.inputs(render, _LATE) | {"secrets": run.secrets}
-    return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after, delete_before_replace=True))
+    inputs = run.planned.inputs(render, _LATE) | {"ledger": run.deployment.ledger.resource.mark} | more
+    return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after))
 
 
-def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str) -> pulumi.Resource:
+def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str, **more: Any) -> Carrier:
     """One for all the runs that share a folder. `address` is where the target keeps the archive."""
 
-    def declare() -> pulumi.Resource:
+    def declare(name: str) -> Carrier:
         inputs = {
             "site": run.target.site(),
             "address": address,
@@ -52,8 +53,6 @@ def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str) -> 
             # Pulumi hides keys that start with two underscores, as __init__.py does.
             "files": {f"./{name}": mode_and_hash[:9] for name, mode_and_hash in code.files.items()},
         }
-        first_site = run.deployment.shared((token, code.label), lambda: run.site_key)
-        name = code.label if first_site == run.site_key else f"{code.label} ({run.site_key})"
-        return PluginResource(token, name, inputs, pulumi.ResourceOptions(depends_on=[run.deployment.ledger.resource]))
+        return Carrier(token, name, inputs | more, pulumi.ResourceOptions(depends_on=[run.deployment.ledger.resource]))
 
-    return run.deployment.shared((token, code.label, run.site_key), declare)
+    return run.once_per_site(token, code.label, declare)

@@ -10,6 +10,12 @@ import pulumi
 from trainstack.resources.plugin import PluginResource
 
 
+class _Resource(PluginResource):
+    _outputs = ("mark",)
+    mark: pulumi.Output[str]
+    """Random, and on every job. It tells this stack from another of the same name that has a state of its own."""
+
+
 class Ledger:
     """Lists what the program declares. Its resource waits for the program's end, when the list is whole."""
 
@@ -17,7 +23,7 @@ class Ledger:
         self.entries: dict[str, dict[str, Any]] = {"sites": {}, "runs": {}, "queues": {}}
         self._whole: asyncio.Future[dict[str, dict[str, Any]]] = asyncio.get_event_loop().create_future()
         inputs = {key: self._section(key) for key in self.entries}
-        self.resource = PluginResource("index:Ledger", "ledger", inputs, pulumi.ResourceOptions())
+        self.resource = _Resource("index:Ledger", "ledger", inputs, pulumi.ResourceOptions())
         _when_program_ends(self._close)
 
     @property

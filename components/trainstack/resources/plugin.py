@@ -15,15 +15,26 @@ def resource_name(key: str) -> str:
 
 
 class PluginResource(pulumi.CustomResource):
+    _outputs: tuple[str, ...] = ()
+
     def __init__(self, token: str, key: str, inputs: Mapping[str, Any], opts: pulumi.ResourceOptions) -> None:
-        super().__init__(f"trainstack:{token}", resource_name(key), {"format": STATE_FORMAT, **inputs}, opts)
+        properties = {"format": STATE_FORMAT, **dict.fromkeys(self._outputs), **inputs}
+        super().__init__(f"trainstack:{token}", resource_name(key), properties, opts)
 
 
 class Watcher(PluginResource):
     """A resource that reports on a run: its job, or the wait for it."""
 
+    _outputs = ("handle", "status", "objects")
     handle: pulumi.Output[dict[str, Any]]
     status: pulumi.Output[dict[str, Any]]
+    objects: pulumi.Output[str]
+    """Where other resources submit the job: what they are to send, as JSON."""
 
-    def __init__(self, token: str, key: str, inputs: Mapping[str, Any], opts: pulumi.ResourceOptions) -> None:
-        super().__init__(token, key, {"handle": None, "status": None, **inputs}, opts)
+
+class Carrier(PluginResource):
+    """A resource that packs files for jobs. Where it does not store them itself, it hands them on as base64."""
+
+    _outputs = ("address", "content")
+    address: pulumi.Output[str]
+    content: pulumi.Output[str]

@@ -41,8 +41,10 @@ class Queue(Component[QueuePlan]):
         self._register("queues", opts)
         plan = self.planned.early
         if not plan.spec.existing:
-            entry = {"queue": name, "site": self.site_key, "gpus": plan.spec.gpus, "gpu_type": plan.spec.gpu_type}
-            self.deployment.ledger.entries["queues"][plan.name] = entry | {"kept": self.kept}
+            entry = {"queue": name, "site": self.site_key, "gpus": sum(plan.spec.gpus_by_type.values())}
+            self.deployment.ledger.entries["queues"][self.deployment.planner.scope.name(self.target.owner, name)] = (
+                entry | {"name": plan.name, "kept": self.kept}
+            )
         self.parts = targets.load(self.target.kind, "resources").queue(self)
         created = [part.urn for part in self.parts]
         self.name = pulumi.Output.all(self.planned.final, *created).apply(lambda known: known[0].name)

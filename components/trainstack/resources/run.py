@@ -54,7 +54,7 @@ class TrainingRun(Component[RunPlan]):
         spec = valid(RunSpec, early, ("runs", name))
         self._resolve_references(spec, target)
         self.planned = self._plan(spec, known)
-        if spec.secrets:
+        if spec.secrets or self.target.has_secrets():
             report(passphrase_problems(("runs", name, "secrets")))
         self.secrets = secret_inputs(given.get("secrets"), spec.secrets)
 
@@ -114,8 +114,9 @@ class TrainingRun(Component[RunPlan]):
         }
 
     def _wait(self, job: Watcher, last: pulumi.Resource) -> Watcher:
-        inputs = {"job": job.handle.apply(self.deployment.after_submissions), "until": self.planned.early.spec.wait}
-        options = pulumi.ResourceOptions(parent=self, depends_on=[last], protect=False)
+        handle = pulumi.Output.all(job.handle, last.urn).apply(lambda known: known[0])
+        inputs = {"job": handle.apply(self.deployment.after_submissions), "until": self.planned.early.spec.wait}
+        options = pulumi.ResourceOptions(parent=self, protect=False)
         return Watcher("index:Wait", self.key, inputs, options)
 
     def _expose(self, job: Watcher, reporter: Watcher) -> None:

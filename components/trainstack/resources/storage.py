@@ -16,6 +16,8 @@ from trainstack.spec.storage import StorageSpec
 class Storage(Component[StoragePlan]):
     """Files that runs can mount. It takes the keys of `storage` in a stack file."""
 
+    name: pulumi.Output[str]
+    """On Kubernetes, the name of its claim, which another stack can give as `existing`."""
     mount: pulumi.Output[str]
     """Where a run that mounts it finds the files."""
 
@@ -41,4 +43,8 @@ class Storage(Component[StoragePlan]):
         self._register("storage", opts)
         self.parts = targets.load(self.target.kind, "resources").storage(self)
         self.mount = pulumi.Output.all(self.planned.final).apply(lambda known: known[0].mount)
-        self.register_outputs({"mount": self.mount})
+        made = [part.urn for part in self.parts]
+        self.name = pulumi.Output.all(self.planned.final, *made).apply(lambda known: known[0].name)
+        if self.parts:
+            self.deployment.export("storage", name, {"name": self.name, "mount": self.mount})
+        self.register_outputs({"name": self.name, "mount": self.mount})

@@ -7,7 +7,16 @@ from trainstack.errors import Location
 from trainstack.spec.base import snake_case
 from trainstack.spec.run import ENTRIES
 
-_VERBATIM = {"env", "secrets", "params"}  # Their keys are the user's own, so two spellings are two keys.
+_VERBATIM = {
+    "env",
+    "secrets",
+    "params",
+    "labels",
+    "annotations",
+    "node_selector",
+    "resources",
+    "pod_patch",
+}  # Their keys are the user's own, so two spellings are two keys.
 _ALTERNATIVES = (set(ENTRIES), {"code", "workdir"})
 
 

@@ -1,23 +1,42 @@
 """A queue: a share of the capacity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainValidator, TypeAdapter
 
 from trainstack.spec.base import Conflict, Model
-from trainstack.spec.values import Count, Cpus, Name, Size
+from trainstack.spec.values import Count, Cpus, Integer, Name, Options, Size, whole_number
+
+
+def _gpus(value: Any) -> int | dict[str, int]:
+    if isinstance(value, Mapping):
+        return TypeAdapter(dict[Name, Count]).validate_python(value) or 0
+    if (number := whole_number(value)) is None or not 0 <= number < 2**31:
+        raise ValueError("expected a whole number of 0 or more, or such numbers by type.")
+    return number
 
 
 class QueueSpec(Model):
     """What the runs in a queue may hold at once. The others wait."""
 
-    gpus: Count = Field(0, description="GPUs.")
+    gpus: Annotated[int | dict[str, int], PlainValidator(_gpus, json_schema_input_type=int | dict[str, int])] = Field(
+        0, description="A number of GPUs, or numbers by type, as in `{H100: 16, A100: 8}`."
+    )
     gpu_type: Name | None = Field(None, description="The type of those GPUs, such as H100.")
     cpus: Cpus | None = Field(None, description="CPUs. Default: no limit.")
     memory: Size | None = Field(None, description="Memory. Default: no limit.")
     existing: Name | None = Field(None, description="The scheduler's name for a queue that is used but never changed.")
+    priorities: dict[Name, Integer] = Field({}, description="Names for its runs' `priority`, as in `{urgent: 100}`.")
+    kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
+
+    @property
+    def gpus_by_type(self) -> dict[str | None, int]:
+        return dict(self.gpus.items()) if isinstance(self.gpus, dict) else {self.gpu_type: self.gpus}
 
     def conflicts(self) -> Iterator[Conflict]:
+        if isinstance(self.gpus, dict) and self.gpu_type:
+            yield Conflict(("gpu_type", "gpus"), "`gpus` already names the types. Remove this.")
         if self.existing:
             for key in sorted(self.model_fields_set - {"existing"}):
                 yield Conflict((key, "existing"), "an existing queue is never changed. Remove this, or `existing`.")

@@ -14,10 +14,11 @@ from trainstack.spec.values import (
     Count,
     Cpus,
     Duration,
-    Integer,
     Name,
     Names,
+    Options,
     Positive,
+    Priority,
     Secrets,
     Size,
     Variables,
@@ -49,7 +50,6 @@ def _params(value: dict[str, Any]) -> dict[str, Any]:
 
 
 Function = Annotated[str | Callable[..., Any], PlainValidator(_function, json_schema_input_type=str)]
-Options = dict[str, Any]
 
 
 class RunSpec(Model):
@@ -85,7 +85,7 @@ class RunSpec(Model):
 
     queue: Name | None = Field(None, description="A key of `queues`.")
     mounts: Names = Field((), description="Keys of `storage`.")
-    priority: Integer | None = Field(None, description="Among waiting runs, the higher goes first.")
+    priority: Priority | None = Field(None, description="A number or a name. Among waiting runs the higher goes first.")
     time_limit: Duration | None = Field(None, description="The run fails when one try has run for this long.")
     retries: Count = Field(0, description="How often the whole run is restarted after a failure.")
     wait: Literal["submitted", "running", "completed"] = Field(

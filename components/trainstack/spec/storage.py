@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from trainstack.spec.base import Conflict, Model
-from trainstack.spec.values import Name, Size
+from trainstack.spec.values import Name, Options, Size
 
 # For each kind: the keys that it needs, and those that it may have.
 _KEYS = {
@@ -17,7 +17,7 @@ _KEYS = {
     "vepfs": ({"id"}, set()),
     "tos": ({"bucket"}, set()),
 }
-_COMMON = {"kind", "mount", "sub_path", "read_only"}
+_COMMON = {"kind", "mount", "sub_path", "read_only", "kubernetes"}
 
 
 class StorageSpec(Model):
@@ -33,6 +33,7 @@ class StorageSpec(Model):
     existing: Name | None = Field(None, description="pvc: the name of a claim that is already there.")
     id: Name | None = Field(None, description="vepfs: the file system's id.")
     bucket: Name | None = Field(None, description="tos: the bucket.")
+    kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
 
     def conflicts(self) -> Iterator[Conflict]:
         needed, optional = _KEYS[self.kind]

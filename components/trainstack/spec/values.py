@@ -41,6 +41,21 @@ def _number(value: Any) -> Any:
     return value
 
 
+def whole_number(value: Any) -> int | None:
+    """The value as an integer, if it is one, in quotes or not."""
+    found = re.fullmatch(r"\s*([-+]?\d{1,18})(\.0*)?\s*", str(value))
+    return int(found[1]) if found else None
+
+
+def _priority(value: Any) -> int | str:
+    number = whole_number(value)
+    if number is not None and abs(number) <= 10**9:
+        return number
+    if number is None and isinstance(value, str) and value:
+        return value
+    raise ValueError("expected a whole number of at most a billion, or the name of a priority.")
+
+
 def _cpus(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\d+m", value):
         return int(value[:-1]) / 1000
@@ -98,6 +113,7 @@ def _variable_name(name: str) -> str:
     return name
 
 
+Options = dict[str, Any]
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Template = Annotated[Text, AfterValidator(template.check)]
@@ -111,6 +127,7 @@ Secrets = Annotated[dict[VariableName, Text], BeforeValidator(_variables)]
 Integer = Annotated[int, Field(ge=-(2**31), le=2**31 - 1), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
+Priority = Annotated[int | str, PlainValidator(_priority, json_schema_input_type=int | str)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Cpus = Annotated[float, Field(ge=0.001, allow_inf_nan=False), BeforeValidator(_cpus)]
 Duration = Annotated[

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import yaml
 
-from trainstack.errors import Location, Problem, TrainstackError
+from trainstack.errors import Location, Problem, TrainstackError, holds_secret
 from trainstack.files import require_project_file
 from trainstack.spec.base import snake_case
 
@@ -84,7 +84,7 @@ class Project:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return "" if _is_secure(value) else {str(_plain(key)): _plain(item) for key, item in value.items()}
+        return "[secret]" if _is_secure(value) else {str(_plain(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.value if isinstance(value, _Number) else value
@@ -96,13 +96,14 @@ def _is_secure(value: Any) -> bool:
 
 def _pitfalls(value: Any, path: Location) -> Iterator[Problem]:
     key = snake_case(path[2] if path[:1] == ("runs",) and len(path) > 2 else path[1] if len(path) > 1 else "")
+    takes_secret = key == "secrets" or (path[:1] == ("target",) and holds_secret(path))
     if _is_secure(value):
-        if key != "secrets" and path[0] in SECTIONS:
+        if path[0] in SECTIONS and not takes_secret:
             yield Problem(path, "a secret here would be shown and stored in the clear. Move it to `secrets`.")
     elif isinstance(value, dict | list):
         for place, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _pitfalls(item, (*path, place if isinstance(value, list) else str(_plain(place))))
-    elif key == "secrets" and value is not None:
+    elif takes_secret and value is not None:
         message = "this secret stands in the file in the clear. Set it with `pulumi config set --secret --path`."
         yield Problem(path, message, warning=True)
     elif key in _TEXT_KEYS and isinstance(value, _Number) and _changes_meaning(value):

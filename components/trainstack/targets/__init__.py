@@ -11,6 +11,7 @@ from typing import Any
 
 TARGETS = {
     "local": "trainstack.targets.local",
+    "kubeflow": "trainstack.targets.kubeflow",
 }
 
 

@@ -1,7 +1,7 @@
 """What planning asks of a target."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field
@@ -11,6 +11,7 @@ from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.base import Model
 from trainstack.spec.parsing import parse
+from trainstack.spec.queue import QueueSpec
 from trainstack.spec.storage import StorageSpec
 from trainstack.spec.values import Name
 from trainstack.targets import TARGETS, load
@@ -36,6 +37,16 @@ class Target(Model):
 
     @abstractmethod
     def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str: ...
+
+    def chosen_name(self, spec: QueueSpec | StorageSpec) -> str | None:
+        """The scheduler's name for a queue or a storage, if it is not to be derived from the key."""
+        return None
+
+    def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
+        return 0
+
+    def has_secrets(self) -> bool:
+        return False
 
     @abstractmethod
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]: ...

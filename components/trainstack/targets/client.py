@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from trainstack.errors import TrainstackError
+from trainstack.planning.names import job_id
 from trainstack.targets import load
 from trainstack_trainer.node import records
 
@@ -43,10 +44,14 @@ class Handle:
     gpus: int
     origin: str = ""
     """Which instance of the scheduler took the job, where the site alone does not tell."""
+    generation: int = 0
+    """Where a job cannot be changed: how often the run has been submitted anew."""
+    suspended: bool = False
+    """Where a suspended run has no job."""
 
     @property
     def id(self) -> str:
-        return f"{self.name}-{self.fingerprint[:8]}"
+        return job_id(self.name, self.fingerprint, self.generation)
 
     @classmethod
     def load(cls, stored: Mapping[str, Any]) -> Self:
@@ -60,6 +65,8 @@ class Status:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     withdrawn: bool = False
     """Stopped by an update that did not finish, so that the run goes on if the stack still wants it."""
+    stuck: bool = False
+    """Queued for a reason that waiting is not likely to cure."""
 
     def or_recorded(self, recorded: Mapping[str, Any] | None) -> "Status":
         """An end that was once seen stays true when the scheduler and the folder no longer show it."""
@@ -69,8 +76,9 @@ class Status:
         return self
 
     def dump(self) -> dict[str, Any]:
-        metrics = dict(self.metrics)
-        checkpoint = metrics.pop("checkpoint", "")
+        """For the state, where text that a run wrote does not belong: it could hold a secret."""
+        metrics = {key: value for key, value in self.metrics.items() if _is_numeric(value)}
+        checkpoint = str(self.metrics.get("checkpoint") or "")
         return {"state": self.state.value, "reason": self.reason, "metrics": metrics, "checkpoint": checkpoint}
 
     def summary(self) -> str:
@@ -91,8 +99,30 @@ class Status:
         return ", ".join(parts + [f"{key} {numbers[key]:.4g}" for key in shown])
 
 
+INTERRUPTED = Status(State.CANCELLED, "an update that did not finish had stopped it", withdrawn=True)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_numeric, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) or value in ("nan", "inf", "-inf")
+
+
+@dataclass(frozen=True)
+class Occupant:
+    """The job that is live under a run's name."""
+
+    fingerprint: str
+    ledger: str
+    """Of the stack that submitted it. Two stacks of the same name, with a state each, differ in this alone."""
+
+
 class Client(ABC):
     """Every method raises `Unreachable` if the scheduler does not answer, and may be repeated without harm."""
+
+    poll_seconds = 0.1
+    access: tuple[str, ...] = ()
+    """Keys of the site that say how the scheduler is reached. A change in them moves no run."""
 
     def __init__(self, site: Mapping[str, Any]) -> None:
         self.site = site
@@ -102,6 +132,18 @@ class Client(ABC):
         """Called when a stack first uses this site."""
 
     @abstractmethod
+    def origin(self) -> str:
+        """Which instance of the scheduler this client reaches. It is found without asking the scheduler."""
+
+    @abstractmethod
+    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+        """Whether a running job must stop and resume for this change of scheduling."""
+
+    @abstractmethod
+    def remove(self, handle: Handle, claim: str) -> None:
+        """Stops the job, and returns when its resources are free."""
+
+    @abstractmethod
     def observe(self, handle: Handle) -> Status: ...
 
     @abstractmethod
@@ -109,11 +151,14 @@ class Client(ABC):
         """The job of that name, for a run that the state does not know yet."""
 
     @abstractmethod
-    def withdraw(self, name: str) -> None:
+    def occupant(self, name: str) -> Occupant | None: ...
+
+    @abstractmethod
+    def withdraw(self, name: str, ledger: str) -> None:
         """Stops a run that has left the stack, and returns when its resources are free."""
 
     @abstractmethod
-    def sweep(self, stack_id: str, keep: Collection[str]) -> None:
+    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         """Removes whatever of the stack is still there, except the names in `keep`. Data is never removed."""
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
@@ -136,6 +181,11 @@ class Client(ABC):
 def connect(site: Mapping[str, Any]) -> Client:
     client: Client = load(site["kind"], "client").CLIENT(site)
     return client
+
+
+def place(site: Mapping[str, Any]) -> dict[str, Any]:
+    """Which scheduler a site is, apart from the way to it."""
+    return {key: value for key, value in site.items() if key not in connect(site).access}
 
 
 def evidence(handle: Handle) -> Status:

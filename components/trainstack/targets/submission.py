@@ -12,7 +12,7 @@ from trainstack.units import parse_duration
 @dataclass(frozen=True)
 class Submission:
     handle: Handle
-    stack_id: str
+    ledger: str
     claim: str
     """The resource that answers for the job. When another adopts it, deleting the first leaves the job alone."""
     scheduling: Mapping[str, Any]
@@ -23,19 +23,8 @@ class Submission:
 
 class SubmittingClient(Client):
     @abstractmethod
-    def origin(self) -> str: ...
-
-    @abstractmethod
-    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-        """Whether a running job must stop and resume for this change of scheduling."""
-
-    @abstractmethod
     def apply(self, job: Submission, previous: Submission | None) -> None:
         """Submits, adopts, changes, suspends or resumes the job. `previous` is what the state has, if anything."""
-
-    @abstractmethod
-    def remove(self, handle: Handle, claim: str) -> None:
-        """Stops the job, and returns when its resources are free."""
 
 
 def time_limit(scheduling: Mapping[str, Any]) -> float:

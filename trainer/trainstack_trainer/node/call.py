@@ -9,6 +9,8 @@ import sys
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from .redaction import Redactor
+
 
 def main() -> None:
     path = sys.argv.pop(1)
@@ -17,13 +19,14 @@ def main() -> None:
     # A function that came as source lies beside the call. Being importable, it also survives pickling.
     sys.path.append(os.path.dirname(path))
     is_first = os.environ["TRAINSTACK_NODE_RANK"] == "0" and os.environ.get("LOCAL_RANK", "0") == "0"
+    redactor = Redactor(os.environ.get(name, "") for name in call["secrets"])
     result = _find(call["name"])(**call["params"])
     if isinstance(result, Coroutine):
         import asyncio
 
         result = asyncio.run(result)
     if is_first and isinstance(result, Mapping):
-        _append_metrics(result)
+        _append_metrics(redactor.value(_plain(result)))
 
 
 def _find(name: str) -> Any:
@@ -37,7 +40,7 @@ def _find(name: str) -> Any:
 
 
 def _append_metrics(metrics: Mapping[Any, Any]) -> None:
-    line = json.dumps(_plain(metrics)).encode() + b"\n"
+    line = json.dumps(metrics).encode() + b"\n"
     with open(os.environ["TRAINSTACK_METRICS"], "ab+") as file:
         file.seek(max(0, file.tell() - 1))
         # A try that was killed may have left half a line.

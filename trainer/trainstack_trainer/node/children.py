@@ -67,6 +67,7 @@ class Children:
         self.log = log
         self.stop_grace_seconds = stop_grace_seconds
         self.told_to_stop = False
+        self.tick: Callable[[], None] | None = None
         self._running: dict[int, Child] = {}
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         become_subreaper()
@@ -121,8 +122,15 @@ class Children:
         deadline = time.monotonic() + timeout_seconds
         self._reap()
         while not done() and time.monotonic() < deadline:
-            self._read(None if deadline == math.inf else 0.05)
+            self._read(0.05 if deadline < math.inf else 1 if self.tick else None)
+            if self.tick:
+                self.tick()
             self._reap()
+
+    def pause(self, seconds: float) -> None:
+        self.wait(lambda: self.told_to_stop, seconds)
+        if self.told_to_stop:
+            raise Stopped
 
     def stop_follows(self) -> bool:
         """Whether we are told to stop, now or in a moment: Slurm signals all of a job's processes, in any order."""

@@ -20,9 +20,13 @@ def tree_digest(files: Mapping[str, str]) -> str:
     return hashlib.sha256(listing.encode("utf-8", "surrogateescape")).hexdigest()
 
 
+def code_folder(digest: str, output: str) -> Path:
+    return Path(output, f"code-{digest[:12]}")
+
+
 def unpack(archive: str, digest: str, output: str) -> Path:
     """The snapshot's folder. It is made once, and only ever appears whole and verified."""
-    folder = Path(output, f"code-{digest[:12]}")
+    folder = code_folder(digest, output)
     if folder.is_dir():
         return folder
     draft = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}")

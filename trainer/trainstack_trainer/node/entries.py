@@ -17,7 +17,7 @@ _SOURCE_MODULE = "trainstack_function"
 
 def worker_command(manifest: Manifest, values: Mapping[str, str], python: str, scratch: Path) -> list[str]:
     try:
-        start = _entry_command(manifest.entry, values, python, scratch)
+        start = _entry_command({**manifest.entry, "secrets": manifest.secrets}, values, python, scratch)
     except KeyError as error:
         raise Failure(f"the manifest's entry has no {error}") from None
     return [*start, *substitute(manifest.args, values)]
@@ -54,5 +54,6 @@ def _write_call(entry: Mapping[str, Any], values: Mapping[str, str], scratch: Pa
         (folder / f"{_SOURCE_MODULE}.py").write_text(entry["source"], encoding="utf-8")
         name = f"{_SOURCE_MODULE}:{name}"
     path = folder / "call.json"
-    path.write_text(json.dumps({"name": name, "params": substitute(entry.get("params") or {}, values)}))
+    params = substitute(entry.get("params") or {}, values)
+    path.write_text(json.dumps({"name": name, "params": params, "secrets": entry["secrets"]}))
     return path

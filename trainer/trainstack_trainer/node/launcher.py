@@ -20,6 +20,7 @@ from .manifest import Manifest, read_manifest
 from .placement import read_node_rank, read_restart
 from .records import Record
 from .redaction import Redactor
+from .relay import Relay
 from .steps import run_steps
 from .termination import termination_message
 
@@ -91,6 +92,8 @@ def _try(manifest: Manifest, record: Record, log: Log) -> Record:
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
             _follow_lifeline(children)
+            if manifest.relay_metrics and record.node == 0:
+                children.tick = Relay(manifest, log).tick
             run_steps(manifest, record.restart, children, scratch)
     except Stopped:
         return dataclasses.replace(record, state="stopped", ended=time.time())

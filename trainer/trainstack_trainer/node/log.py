@@ -44,9 +44,9 @@ class Log:
             with contextlib.suppress(OSError):
                 os.write(self._file, data)
         with contextlib.suppress(OSError):
-            self._copy_to_stdout(data)
+            self.copy_to_stdout(data)
 
-    def _copy_to_stdout(self, data: bytes) -> None:
+    def copy_to_stdout(self, data: bytes) -> None:
         # A writable pipe takes PIPE_BUF bytes without blocking. O_NONBLOCK would reach all who share the pipe.
         while data:
             self._stdout_stalled = not select.select([], [_STDOUT], [], 0 if self._stdout_stalled else 2)[1]

@@ -34,6 +34,7 @@ class Manifest:
     setup: Sequence[str] = ()
     packages: Sequence[str] = ()
     stop_grace_seconds: float = 30
+    relay_metrics: bool = False
 
 
 def read_manifest(path: str) -> Manifest:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 _MASK = b"[secret]"
 # Shorter lines of a secret, such as a JSON key file's braces, would mask innocent output.
@@ -20,6 +21,14 @@ class Redactor:
 
     def text(self, text: str) -> str:
         return self.whole(text.encode("utf-8", "backslashreplace")).decode("utf-8", "replace")
+
+    def value(self, value: Any) -> Any:
+        """A JSON value with every text in it redacted."""
+        if isinstance(value, Mapping):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
 
     def whole(self, data: bytes) -> bytes:
         return self._pattern.sub(_MASK, data) if self._pattern else data

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .children import Children
-from .code import unpack
+from .code import code_folder, unpack
 from .entries import worker_command
 from .environment import initial_environment, run_setup, with_defaults
 from .errors import Failure, Stopped
@@ -18,12 +18,13 @@ from .placement import node_values
 from .workers import run_workers
 
 _NVIDIA_SMI_SECONDS = 20
+_STORE = "TRAINSTACK_STORE_"
 
 
 def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Path) -> None:
     """Return if the node has completed; else raise `Failure` or `Stopped`."""
     values = node_values(manifest)
-    os.chdir(_working_directory(manifest))
+    os.chdir(_working_directory(manifest, children, scratch))
     env = initial_environment(manifest, values, restart)
     if manifest.setup:
         env = run_setup(manifest.setup, env, children, scratch)
@@ -35,9 +36,17 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
     run_workers(manifest, values, command, python, env, children, scratch)
 
 
-def _working_directory(manifest: Manifest) -> str:
-    if manifest.code:
-        return str(unpack(manifest.code["archive"], manifest.code["digest"], manifest.output))
+def _working_directory(manifest: Manifest, children: Children, scratch: Path) -> str:
+    # Taken out of the environment, since the bucket's keys are not the workers' business.
+    names = [name for name in os.environ if name.startswith(_STORE)]
+    keys = {name[len(_STORE) :]: os.environ.pop(name).strip() for name in names}
+    if code := manifest.code:
+        archive = code.get("archive") or str(scratch / "code.tar.gz")
+        if "url" in code and not code_folder(code["digest"], manifest.output).is_dir():
+            from .store import download  # urllib costs memory that most runs do not need.
+
+            download(code["url"], code["region"], keys, Path(archive), children.pause)
+        return str(unpack(archive, code["digest"], manifest.output))
     if manifest.workdir and not os.path.isdir(manifest.workdir):
         raise Failure(f"the workdir {manifest.workdir!r} is not a folder on this node")
     return manifest.workdir or manifest.output

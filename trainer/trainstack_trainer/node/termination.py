@@ -20,11 +20,15 @@ def termination_message(record: Record, metrics: Mapping[str, Any], redactor: Re
     message = dataclasses.asdict(record)
     for key in ("run", "host", "error"):
         message[key] = message[key] and _shorten(message[key])
-    message["metrics"] = _fitting(_redacted(metrics, redactor))
+    message["metrics"] = shown_metrics(metrics, redactor)
     lines = message["last_lines"] = [_shorten(line) for line in record.last_lines]
     while lines and len(_compact(message)) > _LIMIT_BYTES:
         del lines[0]
     return _compact(message)
+
+
+def shown_metrics(metrics: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
+    return _fitting(redactor.value(metrics))
 
 
 def _compact(value: Any) -> str:
@@ -44,11 +48,3 @@ def _fitting(metrics: Mapping[str, Any]) -> dict[str, Any]:
         if len(_compact({**kept, name: value})) <= _METRICS_BYTES:
             kept[name] = value
     return kept
-
-
-def _redacted(value: Any, redactor: Redactor) -> Any:
-    if isinstance(value, Mapping):
-        return {redactor.text(key): _redacted(item, redactor) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item, redactor) for item in value]
-    return redactor.text(value) if isinstance(value, str) else value

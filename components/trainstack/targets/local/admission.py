@@ -50,7 +50,7 @@ def _waits(status: Document) -> bool:
 
 
 def _turn(request: Document) -> tuple[int, float, str]:
-    return -request["scheduling"].get("priority", 0), request["submitted"], request["handle"]["name"]
+    return -request["priority"], request["submitted"], request["handle"]["name"]
 
 
 def _queue_reason(spool: Spool, request: Document, running: Sequence[Document], ahead: Sequence[Document]) -> str:

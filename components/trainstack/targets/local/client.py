@@ -14,7 +14,7 @@ from typing import Any
 from trainstack.code.output import mark_output
 from trainstack.code.runtime import runtime_zip
 from trainstack.errors import Unreachable
-from trainstack.targets.client import Handle, State, Status, evidence, with_metrics
+from trainstack.targets.client import INTERRUPTED, Handle, Occupant, State, Status, evidence, with_metrics
 from trainstack.targets.local import processes
 from trainstack.targets.local.spool import SUBMITTING, WITHDRAWN, Document, JobFolder, Spool
 from trainstack.targets.submission import Submission, SubmittingClient, should_resume
@@ -48,12 +48,13 @@ class LocalClient(SubmittingClient):
             status = evidence(handle)
             if status.state is not State.COMPLETED:
                 self._require_origin(handle)
-            return status
+            # An `up` that was killed may have put another version of the run in its place.
+            return INTERRUPTED if status.state is State.LOST and job.request() else status
         # In this order, a supervisor that ends between the two looks is not taken for one that was killed.
         alive, stored = job.is_alive(), job.status()
         state = stored["state"]
         if state in (SUBMITTING, WITHDRAWN) and not alive:
-            return Status(State.CANCELLED, "an update that did not finish had stopped it", withdrawn=True)
+            return INTERRUPTED
         if state in (State.QUEUED, State.RUNNING) and not (alive or job.is_alive()):
             if (status := evidence(handle)).state is State.COMPLETED:
                 return status
@@ -65,11 +66,10 @@ class LocalClient(SubmittingClient):
     def apply(self, job: Submission, previous: Submission | None) -> None:
         handle, folder = job.handle, self.spool.job(job.handle.name)
         with self.spool.lock(f"job-{handle.name}"):
-            stored = folder.request()
+            stored, status = folder.request(), self.observe(handle)
             if not _holds(stored, handle):
-                self._discard(folder)  # An earlier version of the run, which a killed `up` never recorded.
+                self._discard(folder)  # Another version of the run.
                 stored = {}
-            status = self.observe(handle)
             before = stored.get("scheduling") or (previous and previous.scheduling)
             if status.state.live and self._must_stop(status, stored["scheduling"], job, previous):
                 processes.stop(folder, WITHDRAWN)
@@ -97,21 +97,28 @@ class LocalClient(SubmittingClient):
             elif stored["claim"] == claim:
                 self._discard(folder)
 
-    def withdraw(self, name: str) -> None:
-        with self.spool.lock(f"job-{name}"):
-            processes.stop(self.spool.job(name), WITHDRAWN)
+    def occupant(self, name: str) -> Occupant | None:
+        self.spool.require()
+        job = self.spool.job(name)
+        request = job.is_alive() and job.request()
+        return Occupant(request["handle"]["fingerprint"], request["ledger"]) if request else None
 
-    def sweep(self, stack_id: str, keep: Collection[str]) -> None:
+    def withdraw(self, name: str, ledger: str) -> None:
+        with self.spool.lock(f"job-{name}"):
+            if self.spool.job(name).request().get("ledger") == ledger:
+                processes.stop(self.spool.job(name), WITHDRAWN)
+
+    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         def discard(folder: JobFolder) -> None:
             with self.spool.lock(f"job-{folder.path.name}"):
                 self._discard(folder)
 
         self.spool.require()
-        ours = [job for job in self.spool.jobs() if job.request().get("stack") == stack_id]
+        ours = [job for job in self.spool.jobs() if job.request().get("ledger") == ledger]
         with ThreadPoolExecutor(32) as pool:
             list(pool.map(discard, [job for job in ours if job.path.name not in keep]))
         for queue in self.spool.queues():
-            if queue["stack"] == stack_id and queue["name"] not in keep:
+            if queue["ledger"] == ledger and queue["name"] not in keep:
                 self.spool.remove_queue(queue["name"])
         shutil.rmtree(self.spool.path / "snapshots" / stack_id, ignore_errors=True)
 
@@ -139,7 +146,7 @@ class LocalClient(SubmittingClient):
                 _link(self.spool.path / manifest["code"]["archive"], own)
             manifest["code"]["archive"] = str(own)
         queue = request["queue"] and self.spool.queue(request["queue"]).get("name", request["queue"])
-        identity = {"handle": asdict(job.handle), "stack": job.stack_id, "claim": job.claim, "host": self.origin()}
+        identity = {"handle": asdict(job.handle), "ledger": job.ledger, "claim": job.claim, "host": self.origin()}
         folder.set_request(request | identity | {"queue": queue, "scheduling": job.scheduling, "submitted": submitted})
 
     def _discard(self, folder: JobFolder) -> None:

@@ -1,14 +1,13 @@
 """The provider's resource types for this machine."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from secrets import token_hex
 
 from trainstack.files import replacing
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler
-from trainstack.provider.snapshot import SnapshotHandler
+from trainstack.provider.snapshot import SnapshotHandler, write_archive
 from trainstack.provider.wire import Properties
 from trainstack.targets.local.spool import Spool
 
@@ -27,8 +26,8 @@ class QueueHandler(Handler):
         return Diff(moved + changes(olds, news, _CAPACITY), replace=bool(moved))
 
     def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        claim = state.get("claim", call.urn)
-        _spool(news).set_queue({key: news.get(key) for key in ("name", "key", "stack", *_CAPACITY)} | {"claim": claim})
+        claim = state.get("claim") or token_hex(8)
+        _spool(news).set_queue({key: news.get(key) for key in ("name", "key", "ledger", *_CAPACITY)} | {"claim": claim})
         return {"claim": claim}
 
     def read(self, call: Call, state: Properties, olds: Properties) -> tuple[Properties, Properties] | None:
@@ -42,9 +41,12 @@ class QueueHandler(Handler):
 
 
 class LocalSnapshotHandler(SnapshotHandler):
-    def store(self, inputs: Properties, write: Callable[[IO[bytes]], None]) -> None:
-        with replacing(_spool(inputs).path / inputs["address"]) as stream:
-            write(stream)
+    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+        with replacing(_spool(news).path / news["address"]) as stream:
+            write_archive(news, stream)
+        if olds and (olds["site"], olds["address"]) != (news["site"], news["address"]):
+            self.delete(call, state, olds)
+        return {"address": news["address"]}
 
     def is_missing(self, inputs: Properties) -> bool:
         spool = Path(inputs["site"]["spool"])

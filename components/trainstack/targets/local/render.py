@@ -16,15 +16,17 @@ VARIABLES = {
 
 
 def queue_request(queue: QueuePlan) -> dict[str, Any]:
-    capacity = {key: getattr(queue.spec, key) for key in ("gpus", "gpu_type", "cpus")}
+    gpu_type, gpus = next(iter(queue.spec.gpus_by_type.items()))
+    capacity = {"gpus": gpus, "gpu_type": gpu_type, "cpus": queue.spec.cpus}
     memory = queue.spec.memory and int(queue.spec.memory)
-    return {"name": queue.name, "key": queue.key, "stack": queue.stack_id, **capacity, "memory": memory}
+    return {"name": queue.name, "key": queue.key, **capacity, "memory": memory}
 
 
 def job_request(run: RunPlan, emulate_gpus: int) -> dict[str, Any]:
     code = {"archive": snapshot_address(run)}
     return {
         "queue": run.queue and run.queue.name,
+        "priority": run.priority if isinstance(run.priority, int) else 0,
         "gpus": run.spec.gpu_count,
         "cpus": cpu_count(run.spec),
         "memory": run.spec.node_count * (run.spec.memory_per_node or 0),

@@ -19,7 +19,11 @@ def queue(component: Queue) -> list[pulumi.Resource]:
     plan = component.planned.early
     if plan.spec.existing:
         return []
-    inputs = {"site": component.target.site(), **queue_request(plan)}
+    inputs = {
+        "site": component.target.site(),
+        "ledger": component.deployment.ledger.resource.mark,
+        **queue_request(plan),
+    }
     return [PluginResource("local:Queue", plan.key, inputs, component.options())]
 
 
@@ -39,5 +43,5 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
 
     code, address = run.planned.early.shipment.code, snapshot_address(run.planned.early)
     snapshots = [declare_snapshot(run, "local:Snapshot", code, address)] if code else []
-    declared = declare_job(run, "local:Job", request, *snapshots)
+    declared = declare_job(run, "local:Job", request, *snapshots, secrets=run.secrets)
     return declared, declared

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -46,6 +48,8 @@ class LocalTarget(Target):
         return self.node_path(self.root, scope) if self.root else str(home() / "runs")
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        if len(queue.spec.gpus_by_type) > 1:
+            yield Problem(("gpus",), "a local queue holds one type of GPU. Make a queue for each.")
         if queue.spec.existing and not _spool().queue(queue.name):
             known = _spool().queues()
             alike = [each["name"] for each in known if each["key"] == queue.name]
@@ -68,6 +72,9 @@ class LocalTarget(Target):
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         yield from self._check_gpus(run)
         yield from _check_folders(run)
+        if isinstance(run.priority, str):
+            message = "this is not among its queue's `priorities`, so on this machine it counts as 0."
+            yield Problem(("priority",), message, run.priority, warning=True)
         if run.spec.world_size > MAX_PROCESSES:
             yield Problem((), f"it has {run.spec.world_size} ranks, and one machine runs {MAX_PROCESSES}. Use fewer.")
         if run.queue and run.queue.spec.existing and (found := _spool().queue(run.queue.name)):
@@ -106,6 +113,14 @@ def _check_folders(run: RunPlan) -> Iterator[Problem]:
     spec, output = run.spec, Path(run.output)
     if run.workdir and not os.path.isdir(run.workdir):
         yield Problem(("workdir",), f"there is no folder {run.workdir}. Create it, or mend the path.", spec.workdir)
+    if not spec.setup:  # Which may yet make them.
+        for written, path in run.paths.items():
+            if not os.path.exists(path):
+                key = ("python",) if written == spec.python else ("trainer", "data")
+                yield Problem(key, f"there is no {path}. Paths are taken from the folder of Pulumi.yaml.", written)
+        search = os.pathsep.join([os.path.dirname(sys.executable), spec.env.get("PATH", os.environ.get("PATH", ""))])
+        if spec.python and "/" not in spec.python and not shutil.which(spec.python, path=search):
+            yield Problem(("python",), "there is no such program on PATH. Give its path.", spec.python)
     if spec.code and run.shipment.code and Path(run.shipment.code.folder).is_relative_to(output):
         yield Problem(
             ("output",), "it holds the run's code, which every result would change. Choose another.", spec.output

@@ -1,0 +1,149 @@
+"""The Pulumi resources of a queue, a storage and a run on Kubernetes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+
+from trainstack.kubernetes import pod
+from trainstack.kubernetes.names import QUEUE, RUN, STACK, Object, cluster_wide, metadata
+from trainstack.kubernetes.objects import Generation, encoded, file_map
+from trainstack.kubernetes.plugin import declare, declare_shared
+from trainstack.kubernetes.snapshots import delivery
+from trainstack.kubernetes.target import KubernetesTarget
+from trainstack.kubernetes.volumes import storage_objects
+from trainstack.planning.names import digest
+from trainstack.planning.plan import RunPlan
+from trainstack.resources.component import Component
+from trainstack.resources.job import declare_job, declare_snapshot
+from trainstack.resources.plugin import Carrier, Watcher
+from trainstack.resources.queue import Queue
+from trainstack.resources.run import TrainingRun
+from trainstack.resources.storage import Storage
+
+
+def _cluster(component: Component[Any]) -> KubernetesTarget:
+    assert isinstance(component.target, KubernetesTarget)
+    return component.target
+
+
+def queue(component: Queue) -> list[pulumi.Resource]:
+    parts: list[pulumi.Resource] = []
+    for document in _cluster(component).queue_objects(component.planned.early):
+        described = document["metadata"]
+        if QUEUE not in described["labels"]:
+            parts.append(declare_shared(component, described["name"], document, *parts))
+        elif "value" in document:
+            parts.append(declare(component, described["name"], document, component.options()))
+        else:
+            frozen = ["spec.clusterQueue"] if "clusterQueue" in document["spec"] else None
+            options = component.options(*parts, replace_on_changes=frozen, delete_before_replace=bool(frozen))
+            parts.append(declare(component, component.key, document, options))
+    return parts
+
+
+def storage(component: Storage) -> list[pulumi.Resource]:
+    namespace, planned = _cluster(component).namespace, component.planned
+    late = None if planned.late is None else planned.late.apply(lambda plan: storage_objects(plan, namespace))
+    parts: list[pulumi.Resource] = []
+    for index, early in enumerate(storage_objects(planned.early, namespace)):
+        document = early if late is None else early | {key: late[index][key] for key in ("metadata", "spec")}
+        # Deleting a claim may delete its volume. A vePFS claim only points at files that are elsewhere.
+        kept = {"retain_on_delete": True} if planned.early.spec.kind == "pvc" else {}
+        parts.append(declare(component, component.key, document, component.options(*parts, **kept)))
+    return parts
+
+
+def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+    cluster, early = _cluster(run), run.planned.early
+    shape = cluster.job_objects(Generation(cluster.job_request(early), early.id, early.output, ""))
+
+    def request(plan: RunPlan) -> Object:
+        return {"request": json.dumps(cluster.job_request(plan)), "scheduling": pod.scheduling(cluster, plan)}
+
+    launcher, launcher_map = _launcher(run)
+    needed = [launcher_map, *_snapshot(run), *_secret(run)]
+    needed += [declare_shared(run, each["metadata"]["name"], each) for each in cluster.priority_objects(early)]
+    kinds = [each["kind"] for each in shape]
+    own = declare_job(
+        run, f"{cluster.kind}:Run", request, *needed, launcher=launcher.address, kinds=kinds, protected=run.protected
+    )
+    last: pulumi.CustomResource = own
+    documents = own.objects.apply(json.loads)
+    for index, expected in enumerate([] if early.spec.suspend else shape):
+        document = {key: expected[key] if key in ("apiVersion", "kind") else documents[index][key] for key in expected}
+        is_job = index == len(shape) - 1
+        if is_job:
+            document["metadata"] = _after(document["metadata"], last)
+        # Left to the run's own resource, since a runtime cannot go while a job that Pulumi missed still uses it.
+        last = declare(run, run.key, document, run.options(last, deleted_with=None if is_job else own))
+    return own, last
+
+
+def _after(described: pulumi.Output[Object], earlier: pulumi.CustomResource) -> pulumi.Output[Object]:
+    """Keeps preview from a dry run of the job, which webhooks would refuse while its runtime or queue is not there."""
+    return pulumi.Output.all(described, earlier.id).apply(lambda known: known[0])
+
+
+def _files(run: TrainingRun, name: str, file: str, packed: Carrier) -> pulumi.Resource:
+    """Pulumi leaves it in place, since older jobs may still need it. The ledger and the snapshot delete it."""
+    namespace = _cluster(run).namespace
+    document = file_map(
+        packed.address, namespace, cluster_wide(run.planned.early.stack_id, namespace), file, packed.content
+    )
+    return declare_shared(run, name, document, retain_on_delete=True)
+
+
+def _launcher(run: TrainingRun) -> tuple[Carrier, pulumi.Resource]:
+    deployment, plan = run.deployment, run.planned.early
+    versions: list[Any] = deployment.shared("versions of runs", list)
+    versions.append([plan.id, plan.scheduling(), pod.scheduling(_cluster(run), plan)])
+
+    def declare_launcher(name: str) -> Carrier:
+        inputs = {"stack": plan.stack_id, "runs": deployment.ledger.resource.urn.apply(lambda _: digest(versions)[:12])}
+        return Carrier(f"{run.target.kind}:Launcher", name, inputs, pulumi.ResourceOptions())
+
+    launcher = run.once_per_site("launcher", "launcher", declare_launcher)
+    return launcher, _files(run, "trainstack launcher", "runtime.zip", launcher)
+
+
+def _snapshot(run: TrainingRun) -> list[pulumi.Resource]:
+    cluster, plan = _cluster(run), run.planned.early
+    if (code := plan.shipment.code) is None:
+        return []
+    sent, store, token = delivery(cluster, plan, code), cluster.code_store, f"{cluster.kind}:Snapshot"
+    if not (store and sent.in_store):
+        packed = declare_snapshot(run, token, code, sent.address, stack=plan.stack_id)
+        return [_files(run, f"code of {code.label}", "code.tar.gz", packed)]
+    keys = store.model_dump(include={"access_key", "secret_key"}, exclude_none=True)
+    inputs = {"stack": plan.stack_id, "bucket": store.location(), "keys": pulumi.Output.secret(keys)}
+    parts: list[pulumi.Resource] = [declare_snapshot(run, token, code, sent.address, **inputs)]
+    if keys:
+        values = {"AWS_ACCESS_KEY_ID": keys["access_key"], "AWS_SECRET_ACCESS_KEY": keys["secret_key"]}
+        parts.append(
+            declare_shared(run, "code store", _secret_object(run, pod.store_secret_name(cluster, plan), values, {}))
+        )
+    return parts
+
+
+def _secret(run: TrainingRun) -> list[pulumi.Resource]:
+    plan = run.planned.early
+    if not run.secrets:
+        return []
+    document = _secret_object(run, pod.secret_name(plan), run.secrets, {RUN: plan.name})
+    return [
+        declare(
+            run, run.key, document, run.options(protect=False, ignore_changes=["data"] if plan.spec.frozen else None)
+        )
+    ]
+
+
+def _secret_object(run: TrainingRun, name: str, values: Mapping[str, Any], labels: Mapping[str, str]) -> Object:
+    namespace = _cluster(run).namespace
+    described = metadata(name, namespace, {STACK: cluster_wide(run.planned.early.stack_id, namespace), **labels})
+    data = {
+        key: pulumi.Output.secret(value).apply(lambda text: encoded(str(text).encode()))
+        for key, value in values.items()
+    }
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": described, "data": data}

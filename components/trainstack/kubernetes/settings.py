@@ -1,0 +1,35 @@
+"""The settings that every target on Kubernetes has."""
+
+from typing import Any
+
+from pydantic import Field
+
+from trainstack.kubernetes.options import Key, Nodes, ObjectName
+from trainstack.planning.gpus import same_gpu_type
+from trainstack.spec.code_store import CodeStore
+from trainstack.spec.values import Name
+from trainstack.targets.base import Target
+
+
+class Cluster(Target):
+    namespace: ObjectName = Field("default", description="It must exist. The context's own namespace is not used.")
+    context: Name | None = Field(None, description="Of the kubeconfig. Default: its current one.")
+    kubeconfig: Name | None = Field(None, description="Its path. Default: KUBECONFIG, else ~/.kube/config.")
+    gpu_resource: Key = Field("nvidia.com/gpu", description="The resource name of a GPU.")
+    gpu_types: dict[Name, Nodes] = Field({}, description="For each `gpu_type`, the nodes that have it.")
+    code_store: CodeStore | None = Field(None, description="A bucket for snapshots that do not fit a ConfigMap.")
+
+    def site(self) -> dict[str, Any]:
+        access = {"context": self.context or "", "kubeconfig": self.kubeconfig or ""}
+        return {"kind": self.kind, "namespace": self.namespace, **access}
+
+    def has_secrets(self) -> bool:
+        return bool(self.code_store and self.code_store.secret_key)
+
+    def nodes_with(self, gpu_type: str | None) -> Nodes:
+        exact = [nodes for name, nodes in self.gpu_types.items() if name.lower() == (gpu_type or "").lower()]
+        alike = [nodes for name, nodes in self.gpu_types.items() if gpu_type and same_gpu_type(gpu_type, name)]
+        return next(iter(exact + alike), None) or Nodes()
+
+    def resource_of(self, gpu_type: str | None) -> str:
+        return self.nodes_with(gpu_type).resource or self.gpu_resource

@@ -1,0 +1,167 @@
+"""What planning asks of any target on Kubernetes."""
+
+import posixpath
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+import yaml
+
+from trainstack.code.runtime import runtime_zip
+from trainstack.errors import Problem
+from trainstack.kubernetes import objects, pod, snapshots
+from trainstack.kubernetes.names import Object, cluster_wide, is_gpu
+from trainstack.kubernetes.objects import Generation
+from trainstack.kubernetes.options import Placed, QueueOptions, RunOptions, StorageOptions, options
+from trainstack.kubernetes.settings import Cluster
+from trainstack.kubernetes.volumes import storage_objects
+from trainstack.planning.names import Scope
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.base import Conflict
+from trainstack.spec.parsing import parse
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.storage import StorageSpec
+
+_MAX_MANIFEST_BYTES = 900 * 1024
+
+
+class KubernetesTarget(Cluster):
+    @abstractmethod
+    def queue_objects(self, queue: QueuePlan) -> list[Object]:
+        """In the order in which they are made. One that lacks the queue's own label is shared with other queues."""
+
+    @abstractmethod
+    def priority_objects(self, run: RunPlan) -> list[Object]: ...
+
+    @abstractmethod
+    def job_request(self, run: RunPlan) -> Object: ...
+
+    @abstractmethod
+    def job_objects(self, generation: Generation) -> list[Object]:
+        """In the order in which they are made, so with the job last."""
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.root and not self.root.startswith("/"):
+            yield Conflict(("root",), "expected an absolute path inside the container, on a mount.")
+
+    def node_path(self, written: str, scope: Scope) -> str:
+        return posixpath.normpath(written)
+
+    def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
+        return posixpath.normpath(storage.mount or storage.path or "")
+
+    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
+        writable = next((mount.mount for mount in mounts if not mount.spec.read_only), "/tmp")
+        return self.root or posixpath.join(writable, "trainstack")
+
+    def chosen_name(self, spec: QueueSpec | StorageSpec) -> str | None:
+        return options(Placed, spec.kubernetes).name
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        yield from parse(QueueOptions, queue.spec.kubernetes, ("kubernetes",))[1]
+
+    def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
+        spec = storage.spec
+        yield from parse(StorageOptions, spec.kubernetes, ("kubernetes",))[1]
+        chosen = options(StorageOptions, spec.kubernetes)
+        if spec.kind == "tos":
+            yield Problem(("kind",), "make a claim for the bucket, and name it with `kind: pvc` and `existing`.", "tos")
+        if spec.path and not spec.path.startswith("/"):
+            yield Problem(("path",), "expected an absolute path on the nodes or the server.", spec.path)
+        if spec.kind == "vepfs" and not (chosen.mount_service_id and chosen.security_group_id and chosen.hosts_secret):
+            needed = "`mount_service_id`, `security_group_id` and `hosts_secret`"
+            yield Problem(("kubernetes",), f"the vePFS driver is documented to need {needed}.", warning=True)
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        yield from parse(RunOptions, run.spec.kubernetes, ("kubernetes",))[1]
+        yield from self._check_pod(run, options(RunOptions, run.spec.kubernetes))
+        yield from self._check_paths(run)
+        yield from self._check_size(run)
+        for used in (run.queue, *run.mounts):
+            if used and (namespace := options(Placed, used.spec.kubernetes).namespace) not in (None, self.namespace):
+                yield Problem((), f"`{used.key}` is in namespace {namespace}, and runs go to {self.namespace}.")
+        if run.spec.gpu_type and not self.nodes_with(run.gpu_type).node_labels and not self._typed_by_queue(run):
+            fix = f"Give the labels of its nodes in `target.gpu_types.{run.gpu_type}.node_labels`."
+            yield Problem(("gpu_type",), f"nothing ties the run to that type. {fix}", run.gpu_type, warning=True)
+
+    def _typed_by_queue(self, run: RunPlan) -> bool:
+        return run.queue is not None and None not in run.queue.spec.gpus_by_type
+
+    def _check_pod(self, run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
+        if not run.spec.image and not chosen.runtime:
+            example = "pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime"
+            yield Problem((), f"it needs an `image` with Python and what the training imports, such as {example}.")
+        for name in filter(is_gpu, chosen.resources):
+            fix = "Ask with `gpus`, and name the resource in `target.gpu_resource` or `target.gpu_types`."
+            yield Problem(("kubernetes", "resources", name), f"these GPUs would get no ranks. {fix}")
+        try:
+            objects.container(pod.request(self, run)["pod"])
+        except (ValueError, KeyError) as error:
+            yield Problem(
+                ("kubernetes", "pod_patch"),
+                str(error) if isinstance(error, ValueError) else "it removes the container.",
+            )
+
+    def _check_paths(self, run: RunPlan) -> Iterator[Problem]:
+        for key in ("output", "workdir"):
+            if (path := getattr(run.spec, key)) and not path.startswith("/"):
+                yield Problem((key,), "expected an absolute path inside the container.", path)
+                return
+        places = [mount.mount for mount in run.mounts]
+        if len(set(places)) < len(places):
+            yield Problem(("mounts",), "two of these have the same `mount`. Give each its own.", run.spec.mounts)
+        holders = [mount for mount in run.mounts if PurePosixPath(run.output).is_relative_to(mount.mount)]
+        holder = max(holders, key=lambda mount: len(mount.mount), default=None)
+        if holder and holder.spec.read_only:
+            yield Problem(("output",), f"storage `{holder.key}` is read-only. Choose another folder.", run.spec.output)
+        elif not holder:
+            loss = "checkpoints end with the pod, and a finished run trains again after `destroy` and `up`"
+            yield Problem((), f"its output folder is on no mount, so {loss}. Mount a writable storage.", warning=True)
+
+    def _check_size(self, run: RunPlan) -> Iterator[Problem]:
+        if run.shipment.code and (size := snapshots.excess(self, run.shipment.code)):
+            sizes = f"{size // 1024} KiB, and a ConfigMap takes {snapshots.MAX_INLINE_BYTES // 1024} KiB"
+            yield Problem(("code",), f"this is {sizes}. Set `target.code_store`, or ship less.", run.spec.code)
+        text = [*run.spec.args, *run.spec.env.values(), str(run.spec.params), run.shipment.function_source or ""]
+        if sum(len(ascii(each)) for each in text) > _MAX_MANIFEST_BYTES:
+            yield Problem((), "its arguments and variables do not fit a ConfigMap of 1 MiB. Put them in a file.")
+
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        found = [each for queue in queues for each in self.queue_objects(queue)]
+        found += [each for plan in storage for each in storage_objects(plan, self.namespace)]
+        notes: list[str] = []
+        for run in runs:
+            if not run.spec.suspend:
+                generation = Generation(self.job_request(run), run.id, run.output, objects.launcher_name(run.stack_id))
+                found += [*self.priority_objects(run), *self._files(run), *self.job_objects(generation)]
+                notes += self._left_out(run)
+        unique = {(each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in found}
+        comments = "".join(f"# {note}\n" for note in dict.fromkeys(notes))
+        return comments + yaml.dump_all(unique.values(), Dumper=_Dumper, sort_keys=False, width=1 << 30)
+
+    def _files(self, run: RunPlan) -> Iterator[Object]:
+        label, code = cluster_wide(run.stack_id, self.namespace), run.shipment.code
+        files = {objects.launcher_name(run.stack_id): ("runtime.zip", runtime_zip())}
+        if code and not (sent := snapshots.delivery(self, run, code)).in_store:
+            files[sent.address] = ("code.tar.gz", snapshots.archive(code))
+        for name, (file, content) in files.items():
+            yield objects.file_map(name, self.namespace, label, file, objects.encoded(content))
+
+    def _left_out(self, run: RunPlan) -> Iterator[str]:
+        if run.spec.secrets:
+            yield f"Left out: the Secret {pod.secret_name(run)}, with the keys {', '.join(sorted(run.spec.secrets))}."
+        if run.shipment.code and (sent := snapshots.delivery(self, run, run.shipment.code)).in_store:
+            yield f"Left out: the snapshot {sent.address}, and the Secret {pod.store_secret_name(self, run)}."
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Quotes all that kubectl might take for a number or a boolean, which is more than PyYAML would."""
+        doubtful = text[:1] in "0123456789+-." or text.lower() in ("y", "n")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' if doubtful else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

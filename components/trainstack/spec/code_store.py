@@ -1,0 +1,48 @@
+"""The settings of `code_store`."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from pydantic import Field
+
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.values import Name, Text
+
+
+class CodeStore(Model):
+    """An S3-compatible bucket for snapshots that are too large to travel with a job."""
+
+    bucket: Name = Field(description="The bucket's name.")
+    prefix: Text = Field("trainstack", description="The folder in it.")
+    endpoint: Name | None = Field(None, description="The service's URL. Default: Amazon S3.")
+    node_endpoint: Name | None = Field(None, description="Its URL from the nodes, if that is another.")
+    region: Name = Field("us-east-1", description="The region for which requests are signed.")
+    virtual_hosts: bool = Field(False, description="Put the bucket in the host's name, as TOS demands.")
+    secret: Name | None = Field(
+        None, description="A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, with which nodes read."
+    )
+    access_key: Name | None = Field(None, repr=False, description="Instead of `secret`: a key for you and the nodes.")
+    secret_key: Name | None = Field(
+        None, repr=False, description="Its secret. Set both with `pulumi config set --secret`."
+    )
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if bool(self.secret) == bool(self.access_key) or bool(self.access_key) != bool(self.secret_key):
+            message = "the nodes need keys to read it. Give either `secret`, or `access_key` and `secret_key`."
+            yield Conflict(("secret", "access_key", "secret_key"), message)
+        for key in ("endpoint", "node_endpoint"):
+            if (url := getattr(self, key)) and not url.startswith(("http://", "https://")):
+                yield Conflict((key,), "expected a URL that starts with https:// or http://.")
+
+    def location(self) -> dict[str, Any]:
+        return self.model_dump(include={"bucket", "endpoint", "region", "virtual_hosts"}, exclude_none=True)
+
+    def key(self, name: str) -> str:
+        return f"{self.prefix.strip('/')}/{name}".lstrip("/")
+
+    def url(self, key: str) -> str:
+        """As a node fetches it."""
+        service = urlsplit(self.node_endpoint or self.endpoint or f"https://s3.{self.region}.amazonaws.com")
+        bucket = f"{self.bucket}.{service.netloc}" if self.virtual_hosts else f"{service.netloc}/{self.bucket}"
+        return f"{service.scheme}://{bucket}/{quote(key)}"

@@ -1,0 +1,1 @@
+"""Kubeflow Trainer's TrainJobs, under Kueue's queues."""

@@ -1,0 +1,119 @@
+"""A namespace of its own on the cluster that TEST_KUBECONFIG names."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness.bed import Bed
+from tests.harness.waiting import eventually
+from trainstack.kubernetes.names import cluster_wide
+
+
+def needed(variable):
+    return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
+
+
+class KubeflowBed(Bed):
+    kind = "kubeflow"
+    job_kind = "trainjobs"
+    namespaced = ("trainjobs", "trainingruntimes", "localqueues")
+    cluster_wide = ("clusterqueues", "resourceflavors", "topologies", "workloadpriorityclasses")
+    shortest_time_limit = "15s"
+    remembers_forgotten_jobs = False
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.shared_on_nodes = "/shared"
+        self.namespace = f"test-{secrets.token_hex(4)}"
+        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig.write_text(self.kubectl("config", "view", "--flatten", "--minify"))
+        self.environment = {"KUBECONFIG": str(self.kubeconfig)}
+        self.kubectl("create", "namespace", self.namespace)
+        eventually(lambda: self.get("serviceaccounts"), "the namespace's service account")
+        self._link_provider()
+
+    def _link_provider(self):
+        """The one that the test bed built, or else the one that the user has installed."""
+        name = f"resource-kubernetes-v{metadata.version('pulumi-kubernetes')}"
+        installed = Path(os.environ.get("PULUMI_HOME", Path.home() / ".pulumi"), "plugins", name)
+        plugin = self.folder / "pulumi-home" / "plugins" / name
+        plugin.mkdir(parents=True)
+        program = os.environ.get("TEST_KUBERNETES_PROVIDER") or installed / "pulumi-resource-kubernetes"
+        (plugin / "pulumi-resource-kubernetes").symlink_to(program)
+
+    def kubectl(self, *words, stdin=None):
+        command = ["kubectl", "--kubeconfig", os.environ["TEST_KUBECONFIG"], "--namespace", self.namespace, *words]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def get(self, *words):
+        return json.loads(self.kubectl("get", *words, "--output", "json"))["items"]
+
+    def config(self):
+        return {
+            "target": {"kind": self.kind, "namespace": self.namespace},
+            "storage": {"shared": {"kind": "host", "path": str(self.shared), "mount": self.shared_on_nodes}},
+            "defaults": {"image": os.environ["TEST_IMAGE"], "mounts": ["shared"], "cpus_per_node": 0.05},
+        }
+
+    def is_lost_with_the_reply(self, resource):
+        return resource["type"].endswith(("Job", ":Wait"))
+
+    def _own_cluster_wide(self):
+        suffix = cluster_wide("", self.namespace)
+        found = self.get(",".join(self.cluster_wide), "--selector", "trainstack/stack")
+        return [each for each in found if each["metadata"]["labels"]["trainstack/stack"].endswith(suffix)]
+
+    def objects(self):
+        found = self.get(
+            ",".join([*self.namespaced, "pods", "configmaps", "secrets"]), "--selector", "trainstack/stack"
+        )
+        return sorted(f"{each['kind']}/{each['metadata']['name']}" for each in found + self._own_cluster_wide())
+
+    def has_job(self):
+        return bool(self.get(self.job_kind))
+
+    def forget(self):
+        self.kubectl("delete", self.job_kind, "--all")
+        eventually(lambda: not self.get("pods"), "the pods to go")
+
+    vanish = forget
+
+    def preempt(self):
+        name = self.get("pods", "--field-selector", "status.phase=Running")[-1]["metadata"]["name"]
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        self.kubectl(
+            "create", "--raw", f"/api/v1/namespaces/{self.namespace}/pods/{name}/eviction", "-f", "-", stdin=eviction
+        )
+
+    @contextlib.contextmanager
+    def unreachable(self):
+        """A port on loopback that is ours, and on which nothing listens."""
+        working = self.kubeconfig.read_text()
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            broken = yaml.safe_load(working)
+            broken["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{deaf.getsockname()[1]}"
+            self.kubeconfig.write_text(json.dumps(broken))
+            try:
+                yield
+            finally:
+                self.kubeconfig.write_text(working)
+
+    def close(self):
+        self.kubectl("delete", ",".join(self.namespaced), "--all", "--wait=false")
+        self.kubectl("delete", "namespace", self.namespace, "--wait=false")
+        if left := [
+            f"{each['kind']}.{each['apiVersion'].split('/')[0]}/{each['metadata']['name']}"
+            for each in self._own_cluster_wide()
+        ]:
+            self.kubectl("delete", *left, "--wait=false", "--ignore-not-found")
