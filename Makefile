@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test test-cluster lint bench docs lock
+.PHONY: setup run test test-cluster lint bench bench-cluster docs lock
 
 setup: .venv/.ready
 
@@ -38,6 +38,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.preview
+
+bench-cluster: setup
+	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.kubeflow_launch
 
 docs: setup
 	$(BIN)/python docs/generate.py

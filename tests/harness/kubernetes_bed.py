@@ -89,7 +89,7 @@ class KubeflowBed(Bed):
     vanish = forget
 
     def preempt(self):
-        name = self.get("pods", "--field-selector", "status.phase=Running")[-1]["metadata"]["name"]
+        name = eventually(lambda: self.get("pods", "--field-selector", "status.phase=Running"))[-1]["metadata"]["name"]
         eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
         self.kubectl(
             "create", "--raw", f"/api/v1/namespaces/{self.namespace}/pods/{name}/eviction", "-f", "-", stdin=eviction

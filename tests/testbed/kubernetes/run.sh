@@ -7,7 +7,7 @@ here=$(dirname "$0")
 
 if [ -n "${TEST_KUBECONFIG:-}" ]; then
   [ -r "$TEST_KUBECONFIG" ] || { echo "TEST_KUBECONFIG: $TEST_KUBECONFIG cannot be read." >&2; exit 1; }
-  [ -n "${TEST_IMAGE:-}" ] || { echo "With TEST_KUBECONFIG, set TEST_IMAGE to an image with Python and PyTorch." >&2; exit 1; }
+  export TEST_IMAGE=${TEST_IMAGE:-pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime}
   [[ $TEST_KUBECONFIG == /* ]] || TEST_KUBECONFIG=$PWD/$TEST_KUBECONFIG
   KUBECONFIG=$TEST_KUBECONFIG exec "$@"
 fi

@@ -1,0 +1,18 @@
+# All that a user of an existing queue needs. Apply it in their namespace, and bind it to them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: trainstack-user
+rules:
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs, trainingruntimes]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps, secrets, persistentvolumeclaims]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods, pods/log, events]
+    verbs: [get, list, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [localqueues, workloads]
+    verbs: [get, list]

@@ -1,0 +1,206 @@
+"""What is rendered for Kubernetes, and how its answers are read. tests/cluster sends it to a real one."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainstack.errors import TrainstackError
+from trainstack.kubernetes import pods
+from trainstack.kubernetes.names import parse_quantity, quantity
+from trainstack.kubernetes.patch import patched
+from trainstack.planner import Planner
+from trainstack.planning.names import Scope
+from trainstack.stackfile.document import Project
+from trainstack.stackfile.stack import plan_stack
+from trainstack.targets.kubeflow import preflight
+from trainstack.targets.kubeflow.trainjob import KUEUE, TRAINER
+from trainstack_trainer.node.store import signed_headers
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def plan(run=None, stack="s", name="a", target=None, **sections):
+    config = {
+        "target": {"kind": "kubeflow", **(target or {})},
+        "storage": {"d": {"kind": "nfs", "server": "files", "path": "/export", "mount": "/d"}},
+        "runs": {name: {"module": "train", "image": "a:1", "mounts": ["d"], **(run or {})}},
+    }
+    return plan_stack(config | sections, Planner(Scope("p", stack, REPOSITORY)))
+
+
+def rendered(stack):
+    assert [problem for problem in stack.problems if not problem.warning] == []
+    parts = (list(each.values()) for each in (stack.queues, stack.storage, stack.runs))
+    return list(yaml.safe_load_all(stack.target.render(*parts)))
+
+
+@pytest.mark.parametrize(
+    ("written", "stored"),
+    [
+        (0.1, "100m"),
+        (2, "2"),
+        ("1024Mi", "1Gi"),
+        ("1.5Gi", "1536Mi"),
+        (1000, "1k"),
+        ("1500m", "1500m"),
+        ("0.5Ki", "512"),
+    ],
+)
+def test_quantities_are_sent_as_the_server_stores_them(written, stored):
+    assert quantity(written) == stored
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["m", "", "k", "M", "Ki", "Mi", "Gi"]))
+def test_the_stored_form_is_stable_and_exact(number, suffix):
+    stored = quantity(f"{number}{suffix}")
+    assert quantity(stored) == stored and parse_quantity(stored) == parse_quantity(f"{number}{suffix}")
+
+
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("stacks/Pulumi.[!d]*.yaml")), ids=lambda path: path.name)
+def test_every_example_plans_without_a_warning(path):
+    name = path.name.split(".")[1]
+    config, pitfalls = Project.find(REPOSITORY).read(name)
+    assert pitfalls + plan_stack(config, Planner(Scope("p", name, REPOSITORY))).problems == []
+
+
+@pytest.mark.parametrize("options", [{}, {"runtime": "torch-distributed"}])
+def test_the_sdks_models_lose_nothing_of_our_objects_and_none_holds_an_empty_value(options):
+    from kubeflow_trainer_api import models
+
+    run = {
+        "gpus": 2,
+        "retries": 2,
+        "time_limit": "1h",
+        "env": {"A": ""},
+        "secrets": {"T": "hunter2"},
+        "kubernetes": options,
+    }
+    documents = rendered(plan(run))
+    assert "hunter2" not in json.dumps(documents)
+    kinds = {"TrainJob": models.TrainerV1alpha1TrainJob, "TrainingRuntime": models.TrainerV1alpha1TrainingRuntime}
+    ours = [each for each in documents if each["kind"] in kinds]
+    assert len(ours) == (1 if options else 2)
+
+    def leaves(value, path=()):
+        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else None
+        return (
+            {(path, value)} if items is None else {leaf for key, item in items for leaf in leaves(item, (*path, key))}
+        )
+
+    for document in ours:
+        assert leaves(document) <= leaves(kinds[document["kind"]].from_dict(document).to_dict())
+    job = json.dumps(ours[-1]["spec"])
+    assert not any(empty in job for empty in (': ""', ": {}", ": []", ": false", ": null", "suspend"))
+
+
+def test_names_fit_and_two_stacks_share_no_cluster_wide_one():
+    queues = {"q": {"gpus": 8, "priorities": {"a" * 70: 1}, "kubernetes": {"name": "gpus"}}}
+    run = {"queue": "q", "priority": 5, "nodes": 1000}
+    stacks = [("s" * 90, "a"), ("s" * 89 + "t", "a"), ("s" * 90, "b")]
+    documents = [rendered(plan(run, stack, "x" * 200, {"namespace": space}, queues=queues)) for stack, space in stacks]
+    wide = [each["metadata"]["name"] for stack in documents for each in stack if "namespace" not in each["metadata"]]
+    assert len(wide) == len(set(wide)) == 12 and max(map(len, wide)) <= 63
+    assert len(documents[0][-1]["metadata"]["name"]) <= 46
+    assert max(len(value) for each in documents[0] for value in each["metadata"]["labels"].values()) <= 63
+
+
+@pytest.mark.parametrize(
+    ("run", "queue", "message"),
+    [
+        ({"image": None}, {}, "needs an `image`"),
+        ({"output": "out"}, {}, "absolute path"),
+        ({"mounts": []}, {}, "on no mount"),
+        ({"kubernetes": {"servise_account": "a"}}, {}, "Did you mean `service_account`?"),
+        ({"kubernetes": {"labels": {"a": "b c"}}}, {}, "a label has"),
+        ({"kubernetes": {"resources": {"rdma/hca": 1}}}, {}, "queue `q` has none"),
+        (
+            {"kubernetes": {"resources": {"amd.com/gpu": 1}}},
+            {"kubernetes": {"resources": {"amd.com/gpu": 1}}},
+            "no ranks",
+        ),
+        ({"kubernetes": {"pod_patch": {"containers": [{"env": []}]}}}, {}, "needs its `name`"),
+        ({"kubernetes": {"pod_patch": {"containers": None}}}, {}, "removes the container"),
+        ({"kubernetes": {"required_topology": "rack"}}, {}, "no level"),
+        ({"gpus": 3}, {"gpus": 2, "kubernetes": {"cohort": "c"}}, "holds 2"),
+        ({}, {"kubernetes": {"borrow": 1}}, "Add `cohort`"),
+        ({}, {"kubernetes": {"topology": ["rack"]}}, "needs `node_labels`"),
+        ({}, {"kubernetes": {"namespace": "other"}}, "is in namespace other"),
+        (
+            {"gpus": 1, "gpu_type": "A100"},
+            {"gpus": 1, "gpu_type": "H100", "kubernetes": {"node_labels": {"a": "b"}}},
+            "only H100",
+        ),
+    ],
+)
+def test_what_could_never_run_is_refused(run, queue, message):
+    (problem,) = plan({"queue": "q", **run}, queues={"q": queue}).problems
+    assert message in str(problem)
+
+
+def test_a_patch_merges_by_name_and_can_remove():
+    pod = {"containers": [{"name": "node", "image": "a", "env": [{"name": "A"}]}], "hostIPC": True}
+    patch = {
+        "containers": [{"name": "node", "env": [{"name": "B"}], "resources": {"limits": {"cpu": 0.5}}}],
+        "hostIPC": None,
+    }
+    node = {
+        "name": "node",
+        "image": "a",
+        "env": [{"name": "A"}, {"name": "B"}],
+        "resources": {"limits": {"cpu": "500m"}},
+    }
+    assert patched(pod, patch) == {"containers": [node]}
+
+
+def test_the_node_that_failed_first_is_the_one_reported():
+    def pod(rank, **record):
+        ended = {"exitCode": 1, "reason": "Error", "message": json.dumps({"fingerprint": "f", **record})}
+        status = {"phase": "Failed", "containerStatuses": [{"name": "node", "state": {"terminated": ended}}]}
+        return {
+            "metadata": {"name": f"pod-{rank}", "labels": {"batch.kubernetes.io/job-completion-index": str(rank)}},
+            "status": status,
+        }
+
+    found = [
+        pod(0, state="failed", failed_at=5.2, error="lost its peer"),
+        pod(1, state="stopped"),
+        pod(2, state="failed", failed_at=5.1, error="rank 2 exited with code 7", last_lines=["bad luck"]),
+    ]
+    assert pods.first_failure(found) == "node 2 (pod-2): rank 2 exited with code 7\n    bad luck"
+
+
+@pytest.mark.parametrize(
+    ("api", "schema", "group", "message"),
+    [
+        (TRAINER, b'"podTemplateOverrides"', {"name": "x"}, "Trainer is older than 2.2"),
+        (KUEUE, b'"podSets"', {"name": "x"}, "Kueue is older than 0.17"),
+        (KUEUE, None, {"name": "x"}, "Kueue is older than 0.17"),
+        (KUEUE, None, {}, "Kueue is not installed"),
+    ],
+)
+def test_controllers_that_do_not_fit_are_refused(api, schema, group, message, request):
+    from types import SimpleNamespace
+
+    cluster = SimpleNamespace(read=lambda *_: schema, get=lambda _: group)
+    with pytest.raises(TrainstackError, match=message):
+        preflight.check_release(SimpleNamespace(api=cluster, origin=lambda: request.node.name), api)
+
+
+def test_a_nodes_signature_is_the_one_that_botocore_makes():
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    url, keys = (
+        "https://s3.example.com:9000/b/a%20b/%C3%BC.tar.gz",
+        {"ACCESS_KEY": "a", "SECRET_KEY": "s", "SESSION_TOKEN": "t"},
+    )
+    theirs = AWSRequest("GET", url)
+    S3SigV4Auth(Credentials("a", "s", "t"), "s3", "eu-west-1").add_auth(theirs)
+    now = time.strptime(theirs.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ")
+    assert signed_headers(url, "eu-west-1", keys, now)["authorization"] == theirs.headers["Authorization"]
