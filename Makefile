@@ -11,7 +11,7 @@ setup: .venv/.ready
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint requirements.lock uv; }
 	$(BIN)/uv pip sync --quiet --compile-bytecode --python $(BIN)/python requirements.lock
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
-	$(BIN)/python -m compileall -q components trainer
+	$(BIN)/python -m compileall -q components trainer policy
 	$(BIN)/trainstack install-pulumi
 	touch $@
 
@@ -22,13 +22,13 @@ stacks/Pulumi.dev.yaml:
 run: setup stacks/Pulumi.dev.yaml
 	eval "$$($(BIN)/trainstack env)" && \
 	export PULUMI_SKIP_UPDATE_CHECK=true PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION=true && \
-	pulumi stack select --create dev && pulumi up --yes
+	pulumi stack select --create dev && pulumi up --yes --policy-pack policy --policy-pack-config policy/limits.json
 
 test: setup
 	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster
 
 test-cluster: setup
-	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 3 --dist worksteal --targets kubeflow tests/contract tests/cluster
+	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 3 --dist worksteal --targets kubeflow tests/contract tests/policy/test_enforcement.py tests/cluster
 
 lint: setup
 	$(BIN)/ruff check .
@@ -38,6 +38,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.preview
+	$(BIN)/python -m benchmarks.policies
 
 bench-cluster: setup
 	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.kubeflow_launch

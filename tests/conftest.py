@@ -19,6 +19,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("bed", [kind for kind in kinds if not marker or kind in marker.args], indirect=True)
 
 
+def pytest_collection_modifyitems(items):
+    """A test for none of the chosen targets is left out, rather than reported as skipped."""
+    items[:] = [item for item in items if "bed" not in item.fixturenames or item.callspec.params["bed"] in BEDS]
+
+
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINSTACK_HOME", str(tmp_path / "home"))

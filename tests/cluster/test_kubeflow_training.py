@@ -113,8 +113,9 @@ def test_the_main_job_under_the_current_pulumi(project, target):
         project.pulumi("stack", "rm", "--yes")
         project.stack = "local"
         project.command("pulumi", "stack", "init", "local")
-    project.preview()
-    project.up()
+    policies = ("--policy-pack", "policy", "--policy-pack-config", "policy/limits.json")
+    project.preview(*policies)
+    project.up(*policies)
     assert project.status()["llama"]["metrics"]["step"] == 200
     project.up("--refresh", "--expect-no-changes")
     project.destroy()

@@ -39,6 +39,10 @@ class Bed(ABC):
         """The `target`, and whatever else every stack needs. Output folders are to lie inside `shared`."""
 
     @abstractmethod
+    def hidden_gpus(self, number):
+        """Keys of a run that get it that many GPUs past `gpus`."""
+
+    @abstractmethod
     def objects(self):
         """The names of the jobs and queues that are on the scheduler."""
 

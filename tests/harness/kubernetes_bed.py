@@ -65,6 +65,10 @@ class KubeflowBed(Bed):
             "defaults": {"image": os.environ["TEST_IMAGE"], "mounts": ["shared"], "cpus_per_node": 0.05},
         }
 
+    def hidden_gpus(self, number):
+        node = {"name": "node", "resources": {"limits": {"nvidia.com/gpu": number}}}
+        return {"kubernetes": {"pod_patch": {"containers": [node]}}}
+
     def is_lost_with_the_reply(self, resource):
         return resource["type"].endswith(("Job", ":Wait"))
 

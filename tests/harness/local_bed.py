@@ -15,6 +15,9 @@ class LocalBed(Bed):
     def config(self):
         return {"target": {"kind": "local", "emulate_gpus": 4, "root": str(self.shared / "runs")}}
 
+    def hidden_gpus(self, number):
+        return {"env": {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(number)))}}
+
     def objects(self):
         return sorted(path.name for kind in ("jobs", "queues") for path in self.spool.glob(f"{kind}/*"))
 

@@ -17,7 +17,7 @@ def test_a_new_projects_first_up_trains_the_llama(tmp_path):
     options = {"cwd": tmp_path, "env": environment, "text": True, "capture_output": True}
     made = subprocess.run([Path(sys.executable).with_name("trainstack"), "init", "first try"], **options)
     steps = [line.strip() for line in made.stdout.splitlines() if line.startswith("  ")]
-    assert steps[-1] == "pulumi up"
+    assert steps[-1].startswith("pulumi up --policy-pack policy")
     script = "\n".join(steps) + " --yes\ntrainstack logs llama --node 1\npulumi stack output --json runs >../runs.json"
     with LocalBed(tmp_path):
         done = subprocess.run(["sh", "-ec", script], **options)

@@ -44,5 +44,5 @@ def _next_steps(directory: str) -> list[str]:
         f'eval "$({"trainstack" if shutil.which("trainstack") == own else shlex.quote(own)} env)"',
         *([] if has_pulumi else ["trainstack install-pulumi"]),
         "pulumi stack init local",
-        "pulumi up",
+        "pulumi up --policy-pack policy --policy-pack-config policy/limits.json",
     ]

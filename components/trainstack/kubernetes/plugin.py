@@ -14,8 +14,8 @@ import pulumi
 from trainstack.errors import Problem, missing_extra
 from trainstack.files import absolute
 from trainstack.kubernetes.settings import Cluster
+from trainstack.planning.names import resource_name
 from trainstack.resources.component import Component
-from trainstack.resources.plugin import resource_name
 from trainstack.resources.reporting import report
 
 

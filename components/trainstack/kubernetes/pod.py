@@ -124,7 +124,9 @@ def _resources(cluster: Cluster, run: RunPlan, chosen: RunOptions) -> Object:
     # A CPU limit only slows a run, but the Kubeflow SDK cannot list a job whose limits name no device that it knows.
     limited = bool(limits) and not any(name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) for name in limits)
     # Without any resources of its own, a job would get those of a named runtime, GPUs included.
-    counted = limited or bool(chosen.runtime and not limits) or (run.queue is not None and run.queue.spec.cpus is not None)
+    counted = (
+        limited or bool(chosen.runtime and not limits) or (run.queue is not None and run.queue.spec.cpus is not None)
+    )
     cpus = spec.cpus_per_node or (spec.node_processes if counted else 0)
     requests = limits | ({"cpu": quantity(f"{cpus:f}")} if cpus else {})
     return _without_empty(

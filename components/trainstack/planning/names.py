@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+PLACEHOLDER = "/not-yet-known"
+"""Stands in for a name or a path that is an Output."""
+
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
@@ -23,6 +26,11 @@ def slug(text: str, limit: int) -> str:
 def folder_name(text: str) -> str:
     """The text itself where any file system would keep it apart from other texts, else a slug with a hash."""
     return text if re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", text) else f"{slug(text, 40)}+{digest(text)[:8]}"
+
+
+def resource_name(key: str) -> str:
+    """Any text, made safe as the last part of a URN."""
+    return re.sub(r"[%\x00-\x1f]|:(?=:|$)|^:", lambda found: f"%{ord(found[0]):02X}", key)
 
 
 def job_id(name: str, fingerprint: str, generation: int = 0) -> str:

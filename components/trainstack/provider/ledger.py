@@ -14,7 +14,7 @@ class LedgerHandler(Handler):
         """A frozen run keeps the demand with which it was submitted."""
         for name, entry in news["runs"].items():
             if entry["frozen"] and (old := olds.get("runs", {}).get(name)):
-                news["runs"][name] = old | {"frozen": True, "kept": entry["kept"]}
+                news["runs"][name] = old | {key: entry[key] for key in ("frozen", "kept", "suspended")}
                 news["sites"][old["site"]] = olds["sites"][old["site"]]
                 had, has = ({queue["queue"] for queue in side["queues"].values()} for side in (olds, news))
                 if old.get("queue") in had - has and _is_live(name, olds):

@@ -36,6 +36,8 @@ def encode(properties: Mapping[str, Any]) -> struct_pb2.Struct:
 def reveal(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: reveal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [reveal(item) for item in value]
     return reveal(value.value) if isinstance(value, Secret) else value
 
 

@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar
 import pulumi
 
 from trainstack.errors import Location, Problem
+from trainstack.planning.names import resource_name
 from trainstack.resources import late
 from trainstack.resources.deployment import Deployment
 from trainstack.resources.late import Planned
-from trainstack.resources.plugin import resource_name
 from trainstack.resources.reporting import report
 from trainstack.spec.base import Model
 from trainstack.spec.parsing import parse

@@ -5,6 +5,7 @@ from typing import Any
 
 import pulumi
 
+from trainstack import targets
 from trainstack.planning.identity import Code, computation
 from trainstack.planning.plan import RunPlan
 from trainstack.resources.plugin import Carrier, Watcher
@@ -37,7 +38,9 @@ def declare_job(
             **own,
         }
 
-    inputs = run.planned.inputs(render, _LATE) | {"ledger": run.deployment.ledger.resource.mark} | more
+    early = render(run.planned.early)
+    run.enter_in_ledger(targets.load(run.target.kind, "demand").demand(early))
+    inputs = run.planned.inputs(early, render, _LATE) | {"ledger": run.deployment.ledger.resource.mark} | more
     return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after))
 
 

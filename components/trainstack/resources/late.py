@@ -12,11 +12,11 @@ from typing import Any, Generic, TypeVar
 import pulumi
 
 from trainstack.errors import Location, Problem
+from trainstack.planning.names import PLACEHOLDER
 from trainstack.resources.reporting import report
 from trainstack.spec.base import snake_case
 
 P = TypeVar("P")
-PLACEHOLDER = "/not-yet-known"
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,14 @@ class Planned(Generic[P]):
     def final(self) -> P | pulumi.Output[P]:
         return self.early if self.late is None else self.late
 
-    def inputs(self, render: Callable[[P], Mapping[str, Any]], late_keys: Collection[str]) -> dict[str, Any]:
+    def inputs(
+        self, early: Mapping[str, Any], render: Callable[[P], Mapping[str, Any]], late_keys: Collection[str]
+    ) -> dict[str, Any]:
         """A resource's inputs. Only those in `late_keys` wait, so that the others are known at preview."""
-        inputs = dict(render(self.early))
-        if self.late is not None:
-            rendered = self.late.apply(render)
-            inputs |= {key: rendered[key] for key in late_keys}
-        return inputs
+        if self.late is None:
+            return dict(early)
+        rendered = self.late.apply(render)
+        return {**early, **{key: rendered[key] for key in late_keys}}
 
 
 def is_late(value: Any) -> bool:

@@ -1,17 +1,12 @@
 """Resources that our own provider plugin serves."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import pulumi
 
 from trainstack.formats import STATE_FORMAT
-
-
-def resource_name(key: str) -> str:
-    """Any text, made safe as the last part of a URN."""
-    return re.sub(r"[%\x00-\x1f]|:(?=:|$)|^:", lambda found: f"%{ord(found[0]):02X}", key)
+from trainstack.planning.names import resource_name
 
 
 class PluginResource(pulumi.CustomResource):

@@ -5,11 +5,11 @@ from typing import Unpack
 import pulumi
 
 from trainstack import targets
+from trainstack.planning.names import PLACEHOLDER
 from trainstack.planning.plan import QueuePlan
 from trainstack.resources.arguments import QueueArgs
 from trainstack.resources.component import Component, TargetInput, given_keys, plan_twice
 from trainstack.resources.deployment import Deployment
-from trainstack.resources.late import PLACEHOLDER
 from trainstack.spec.queue import QueueSpec
 
 
@@ -41,7 +41,7 @@ class Queue(Component[QueuePlan]):
         self._register("queues", opts)
         plan = self.planned.early
         if not plan.spec.existing:
-            entry = {"queue": name, "site": self.site_key, "gpus": sum(plan.spec.gpus_by_type.values())}
+            entry = {"queue": name, "site": self.site_key, "capacity": self.target.capacity(plan).dump()}
             self.deployment.ledger.entries["queues"][self.deployment.planner.scope.name(self.target.owner, name)] = (
                 entry | {"name": plan.name, "kept": self.kept}
             )

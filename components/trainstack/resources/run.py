@@ -6,13 +6,15 @@ from typing import Any, Unpack
 import pulumi
 
 from trainstack import targets
+from trainstack.demand.model import Demand
 from trainstack.errors import Problem, suggest
+from trainstack.planning.names import PLACEHOLDER
 from trainstack.planning.plan import RunPlan
 from trainstack.resources import late
 from trainstack.resources.arguments import RunArgs
 from trainstack.resources.component import Component, TargetInput, given_keys, reported, valid
 from trainstack.resources.deployment import Deployment
-from trainstack.resources.late import PLACEHOLDER, Planned
+from trainstack.resources.late import Planned
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.reporting import report
 from trainstack.resources.secrets import passphrase_problems, secret_inputs, without_late_values
@@ -60,7 +62,6 @@ class TrainingRun(Component[RunPlan]):
 
         protection = pulumi.ResourceOptions(protect=True) if spec.protect else None
         self._register("runs", pulumi.ResourceOptions.merge(opts, protection))
-        self._enter_in_ledger()
         job, last = targets.load(self.target.kind, "resources").job(self)
         if self.planned.late is None:
             self.deployment.expect_submission(self, last)
@@ -101,16 +102,17 @@ class TrainingRun(Component[RunPlan]):
             return Planned(first)
         return Planned(first, pulumi.Output.all(known, *(each and each.final for each in used)).apply(plan_again))
 
-    def _enter_in_ledger(self) -> None:
+    def enter_in_ledger(self, demand: Demand) -> None:
+        """Called as the run's own resource is declared, with what that will ask for."""
         plan = self.planned.early
         self.deployment.ledger.entries["runs"][plan.name] = {
             "run": self.key,
             "site": self.site_key,
-            "gpus": plan.spec.gpu_count,
-            "gpu_type": plan.gpu_type,
             "queue": plan.spec.queue,
+            "demand": demand.dump(),
             "kept": self.kept,
             "frozen": plan.spec.frozen,
+            "suspended": plan.spec.suspend,
         }
 
     def _wait(self, job: Watcher, last: pulumi.Resource) -> Watcher:

@@ -5,11 +5,11 @@ from typing import Unpack
 import pulumi
 
 from trainstack import targets
+from trainstack.planning.names import PLACEHOLDER
 from trainstack.planning.plan import StoragePlan
 from trainstack.resources.arguments import StorageArgs
 from trainstack.resources.component import Component, TargetInput, given_keys, plan_twice
 from trainstack.resources.deployment import Deployment
-from trainstack.resources.late import PLACEHOLDER
 from trainstack.spec.storage import StorageSpec
 
 

@@ -4,6 +4,7 @@ target     its settings, checks and renderer: `TARGET`, a `trainstack.targets.ba
 resources  the Pulumi resources of a queue, a storage and a run: `queue`, `storage` and `job`
 client     what talks to the scheduler: `CLIENT`, a `trainstack.targets.client.Client`
 handlers   what the provider does for its resource types: `HANDLERS`
+demand     what those resources ask for, for the policy pack: `demand`, and `capacity` if it has a Queue
 """
 
 from importlib import import_module

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from trainstack.demand.model import ANY_TYPE, Capacity
 from trainstack.errors import Problem, suggest
 from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
@@ -41,6 +42,10 @@ class Target(Model):
     def chosen_name(self, spec: QueueSpec | StorageSpec) -> str | None:
         """The scheduler's name for a queue or a storage, if it is not to be derived from the key."""
         return None
+
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        """The most that a queue of the stack's own lets its runs hold, whatever other stacks may lend it."""
+        return Capacity({gpu_type or ANY_TYPE: gpus for gpu_type, gpus in queue.spec.gpus_by_type.items()})
 
     def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return 0

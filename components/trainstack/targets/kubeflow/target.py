@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from trainstack.demand.model import Capacity
 from trainstack.errors import Problem
 from trainstack.kubernetes import pod
 from trainstack.kubernetes.names import CONTAINER, Object
@@ -18,6 +19,12 @@ class KubeflowTarget(KubernetesTarget):
 
     def queue_objects(self, queue: QueuePlan) -> list[Object]:
         return kueue.queue_objects(self, queue)
+
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        own, chosen = super().capacity(queue), options(QueueOptions, queue.spec.kubernetes)
+        if chosen.cohort and chosen.borrow is None:
+            return Capacity(own.gpus, f"it may borrow from cohort {chosen.cohort} without limit")
+        return Capacity({gpu_type: gpus + (chosen.borrow or 0) for gpu_type, gpus in own.gpus.items()})
 
     def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return kueue.borrowable(self, queue, others)

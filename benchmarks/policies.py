@@ -1,0 +1,29 @@
+"""`pulumi preview` with the policy pack against the same preview without it, for one run and for 1,000."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.comparing import compare, medians
+from benchmarks.preview import new_project
+
+_FLAGS = ("--policy-pack", "policy", "--policy-pack-config", "policy/limits.json")
+
+
+def measure(folder: Path, runs: int, rounds: int) -> bool:
+    project = new_project(folder, f"runs-{runs}")
+    run = {"queue": "q", "gpus": 1, "time_limit": "1h"}
+    config = {
+        "target": {"emulate_gpus": 2},
+        "queues": {"q": {"gpus": 2}},
+        "runs": {f"run-{seed}": run | {"trainer": {"workload": "llama", "seed": seed}} for seed in range(runs)},
+    }
+    project.stack_file.write_text(f"{project.stack_file.read_text().splitlines()[0]}\nconfig: {json.dumps(config)}")
+    cases = {f"{runs} with policies": lambda: project.preview(*_FLAGS), "without": project.preview}
+    return compare(medians(cases, rounds), *cases, target=1.3)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(not all([measure(Path(name), 1, 11), measure(Path(name), 1000, 3)]))

@@ -1,0 +1,41 @@
+"""Applies the rules to each resource as Pulumi registers it."""
+
+from collections.abc import Mapping
+
+from trainstack.provider.wire import Properties
+from trainstack_policy import practices, quotas
+from trainstack_policy.limits import for_stack
+from trainstack_policy.rule import Limits
+from trainstack_policy.survey import Survey
+
+RULES = [*quotas.RULES, *practices.RULES]
+_SHOWN = 10
+
+
+def is_relevant(token: str) -> bool:
+    package, module, kind = [*token.split(":"), "", ""][:3]
+    if package == "trainstack":
+        return kind == "Ledger" if module == "index" else kind in ("Job", "Run", "Queue")
+    return package == "kubernetes" and kind not in ("ConfigMap", "Secret", "CustomResourceDefinition")
+
+
+class Judge:
+    """For one preview or update. Resources come one at a time, each before it is created."""
+
+    def __init__(self, config: Mapping[str, Limits], project: str, stack: str) -> None:
+        chosen = {rule.name: for_stack(config.get(rule.name, {}), project, stack) for rule in RULES}
+        self._rules = [(rule, chosen[rule.name]) for rule in RULES if chosen[rule.name].get("enabled", True)]
+        self._survey = Survey()
+        self._told: set[str] = set()
+
+    def violations(self, urn: str, token: str, name: str, inputs: Properties) -> dict[str, list[str]]:
+        """By rule. Each is told once, which is enough: Pulumi goes no further after a mandatory one."""
+        news, found = self._survey.see(urn, token, name, inputs), {}
+        for rule, limits in self._rules if news.jobs or news.queues else ():
+            messages = list(rule.on_stack(self._survey, limits)) if news.grew else []
+            messages += [message for queue in news.queues for message in rule.on_queue(queue, limits)]
+            messages += [message for job in news.jobs for message in rule.on_job(job, limits)]
+            if fresh := [message for message in messages if rule.name + message not in self._told]:
+                self._told.update(rule.name + message for message in fresh)
+                found[rule.name] = fresh[:_SHOWN] + [f"And {len(fresh) - _SHOWN} more."] * (len(fresh) > _SHOWN)
+        return found

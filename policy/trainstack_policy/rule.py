@@ -1,0 +1,45 @@
+"""What a rule is made of."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainstack_policy.survey import Job, Queue, Survey
+
+Limits = Mapping[str, Any]
+Schema = dict[str, Any]
+
+COUNT: Schema = {"type": "integer", "minimum": 0}
+AMOUNT: Schema = {"type": "number", "minimum": 0}
+SWITCH: Schema = {"type": "boolean"}
+DURATION: Schema = {"type": "string", "description": "A duration, such as 12h."}
+NAMES: Schema = {"type": "array", "items": {"type": "string"}}
+
+
+def keys(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def by_name(each: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": each}
+
+
+def _nothing(*_: object) -> Iterator[str]:
+    yield from ()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Each check yields a sentence for each violation, with what was asked for, the limit, and what to change."""
+
+    name: str
+    description: str
+    level: Literal["mandatory", "advisory"]
+    settings: Mapping[str, Schema] = field(default_factory=dict)
+    on_job: Callable[[Job, Limits], Iterator[str]] = _nothing
+    on_queue: Callable[[Queue, Limits], Iterator[str]] = _nothing
+    on_stack: Callable[[Survey, Limits], Iterator[str]] = _nothing
+
+    def schema(self) -> dict[str, Schema]:
+        own = {**self.settings, "enabled": SWITCH}
+        return own | {"stacks": by_name(keys(**own))}

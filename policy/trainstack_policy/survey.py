@@ -1,0 +1,168 @@
+"""What the pack has seen of a stack so far.
+
+The ledger comes before every run and lists them all, so the whole stack is judged before anything is launched. Each
+job is then judged again by what is really sent, and counts with whichever is more.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from trainstack import targets
+from trainstack.demand.model import ANY_TYPE, Capacity, Demand
+from trainstack.planning.gpus import same_gpu_type
+from trainstack.planning.names import resource_name
+from trainstack.provider.wire import UNKNOWN, Properties
+from trainstack_policy.workloads import NOT_KNOWN, RUNTIMES, UNREADABLE, queue_gpus, workload_demand
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    demand: Demand
+    queue_key: str | None = None
+    is_run: bool = True
+    """False for an object that the program declares without our components."""
+
+    def may_use(self, gpu_type: str) -> bool:
+        """A job that names no type may land on any."""
+        named = self.demand.gpu_type
+        return not named or same_gpu_type(gpu_type, named) or same_gpu_type(named, gpu_type)
+
+
+@dataclass(frozen=True)
+class Queue:
+    title: str
+    name: str
+    capacity: Capacity
+
+    def most(self, gpu_type: str | None) -> float:
+        if self.capacity.unlimited or gpu_type is None:
+            return self.capacity.total
+        alike = [name for name in self.capacity.gpus if same_gpu_type(gpu_type, name) or same_gpu_type(name, gpu_type)]
+        return sum(self.capacity.gpus.get(name, 0) for name in {ANY_TYPE, *alike})
+
+
+@dataclass
+class News:
+    """What one resource has added."""
+
+    jobs: list[Job] = field(default_factory=list)
+    queues: list[Queue] = field(default_factory=list)
+    grew: bool = False
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.queues: dict[str, Queue] = {}
+        self._runtimes: list[Properties] = []
+        self._train_jobs: dict[str, tuple[str, Properties]] = {}
+        self._claimed: dict[str, str] = {}
+
+    def most_at_once(self, counts: Callable[[Job], bool], gpu_type: str | None = None) -> float:
+        """Runs behind a queue that the stack creates hold no more than that queue does."""
+        own = {queue.name: queue for key, queue in self.queues.items() if key.startswith("queue ")}
+        asked: dict[str | None, int] = {}
+        for job in filter(counts, self.jobs.values()):
+            name = job.demand.queue if job.is_run and job.demand.queue in own else None
+            asked[name] = asked.get(name, 0) + job.demand.gpus
+        return sum(min(gpus, own[name].most(gpu_type) if name else math.inf) for name, gpus in asked.items())
+
+    def see(self, urn: str, token: str, name: str, inputs: Properties) -> News:
+        package, module, kind = token.split(":")
+        news = News()
+        if token == "trainstack:index:Ledger":
+            self._see_ledger(inputs, news)
+        elif package == "trainstack" and kind == "Queue":
+            self._add_queue(urn, name, targets.load(module, "demand").capacity(inputs), news)
+        elif package == "trainstack":
+            self._see_job(urn, module, kind, name, inputs, news)
+        else:
+            for index, document in enumerate(_documents(kind, module, inputs)):
+                self._see_object(f"{urn}#{index}", name, document, news)
+        return news
+
+    def _see_ledger(self, ledger: Properties, news: News) -> None:
+        for entry in ledger["queues"].values():
+            queue = Queue(f"Queue `{entry['queue']}`", entry["name"], Capacity.load(entry["capacity"]))
+            self.queues[f"queue {resource_name(entry['queue'])}"] = queue
+            news.queues.append(queue)
+        for entry in ledger["runs"].values():
+            if not entry["suspended"]:
+                job = Job(f"Run `{entry['run']}`", Demand.load(entry["demand"]), entry.get("queue"))
+                self.jobs[f"run {resource_name(entry['run'])}"] = job
+                news.jobs.append(job)
+        news.grew = True
+
+    def _see_job(self, urn: str, module: str, kind: str, name: str, inputs: Properties, news: News) -> None:
+        try:
+            if inputs["scheduling"]["suspend"]:
+                return
+            demand = targets.load(module, "demand").demand(inputs)
+        except UNREADABLE:
+            demand = Demand(uncountable=NOT_KNOWN)
+        # A `Run` launches nothing itself, and so stands for its run beside the object that does.
+        key = self._key(urn, "run", name) if kind == "Job" else f"run {name}"
+        self._add_job(key, Job(f"Run `{inputs['run']}`", demand), news)
+
+    def _see_object(self, urn: str, name: str, document: Properties, news: News) -> None:
+        title = f"{document['kind']} `{name}`"
+        if document["kind"] in RUNTIMES:
+            self._runtimes.append(document)
+            for other, (other_name, job) in self._train_jobs.items():
+                self._see_object(other, other_name, job, news)
+        elif (gpus := queue_gpus(document)) is not None:
+            unlimited = "it has no cap on GPUs, or may borrow without limit" if gpus == math.inf else ""
+            self._add_queue(urn, name, Capacity({ANY_TYPE: 0 if unlimited else int(gpus)}, unlimited), news, title)
+        elif demand := workload_demand(document, self._runtimes):
+            key = self._key(urn, "run", name)
+            if key != urn:
+                demand = _as_listed(demand, self.jobs[key].demand, document)
+            elif document["kind"] == "TrainJob":
+                self._train_jobs[urn] = name, document
+            self._add_job(key, Job(title, demand, is_run=False), news)
+
+    def _key(self, urn: str, section: str, name: str) -> str:
+        """One resource under a component is the thing that the ledger lists. Any other is counted on top."""
+        key, parent = f"{section} {name}", "TrainingRun" if section == "run" else "Queue"
+        listed = key in (self.jobs if section == "run" else self.queues) and f"trainstack:index:{parent}$" in urn
+        return key if listed and self._claimed.setdefault(key, urn) == urn else urn
+
+    def _add_job(self, key: str, job: Job, news: News) -> None:
+        known = self.jobs.get(key)
+        if known and key.startswith("run "):
+            if job.demand.uncountable == NOT_KNOWN:
+                return  # Its arguments come later. Its counts are plain values, and the ledger has them.
+            job = replace(known, demand=replace(job.demand, gpus=max(job.demand.gpus, known.demand.gpus)))
+        if job != known:
+            news.jobs.append(job)
+            news.grew |= known is None or _weight(job) != _weight(known)
+            self.jobs[key] = job
+
+    def _add_queue(self, urn: str, name: str, capacity: Capacity, news: News, title: str = "") -> None:
+        key = self._key(urn, "queue", name)
+        known = self.queues.get(key)
+        if known is None or capacity.total > known.capacity.total:
+            queue = replace(known, capacity=capacity) if known else Queue(title or f"Queue `{name}`", "", capacity)
+            self.queues[key], news.grew = queue, True
+            news.queues.append(queue)
+
+
+def _weight(job: Job) -> tuple[object, ...]:
+    return job.demand.gpus, job.demand.gpu_type, job.demand.queue, job.demand.gpu_hours
+
+
+def _as_listed(sent: Demand, listed: Demand, document: Properties) -> Demand:
+    """A run's own object shows its GPUs, images and queue. The rest is in its request, which has been read already."""
+    queue = listed.queue if document.get("metadata") == UNKNOWN else sent.queue
+    return replace(listed, gpus=sent.gpus, uncountable=sent.uncountable, images=sent.images, queue=queue)
+
+
+def _documents(kind: str, module: str, inputs: Properties) -> Iterator[Properties]:
+    """A resource's type names its kind, whatever its inputs say."""
+    if kind.endswith("List") and isinstance(inputs.get("items"), list):
+        for item in inputs["items"]:
+            yield from _documents(kind.removesuffix("List"), module, item if isinstance(item, dict) else {"spec": item})
+    else:
+        yield inputs | {"kind": kind.removesuffix("Patch"), "apiVersion": module}
