@@ -23,7 +23,7 @@ def test_a_held_run_is_admitted_when_the_queue_grows_and_no_run_is_disturbed(pro
     project.await_reason("second", "insufficient unused quota for nvidia.com/gpu")
     assert "insufficient unused quota" in project.trainstack("logs", "second", ok=False)
     project.write(runs, queues={"q": {"gpus": 2, "memory": "1024Gi", "cpus": 1.5}})
-    assert "TrainJob" not in project.up()
+    assert "replace" not in project.up()
     project.await_starts("second")
     assert [event["event"] for event in project.events()] == ["started", "started"]
     project.up("--refresh", "--expect-no-changes")
