@@ -26,14 +26,15 @@ class Planner:
         self._queues: dict[str, QueuePlan] = {}
 
     def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
-        name = spec.existing or target.chosen_name(spec) or self.scope.name(target.owner, key)
-        plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec)
+        name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
+        parent = self._queues.get(target.parent_of(spec) or "")
+        plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec, parent)
         return plan, [problem.under("queues", key) for problem in (target.check_queue(plan) if check else ())]
 
     def storage(
         self, key: str, spec: StorageSpec, target: Target, check: bool = True
     ) -> tuple[StoragePlan, list[Problem]]:
-        name = spec.existing or target.chosen_name(spec) or self.scope.name(target.owner, key)
+        name = spec.existing or target.storage_name(spec, self.scope.name(target.owner, key))
         plan = StoragePlan(key, name, self.scope.stack_id(target.owner), spec, target.mount_point(spec, self.scope))
         return plan, [problem.under("storage", key) for problem in (target.check_storage(plan) if check else ())]
 
@@ -47,6 +48,8 @@ class Planner:
         check: bool = True,
     ) -> tuple[RunPlan, list[Problem]]:
         shipment, problems = self._shipper.ship(spec)
+        if queue and any(other.parent and other.parent.key == queue.key for other in self._queues.values()):
+            queue = replace(queue, has_children=True)
         if problems and spec.frozen:
             shipment, problems = replace(shipment, error=str(problems[0].under("runs", key))), []
         scope, identity = self.scope, fingerprint(spec, shipment, {mount.key: mount.spec for mount in mounts})

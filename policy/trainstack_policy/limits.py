@@ -41,12 +41,15 @@ def rules_on_the_command_line() -> list[str]:
     Pulumi refuses a misspelt rule before it configures the pack, but says only `invalid enforcement level ""`.
     """
     with contextlib.suppress(OSError, ValueError, TypeError):
-        process = Path("/proc", str(os.getppid()))
-        if b"pulumi-analyzer-policy" in (process / "cmdline").read_bytes():  # The script that started us.
+        process = Path("/proc/self")
+        for _ in range(3):  # A script or a language host may stand between us.
             process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
-        (name,) = re.findall(rb"\0--policy-pack-config[=\0]([^\0]+)", (process / "cmdline").read_bytes())
-        if len(re.findall(rb"\0--policy-pack[=\0]", (process / "cmdline").read_bytes())) == 1:
-            return [rule for rule in json.loads((process / "cwd" / os.fsdecode(name)).read_bytes()) if rule != "all"]
+            words = (process / "cmdline").read_bytes()
+            if len(re.findall(rb"\0--policy-pack[=\0]", words)) == 1:
+                (name,) = re.findall(rb"\0--policy-pack-config[=\0]([^\0]+)", words)
+                return [
+                    rule for rule in json.loads((process / "cwd" / os.fsdecode(name)).read_bytes()) if rule != "all"
+                ]
     return []
 
 

@@ -155,7 +155,7 @@ def _weight(job: Job) -> tuple[object, ...]:
 
 def _as_listed(sent: Demand, listed: Demand, document: Properties) -> Demand:
     """A run's own object shows its GPUs, images and queue. The rest is in its request, which has been read already."""
-    queue = listed.queue if document.get("metadata") == UNKNOWN else sent.queue
+    queue = listed.queue if document.get("metadata") == UNKNOWN or not listed.queue else sent.queue
     return replace(listed, gpus=sent.gpus, uncountable=sent.uncountable, images=sent.images, queue=queue)
 
 

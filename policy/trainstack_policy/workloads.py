@@ -141,16 +141,28 @@ def _with_scheduling(demand: Demand, document: Object, runtimes: Sequence[Object
     labels = described.get("labels") if isinstance(described, dict) else None
     labels = labels if isinstance(labels, dict) else {}
     deadline = spec.get("activeDeadlineSeconds") or (spec.get("runPolicy") or {}).get("activeDeadlineSeconds")
+    if "volcano" in document["apiVersion"]:  # It has no deadline of its own, but its pods can.
+        deadlines = [task["template"]["spec"].get("activeDeadlineSeconds") for task in spec["tasks"]]
+        deadline = max(deadlines) if all(isinstance(each, int) for each in deadlines) else None
     runtime = _runtime_of(spec, runtimes) if document["kind"] == "TrainJob" else None
     job_set = runtime["spec"]["template"]["spec"] if runtime else spec
     restarts = (job_set.get("failurePolicy") or {}).get("maxRestarts", 0)
+    if "volcano" in document["apiVersion"] and isinstance(attempts := spec.get("maxRetry") or 3, int):
+        restarts = attempts - 1
     return replace(
         demand,
-        queue=labels.get(_QUEUE_LABEL) or (spec.get("queue") if "volcano" in document["apiVersion"] else None),
+        queue=labels.get(_QUEUE_LABEL) or _volcano_queue(document, runtime),
         seconds=deadline if isinstance(deadline, int) else None,
         retries=restarts if isinstance(restarts, int) else 0,
         priority=labels.get(_PRIORITY_LABEL) or spec.get("priorityClassName") or demand.priority,
     )
+
+
+def _volcano_queue(document: Object, runtime: Object | None) -> str | None:
+    if "volcano" in document["apiVersion"]:
+        return str(document["spec"].get("queue", "default"))
+    template = runtime["spec"]["template"] if runtime and "volcano" in runtime["spec"].get("podGroupPolicy", {}) else {}
+    return template.get("metadata", {}).get("annotations", {}).get("scheduling.volcano.sh/queue-name") or None
 
 
 def queue_gpus(document: Object) -> float | None:

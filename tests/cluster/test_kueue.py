@@ -75,7 +75,7 @@ def test_a_user_of_one_namespace_works_on_a_platforms_queue(project, tmp_path):
     project.write({"a": project.probe("a", queue="q", nodes=3, gpus_per_node=1)}, queues=queues)
     assert "needs 3 nvidia.com/gpu (3 x 1) and could never start: queue gpus can hold 2" in project.preview(ok=False)
 
-    bed.kubectl("apply", "--filename", str(REPOSITORY / "docs" / "kubeflow-role.yaml"))
+    bed.kubectl("apply", "--filename", str(REPOSITORY / "docs" / "role.yaml"))
     bed.kubectl("create", "serviceaccount", "ada")
     bed.kubectl("create", "rolebinding", "ada", "--role=trainstack-user", f"--serviceaccount={bed.namespace}:ada")
     theirs = yaml.safe_load(bed.kubeconfig.read_text())

@@ -16,6 +16,8 @@ from tests.harness.bed import Bed
 from tests.harness.waiting import eventually
 from trainstack.kubernetes.names import cluster_wide
 
+VOLCANO_WIDE = ("queues.scheduling.volcano.sh", "priorityclasses")
+
 
 def needed(variable):
     return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
@@ -25,7 +27,7 @@ class KubeflowBed(Bed):
     kind = "kubeflow"
     job_kind = "trainjobs"
     namespaced = ("trainjobs", "trainingruntimes", "localqueues")
-    cluster_wide = ("clusterqueues", "resourceflavors", "topologies", "workloadpriorityclasses")
+    cluster_wide = ("clusterqueues", "resourceflavors", "topologies", "workloadpriorityclasses", *VOLCANO_WIDE)
     shortest_time_limit = "15s"
     remembers_forgotten_jobs = False
 
@@ -121,3 +123,11 @@ class KubeflowBed(Bed):
             for each in self._own_cluster_wide()
         ]:
             self.kubectl("delete", *left, "--wait=false", "--ignore-not-found")
+
+
+class VolcanoBed(KubeflowBed):
+    kind = "volcano"
+    job_kind = "jobs.batch.volcano.sh"
+    namespaced = (job_kind,)
+    cluster_wide = VOLCANO_WIDE
+    shortest_time_limit = "5s"

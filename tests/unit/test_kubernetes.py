@@ -204,3 +204,37 @@ def test_a_nodes_signature_is_the_one_that_botocore_makes():
     S3SigV4Auth(Credentials("a", "s", "t"), "s3", "eu-west-1").add_auth(theirs)
     now = time.strptime(theirs.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ")
     assert signed_headers(url, "eu-west-1", keys, now)["authorization"] == theirs.headers["Authorization"]
+
+
+@pytest.mark.parametrize("name", ["kueue", "platform", "team"])
+def test_a_kubeflow_stack_moves_to_volcano_by_one_word(name):
+    config = Project.find(REPOSITORY).read(name)[0]
+    before = plan_stack(config, Planner(Scope("p", name, REPOSITORY)))
+    config["target"]["kind"] = "volcano"
+    after = plan_stack(config, Planner(Scope("p", name, REPOSITORY)))
+    assert not {each["kind"] for each in rendered(after)} & {"TrainJob", "ClusterQueue"}
+    assert [run.output for run in after.runs.values()] == [run.output for run in before.runs.values()]
+
+
+def test_a_cohort_becomes_volcanos_shares():
+    queues = {"q": {"gpus": 8, "kubernetes": {"cohort": "c", "borrow": 4, "lend": 2}}}
+    spec = rendered(plan(target={"kind": "volcano"}, queues=queues))[0]["spec"]
+    shares = (spec["capability"], spec["deserved"], spec["guarantee"]["resource"])
+    assert [each["nvidia.com/gpu"] for each in shares] == ["12", "8", "6"]
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "message"),
+    [
+        ({"deserved": 2, "guaranteed": 3}, {}, "more than its `deserved`, 2"),
+        ({"deserved": 9}, {}, "more than its cap, 8"),
+        ({"weight": 0}, {}, "1 or more"),
+        ({"parent": "p"}, {"p": {"gpus": 4}}, "more than that of its parent `p`"),
+        ({}, {"child": {"kubernetes": {"parent": "q"}}}, "only a leaf"),
+        ({"parent": "q"}, {}, "each other's parents: q -> q"),
+    ],
+)
+def test_what_volcanos_webhook_would_refuse(own, others, message):
+    queues = {"q": {"gpus": 8, "kubernetes": own}, **others}
+    (problem,) = plan({"queue": "q"}, target={"kind": "volcano"}, queues=queues).problems
+    assert message in str(problem)

@@ -98,14 +98,15 @@ class KubernetesClient(Client):
         return self.warning(job["metadata"]["name"])
 
     def warning(self, name: str) -> str:
-        """The latest Warning event of the objects of that name."""
+        return self.latest_event(name, ",type=Warning")
+
+    def latest_event(self, name: str, condition: str = "") -> str:
+        """Of the objects of that name."""
         with contextlib.suppress(Forbidden):
-            events = self.api.items(
-                self.path(("v1", "events")), fieldSelector=f"involvedObject.name={name},type=Warning"
-            )
-            if events:
+            path = self.path(("v1", "events"))
+            if events := self.api.items(path, fieldSelector=f"involvedObject.name={name}{condition}"):
                 return str(
-                    max(events, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")["message"]
+                    max(events, key=lambda each: each.get("lastTimestamp") or each.get("eventTime") or "")["message"]
                 )
         return ""
 

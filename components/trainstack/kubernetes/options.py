@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 from trainstack.kubernetes.names import quantity
 from trainstack.spec.base import Conflict, Model, snake_case
 from trainstack.spec.parsing import parse
-from trainstack.spec.values import Count, Name, Names, Options, Size, Text
+from trainstack.spec.values import Count, Name, Names, Options, Positive, Size, Text
 
 M = TypeVar("M", bound=Model)
 _SEGMENT = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -75,6 +75,10 @@ class RunOptions(Model):
     annotations: dict[Key, Text] = Field({}, description="For the job and its pods.")
     required_topology: Key | None = Field(None, description="A level of the queue's `topology` that all nodes share.")
     preferred_topology: Key | None = Field(None, description="The same, if there is room.")
+    network_topology: Literal["hard", "soft"] | None = Field(
+        None, description="Volcano: whether all nodes must (`hard`) or should (`soft`) be in one network domain."
+    )
+    highest_tier: Positive = Field(1, description="Volcano: the widest tier of that domain.")
     pod_patch: Options = Field({}, description="Merged last into the pod's spec. The container is called `node`.")
 
     def conflicts(self) -> Iterator[Conflict]:
@@ -116,6 +120,12 @@ class QueueOptions(Placed):
     topology: Annotated[tuple[Key, ...], Field(max_length=16)] = Field(
         (), description="Node labels from the widest to the narrowest, such as block, rack and host."
     )
+    weight: Annotated[Positive, Field(le=65535)] = Field(1, description="Volcano: its share beside other queues.")
+    deserved: Count | None = Field(None, description="Volcano: the GPUs that it may reclaim from others.")
+    guaranteed: Count | None = Field(None, description="Volcano: the GPUs that are kept free for it.")
+    reclaimable: bool = Field(True, description="Volcano: others may take back what it holds beyond its share.")
+    priority: Count = Field(0, description="Volcano: the higher queue is served first.")
+    parent: Name | None = Field(None, description="Volcano: a key of `queues`, or the name of an existing Queue.")
 
     def conflicts(self) -> Iterator[Conflict]:
         for key in sorted(self.model_fields_set & {"borrow", "lend"}) if not self.cohort else ():

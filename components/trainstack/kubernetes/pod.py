@@ -58,7 +58,15 @@ def scheduling(cluster: Cluster, run: RunPlan) -> Object:
     nodes = cluster.nodes_with(run.gpu_type).model_dump(mode="json", exclude_defaults=True, exclude={"flavor"})
     gpus = {"resource": cluster.resource_of(run.gpu_type)} | nodes if run.spec.gpu_count else {}
     chosen = options(RunOptions, run.spec.kubernetes).model_dump(mode="json", exclude_defaults=True)
-    return {key: value for key, value in {"kubernetes": chosen, "gpu_nodes": gpus}.items() if value}
+    return {
+        key: value
+        for key, value in {
+            "kubernetes": chosen,
+            "gpu_nodes": gpus,
+            "scheduler": cluster.scheduler == "volcano" and "volcano",
+        }.items()
+        if value
+    }
 
 
 def secret_name(run: RunPlan) -> str:

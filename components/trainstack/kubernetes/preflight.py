@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 
-from trainstack.errors import TrainstackError
+from trainstack.errors import TrainstackError, suggest
 from trainstack.kubernetes.api import Forbidden, Refused, path_of
 from trainstack.kubernetes.client import KubernetesClient
 from trainstack.kubernetes.names import Object, is_gpu, parse_quantity, quantity
@@ -63,6 +63,25 @@ def check_surroundings(client: KubernetesClient, request: Object, warn: Warn) ->
                 raise TrainstackError(f"There is no claim {claim} in namespace {client.namespace}. Mend `existing`.")
     with contextlib.suppress(Forbidden):
         _check_nodes(client, request["pod"], warn)
+
+
+def require(client: KubernetesClient, path: str, kind: str, name: str) -> Object:
+    if found := client.api.get(f"{path}/{name}"):
+        return found
+    names = [each["metadata"]["name"] for each in client.api.items(path)]
+    raise TrainstackError(f"There is no {kind} {name}. {suggest(name, names, 'ones that exist')}")
+
+
+def check_room(request: Object, queue: str, room: Callable[[str], Decimal | None]) -> None:
+    """`room` gives the most of a resource that the queue can ever hold, or None if it admits none."""
+    nodes = request["manifest"]["nodes"]
+    for resource, each in pod_requests(request["pod"]).items():
+        if each and nodes * each > ((most := room(resource)) or 0):
+            held = f"does not cover {resource}" if most is None else f"can hold {amount(resource, most)}"
+            needs = f"The run needs {amount(resource, nodes * each)} ({nodes} x {amount('', each).strip()})"
+            raise TrainstackError(
+                f"{needs} and could never start: queue {queue} {held}. Ask for less, or for more quota."
+            )
 
 
 def check_strictly(client: KubernetesClient, kind: tuple[str, str], document: Object) -> None:

@@ -29,13 +29,20 @@ def _cluster(component: Component[Any]) -> KubernetesTarget:
 
 
 def queue(component: Queue) -> list[pulumi.Resource]:
+    plan, queues = component.planned.early, component.deployment.components["queues"]
+    parents: list[pulumi.CustomResource] = queues[plan.parent.key].parts[:1] if plan.parent else []
     parts: list[pulumi.Resource] = []
-    for document in _cluster(component).queue_objects(component.planned.early):
+    for document in _cluster(component).queueing.queue_objects(plan):
         described = document["metadata"]
         if QUEUE not in described["labels"]:
             parts.append(declare_shared(component, described["name"], document, *parts))
         elif "value" in document:
-            parts.append(declare(component, described["name"], document, component.options()))
+            # A PriorityClass cannot be given another value.
+            options = component.options(delete_before_replace=True)
+            parts.append(declare(component, described["name"], document, options))
+        elif parents and "parent" in document["spec"]:
+            below = document | {"metadata": _after(described, parents[0])}
+            parts.append(declare(component, component.key, below, component.options()))
         else:
             frozen = ["spec.clusterQueue"] if "clusterQueue" in document["spec"] else None
             options = component.options(*parts, replace_on_changes=frozen, delete_before_replace=bool(frozen))
@@ -64,7 +71,9 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
 
     launcher, launcher_map = _launcher(run)
     needed = [launcher_map, *_snapshot(run), *_secret(run)]
-    needed += [declare_shared(run, each["metadata"]["name"], each) for each in cluster.priority_objects(early)]
+    needed += [
+        declare_shared(run, each["metadata"]["name"], each) for each in cluster.queueing.numbered_priority(early)
+    ]
     kinds = [each["kind"] for each in shape]
     own = declare_job(
         run, f"{cluster.kind}:Run", request, *needed, launcher=launcher.address, kinds=kinds, protected=run.protected
@@ -81,8 +90,8 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
     return own, last
 
 
-def _after(described: pulumi.Output[Object], earlier: pulumi.CustomResource) -> pulumi.Output[Object]:
-    """Keeps preview from a dry run of the job, which webhooks would refuse while its runtime or queue is not there."""
+def _after(described: pulumi.Input[Object], earlier: pulumi.CustomResource) -> pulumi.Output[Object]:
+    """Keeps preview from a dry run, which webhooks would refuse while a runtime or a queue is not there yet."""
     return pulumi.Output.all(described, earlier.id).apply(lambda known: known[0])
 
 

@@ -1,6 +1,6 @@
 """The settings that every target on Kubernetes has."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ class Cluster(Target):
     namespace: ObjectName = Field("default", description="It must exist. The context's own namespace is not used.")
     context: Name | None = Field(None, description="Of the kubeconfig. Default: its current one.")
     kubeconfig: Name | None = Field(None, description="Its path. Default: KUBECONFIG, else ~/.kube/config.")
+    scheduler: Literal["kueue", "volcano"] = Field("kueue", description="kubeflow: what queues its TrainJobs.")
     gpu_resource: Key = Field("nvidia.com/gpu", description="The resource name of a GPU.")
     gpu_types: dict[Name, Nodes] = Field({}, description="For each `gpu_type`, the nodes that have it.")
     code_store: CodeStore | None = Field(None, description="A bucket for snapshots that do not fit a ConfigMap.")

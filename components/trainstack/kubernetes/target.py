@@ -2,20 +2,22 @@
 
 import posixpath
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 import yaml
 
 from trainstack.code.runtime import runtime_zip
+from trainstack.demand.model import Capacity
 from trainstack.errors import Problem
 from trainstack.kubernetes import objects, pod, snapshots
 from trainstack.kubernetes.names import Object, cluster_wide, is_gpu
 from trainstack.kubernetes.objects import Generation
-from trainstack.kubernetes.options import Placed, QueueOptions, RunOptions, StorageOptions, options
+from trainstack.kubernetes.options import QueueOptions, RunOptions, StorageOptions, options
+from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.settings import Cluster
 from trainstack.kubernetes.volumes import storage_objects
-from trainstack.planning.names import Scope
+from trainstack.planning.names import Scope, slug
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.base import Conflict
 from trainstack.spec.parsing import parse
@@ -26,15 +28,9 @@ _MAX_MANIFEST_BYTES = 900 * 1024
 
 
 class KubernetesTarget(Cluster):
+    @property
     @abstractmethod
-    def queue_objects(self, queue: QueuePlan) -> list[Object]:
-        """In the order in which they are made. One that lacks the queue's own label is shared with other queues."""
-
-    @abstractmethod
-    def priority_objects(self, run: RunPlan) -> list[Object]: ...
-
-    @abstractmethod
-    def job_request(self, run: RunPlan) -> Object: ...
+    def queueing(self) -> Queueing: ...
 
     @abstractmethod
     def job_objects(self, generation: Generation) -> list[Object]:
@@ -54,11 +50,30 @@ class KubernetesTarget(Cluster):
         writable = next((mount.mount for mount in mounts if not mount.spec.read_only), "/tmp")
         return self.root or posixpath.join(writable, "trainstack")
 
-    def chosen_name(self, spec: QueueSpec | StorageSpec) -> str | None:
-        return options(Placed, spec.kubernetes).name
+    def queue_name(self, spec: QueueSpec, derived: str) -> str:
+        return self.queueing.queue_name(options(QueueOptions, spec.kubernetes), derived)
+
+    def storage_name(self, spec: StorageSpec, derived: str) -> str:
+        return options(StorageOptions, spec.kubernetes).name or derived
+
+    def parent_of(self, spec: QueueSpec) -> str | None:
+        return options(QueueOptions, spec.kubernetes).parent
+
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        return self.queueing.capacity(queue)
+
+    def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
+        return self.queueing.borrowable(queue, others)
+
+    def job_request(self, run: RunPlan) -> Object:
+        existing = {"existing_priority": run.priority if isinstance(run.priority, str) else None}
+        return self.queueing.enqueue(run, pod.request(self, run) | existing)
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         yield from parse(QueueOptions, queue.spec.kubernetes, ("kubernetes",))[1]
+        yield from self.queueing.check_queue(queue)
+        if len({slug(name, 18) for name in queue.spec.priorities}) < len(queue.spec.priorities):
+            yield Problem(("priorities",), "two of these have the same first 18 letters and digits. Rename one.")
 
     def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
         spec = storage.spec
@@ -77,8 +92,9 @@ class KubernetesTarget(Cluster):
         yield from self._check_pod(run, options(RunOptions, run.spec.kubernetes))
         yield from self._check_paths(run)
         yield from self._check_size(run)
+        yield from self.queueing.check_run(run)
         for used in (run.queue, *run.mounts):
-            if used and (namespace := options(Placed, used.spec.kubernetes).namespace) not in (None, self.namespace):
+            if used and (namespace := used.spec.kubernetes.get("namespace")) not in (None, self.namespace):
                 yield Problem((), f"`{used.key}` is in namespace {namespace}, and runs go to {self.namespace}.")
         if run.spec.gpu_type and not self.nodes_with(run.gpu_type).node_labels and not self._typed_by_queue(run):
             fix = f"Give the labels of its nodes in `target.gpu_types.{run.gpu_type}.node_labels`."
@@ -127,13 +143,13 @@ class KubernetesTarget(Cluster):
             yield Problem((), "its arguments and variables do not fit a ConfigMap of 1 MiB. Put them in a file.")
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
-        found = [each for queue in queues for each in self.queue_objects(queue)]
+        found = [each for queue in queues for each in self.queueing.queue_objects(queue)]
         found += [each for plan in storage for each in storage_objects(plan, self.namespace)]
         notes: list[str] = []
         for run in runs:
             if not run.spec.suspend:
                 generation = Generation(self.job_request(run), run.id, run.output, objects.launcher_name(run.stack_id))
-                found += [*self.priority_objects(run), *self._files(run), *self.job_objects(generation)]
+                found += [*self.queueing.numbered_priority(run), *self._files(run), *self.job_objects(generation)]
                 notes += self._left_out(run)
         unique = {(each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in found}
         comments = "".join(f"# {note}\n" for note in dict.fromkeys(notes))

@@ -19,6 +19,8 @@ class QueuePlan:
     """On the scheduler."""
     stack_id: str
     spec: QueueSpec
+    parent: "QueuePlan | None" = None
+    has_children: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from trainstack.errors import Problem, suggest
@@ -32,11 +33,7 @@ class StackPlan:
 def plan_stack(config: Mapping[str, Any], planner: Planner) -> StackPlan:
     stack = StackPlan(*parse_target(config.get("target")))
     sections = _sections(config, stack.problems)
-    for key, written in sections["queues"].items():
-        queue, problems = parse(QueueSpec, written, ("queues", key))
-        if queue and stack.target and not problems:
-            stack.queues[key], problems = planner.queue(key, queue, stack.target)
-        stack.problems += problems
+    _plan_queues(sections["queues"], stack, planner)
     for key, written in sections["storage"].items():
         storage, problems = parse(StorageSpec, written, ("storage", key))
         if storage and stack.target and not problems:
@@ -66,6 +63,22 @@ def _sections(config: Mapping[str, Any], problems: list[Problem]) -> dict[str, M
         problems.append(Problem(("runs",), f"a stack holds at most {MAX_RUNS} runs. Split it."))
         sections["runs"] = {}
     return sections
+
+
+def _plan_queues(written: Mapping[str, Any], stack: StackPlan, planner: Planner) -> None:
+    """Parents come before their children."""
+    parsed = {key: parse(QueueSpec, keys, ("queues", key)) for key, keys in written.items()}
+    stack.problems += [problem for _, problems in parsed.values() for problem in problems]
+    if stack.target is None:
+        return
+    specs = {key: spec for key, (spec, problems) in parsed.items() if spec and not problems}
+    parents = {key: {stack.target.parent_of(spec) or ""} & specs.keys() for key, spec in specs.items()}
+    try:
+        for key in TopologicalSorter(parents).static_order():
+            stack.queues[key], problems = planner.queue(key, specs[key], stack.target)
+            stack.problems += problems
+    except CycleError as cycle:
+        stack.problems.append(Problem(("queues",), f"these are each other's parents: {' -> '.join(cycle.args[1])}."))
 
 
 def _plan_run(

@@ -13,6 +13,7 @@ from typing import Any
 TARGETS = {
     "local": "trainstack.targets.local",
     "kubeflow": "trainstack.targets.kubeflow",
+    "volcano": "trainstack.targets.volcano",
 }
 
 

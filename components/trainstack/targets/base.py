@@ -39,8 +39,15 @@ class Target(Model):
     @abstractmethod
     def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str: ...
 
-    def chosen_name(self, spec: QueueSpec | StorageSpec) -> str | None:
-        """The scheduler's name for a queue or a storage, if it is not to be derived from the key."""
+    def queue_name(self, spec: QueueSpec, derived: str) -> str:
+        """The scheduler's name for a queue of the stack's own. `derived` is made from its key."""
+        return derived
+
+    def storage_name(self, spec: StorageSpec, derived: str) -> str:
+        return derived
+
+    def parent_of(self, spec: QueueSpec) -> str | None:
+        """The key of the queue above this one, which must be declared first."""
         return None
 
     def capacity(self, queue: QueuePlan) -> Capacity:

@@ -67,7 +67,7 @@ class Children:
         self.log = log
         self.stop_grace_seconds = stop_grace_seconds
         self.told_to_stop = False
-        self.tick: Callable[[], None] | None = None
+        self.ticks: list[Callable[[], None]] = []
         self._running: dict[int, Child] = {}
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         become_subreaper()
@@ -122,9 +122,9 @@ class Children:
         deadline = time.monotonic() + timeout_seconds
         self._reap()
         while not done() and time.monotonic() < deadline:
-            self._read(0.05 if deadline < math.inf else 1 if self.tick else None)
-            if self.tick:
-                self.tick()
+            self._read(0.05 if deadline < math.inf else 1 if self.ticks else None)
+            for tick in self.ticks:
+                tick()
             self._reap()
 
     def pause(self, seconds: float) -> None:

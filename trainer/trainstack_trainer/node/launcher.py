@@ -15,6 +15,7 @@ from pathlib import Path
 from . import records
 from .children import Children
 from .errors import Failure, Stopped
+from .limits import Deadline, exit_code
 from .log import Log
 from .manifest import Manifest, read_manifest
 from .placement import read_node_rank, read_restart
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     final = _completed_earlier(manifest, record.node, log) or _conclude(manifest, _try(manifest, record, log), log)
     if termination_log:
         _write_termination_log(termination_log, manifest, final, log)
-    return _STOPPED_EXIT_CODE if final.state == "stopped" else final.exit_code or 0
+    return _STOPPED_EXIT_CODE if final.state == "stopped" else exit_code(manifest, final)
 
 
 def _fill_standard_descriptors() -> None:
@@ -85,6 +86,7 @@ def _try(manifest: Manifest, record: Record, log: Log) -> Record:
     children = Children(log, manifest.stop_grace_seconds)
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(record.started))
     log.say(f"run {record.run!r}, node {record.node} of {record.nodes}, restart {record.restart}: {record.host}, {now}")
+    deadline = None
     try:
         with contextlib.ExitStack() as cleanup:
             record = _record_start(manifest, record)
@@ -93,10 +95,13 @@ def _try(manifest: Manifest, record: Record, log: Log) -> Record:
             cleanup.callback(children.close)
             _follow_lifeline(children)
             if manifest.relay_metrics and record.node == 0:
-                children.tick = Relay(manifest, log).tick
+                children.ticks.append(Relay(manifest, log).tick)
+            if manifest.limits:
+                deadline = Deadline(manifest, record, children)
+                children.ticks.append(deadline.tick)
             run_steps(manifest, record.restart, children, scratch)
     except Stopped:
-        return dataclasses.replace(record, state="stopped", ended=time.time())
+        return (deadline and deadline.passed) or dataclasses.replace(record, state="stopped", ended=time.time())
     except Failure as failure:
         return _failed(record, failure, log)
     except Exception as error:  # A record left at "running" would hide the reason.

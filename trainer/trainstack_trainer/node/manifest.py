@@ -34,6 +34,7 @@ class Manifest:
     setup: Sequence[str] = ()
     packages: Sequence[str] = ()
     stop_grace_seconds: float = 30
+    limits: Mapping[str, Any] | None = None
     relay_metrics: bool = False
 
 

@@ -8,6 +8,7 @@ from trainstack.kubernetes import pods
 from trainstack.kubernetes.api import Forbidden
 from trainstack.kubernetes.client import KubernetesClient
 from trainstack.kubernetes.names import Object
+from trainstack.kubernetes.volcano.cluster import QUEUE_KINDS, held_gang
 from trainstack.targets.client import Handle, State, Status
 from trainstack.targets.kubeflow.trainjob import KUEUE, TRAINER
 from trainstack.units import format_duration
@@ -27,6 +28,7 @@ class KubeflowClient(KubernetesClient):
 
     job_kinds = (TRAINJOBS, RUNTIMES)
     queue_kinds = (
+        *QUEUE_KINDS,
         ((KUEUE, "localqueues"), True),
         *(
             ((KUEUE, plural), False)
@@ -46,7 +48,10 @@ class KubeflowClient(KubernetesClient):
                 limit = format_duration(job["spec"]["activeDeadlineSeconds"])
                 return Status(State.FAILED, f"it reached its time limit of {limit}")
             return Status(State.FAILED, pods.first_failure(job_pods) or str(failed.get("message") or failed["reason"]))
-        return self._held(job) if job["spec"].get("suspend") else self.starting(handle, job, job_pods)
+        if job["spec"].get("suspend"):
+            return self._held(job)
+        unplaced = not any(pod["spec"].get("nodeName") for pod in job_pods)
+        return (unplaced and held_gang(self, handle.id)) or self.starting(handle, job, job_pods)
 
     def _held(self, job: Object) -> Status:
         """Nothing on a TrainJob says why it waits. Its Workload does."""

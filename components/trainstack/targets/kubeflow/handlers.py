@@ -7,7 +7,7 @@ from trainstack.kubernetes.objects import Generation
 from trainstack.kubernetes.preflight import Warn, check_strictly
 from trainstack.targets.kubeflow.client import RUNTIMES, TRAINJOBS
 from trainstack.targets.kubeflow.preflight import check_references, check_release
-from trainstack.targets.kubeflow.trainjob import KUEUE, TRAINER, job_objects
+from trainstack.targets.kubeflow.trainjob import TRAINER, job_objects
 
 
 class KubeflowRunHandler(KubernetesRunHandler):
@@ -17,8 +17,6 @@ class KubeflowRunHandler(KubernetesRunHandler):
     def preflight(self, client: KubernetesClient, generation: Generation, warn: Warn) -> None:
         request, objects = generation.request, job_objects(generation)
         check_release(client, TRAINER)
-        if request["job_labels"]:
-            check_release(client, KUEUE)
         check_references(client, request, warn)
         if request["patched"]:
             check_strictly(client, *((TRAINJOBS, objects[-1]) if request["runtime"] else (RUNTIMES, objects[0])))

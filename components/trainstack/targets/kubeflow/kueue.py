@@ -4,17 +4,68 @@ import math
 from collections.abc import Iterable, Iterator
 
 from trainstack.errors import Problem
-from trainstack.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, quantity
-from trainstack.kubernetes.options import QueueOptions, options
+from trainstack.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, parse_quantity, quantity
+from trainstack.kubernetes.options import QueueOptions, RunOptions, options
+from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.settings import Cluster
 from trainstack.kubernetes.volumes import size
 from trainstack.planning.names import digest, slug
-from trainstack.planning.plan import QueuePlan
+from trainstack.planning.plan import QueuePlan, RunPlan
 from trainstack.targets.kubeflow.trainjob import KUEUE
 
 # Kueue admits nothing that asks for a resource which the queue does not cover, so these always are.
 _UNLIMITED = {"cpu": "1M", "memory": "1Pi", "ephemeral-storage": "1Pi"}
+_VOLCANO_KEYS = {"weight", "deserved", "guaranteed", "reclaimable", "priority", "parent"}
 _ACTIVE = {"pulumi.com/waitFor": "condition=Active", "pulumi.com/timeoutSeconds": "120"}
+
+
+class Kueue(Queueing):
+    def queue_name(self, chosen: QueueOptions, derived: str) -> str:
+        return chosen.name or derived
+
+    def queue_objects(self, queue: QueuePlan) -> list[Object]:
+        return _queue_objects(self.cluster, queue)
+
+    def priority_class(self, described: Object, value: int) -> Object:
+        return _object("WorkloadPriorityClass", described, value=value)
+
+    def numbered_priority(self, run: RunPlan) -> list[Object]:
+        return super().numbered_priority(run) if run.queue else []
+
+    def borrowable(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
+        return _borrowable(self.cluster, queue, others)
+
+    def enqueue(self, run: RunPlan, request: Object) -> Object:
+        if run.queue is None:
+            return request
+        chosen = options(RunOptions, run.spec.kubernetes)
+        for rule, level in (("required", chosen.required_topology), ("preferred", chosen.preferred_topology)):
+            if level:
+                request["pod_annotations"][f"kueue.x-k8s.io/podset-{rule}-topology"] = level
+        labels = {"queue-name": run.queue.name, "priority-class": self.priority_name(run)}
+        labels = {f"kueue.x-k8s.io/{key}": value for key, value in labels.items() if value}
+        return request | {"job_labels": labels, "existing_queue": run.queue.spec.existing}
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        yield from _check_queue(self.cluster, queue)
+        for key in sorted(options(QueueOptions, queue.spec.kubernetes).model_fields_set & _VOLCANO_KEYS):
+            yield Problem(("kubernetes", key), "this is Volcano's, and Kueue does not use it.", warning=True)
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        chosen = options(RunOptions, run.spec.kubernetes)
+        if run.priority is not None and not run.queue:
+            yield Problem(("priority",), "it has no effect without a `queue`.", run.spec.priority, warning=True)
+        if run.queue is None or run.queue.spec.existing:
+            return
+        offered = options(QueueOptions, run.queue.spec.kubernetes)
+        for name, each in chosen.resources.items():
+            held = (_UNLIMITED | offered.resources).get(name)
+            if run.spec.node_count * parse_quantity(each) > parse_quantity(held or 0):
+                cause = f"queue `{run.queue.key}` has {held or 'none'}, too few for {run.spec.node_count} x {each}."
+                yield Problem(("kubernetes", "resources", name), f"{cause} Raise the queue's `kubernetes.resources`.")
+        level = chosen.required_topology or chosen.preferred_topology
+        if level and level not in offered.topology:
+            yield Problem(("kubernetes",), f"{level} is no level of the queue's `kubernetes.topology`. Add it there.")
 
 
 def _object(kind: str, described: Object, **fields: object) -> Object:
@@ -25,11 +76,11 @@ def _camel(word: str) -> str:
     return word.title().replace("_", "")
 
 
-def queue_objects(cluster: Cluster, queue: QueuePlan) -> list[Object]:
+def _queue_objects(cluster: Cluster, queue: QueuePlan) -> list[Object]:
     if queue.spec.existing:
         return []
     chosen = options(QueueOptions, queue.spec.kubernetes)
-    namespace, own_name = chosen.namespace or cluster.namespace, cluster_queue_name(cluster, queue)
+    namespace, own_name = chosen.namespace or cluster.namespace, _cluster_queue_name(cluster, queue)
     labels = {STACK: cluster_wide(queue.stack_id, cluster.namespace), QUEUE: queue.name}
     flavors = {gpu_type: _flavor(cluster, queue, gpu_type) for gpu_type in queue.spec.gpus_by_type}
     quotas: list[Object] = [
@@ -48,25 +99,19 @@ def queue_objects(cluster: Cluster, queue: QueuePlan) -> list[Object]:
         _object("ClusterQueue", metadata(own_name, None, labels, **_ACTIVE), spec=spec),
         _object("LocalQueue", metadata(queue.name, namespace, labels), spec={"clusterQueue": own_name}),
         *(
-            _object("WorkloadPriorityClass", metadata(priority_name(cluster, queue, name), None, labels), value=value)
+            _object("WorkloadPriorityClass", metadata(_priority_name(cluster, queue, name), None, labels), value=value)
             for name, value in queue.spec.priorities.items()
         ),
     ]
 
 
-def cluster_queue_name(cluster: Cluster, queue: QueuePlan) -> str:
+def _cluster_queue_name(cluster: Cluster, queue: QueuePlan) -> str:
     """Other stacks find it, and so the queue's priority classes, through the LocalQueue."""
     return f"{slug(queue.name, 35)}-{digest([queue.stack_id, queue.key, cluster.namespace])[:8]}"
 
 
-def priority_name(cluster: Cluster, queue: QueuePlan, name: str) -> str:
-    return f"{cluster_queue_name(cluster, queue)}-{slug(name, 18)}"
-
-
-def numbered_priority(cluster: Cluster, stack_id: str, value: int) -> Object:
-    label = cluster_wide(stack_id, cluster.namespace)
-    name = f"{slug(stack_id, 30)}-{digest(label)[:8]}-priority-{str(value).replace('-', 'm')}"
-    return _object("WorkloadPriorityClass", metadata(name, None, {STACK: label}), value=value)
+def _priority_name(cluster: Cluster, queue: QueuePlan, name: str) -> str:
+    return f"{_cluster_queue_name(cluster, queue)}-{slug(name, 18)}"
 
 
 def _flavor(cluster: Cluster, queue: QueuePlan, gpu_type: str | None) -> tuple[str, list[Object]]:
@@ -112,7 +157,7 @@ def _quota(cluster: Cluster, queue: QueuePlan, gpu_type: str | None) -> list[Obj
     return [{"name": name, **amounts} for name, amounts in quota.items()]
 
 
-def borrowable(cluster: Cluster, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
+def _borrowable(cluster: Cluster, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
     """The most that the queue can borrow of one type. An existing flavor may have lenders that we do not see."""
     chosen = options(QueueOptions, queue.spec.kubernetes)
     if not chosen.cohort:
@@ -129,7 +174,7 @@ def borrowable(cluster: Cluster, queue: QueuePlan, others: Iterable[QueuePlan]) 
     return min(max(pools.values()), math.inf if chosen.borrow is None else chosen.borrow)
 
 
-def check_queue(cluster: Cluster, queue: QueuePlan) -> Iterator[Problem]:
+def _check_queue(cluster: Cluster, queue: QueuePlan) -> Iterator[Problem]:
     spec, chosen = queue.spec, options(QueueOptions, queue.spec.kubernetes)
     for gpu_type in {} if spec.existing else spec.gpus_by_type:
         nodes = cluster.nodes_with(gpu_type)
@@ -143,5 +188,3 @@ def check_queue(cluster: Cluster, queue: QueuePlan) -> Iterator[Problem]:
         elif gpu_type:
             message = f"no node labels are known for it, so runs may get any type. {fix}"
             yield Problem(("gpu_type",), message, gpu_type, warning=True)
-    if len({slug(name, 18) for name in spec.priorities}) < len(spec.priorities):
-        yield Problem(("priorities",), "two of these have the same first 18 letters and digits. Rename one.")

@@ -3,11 +3,12 @@
 import math
 from decimal import Decimal
 
-from trainstack.errors import TrainstackError, suggest
+from trainstack.errors import TrainstackError
 from trainstack.kubernetes.api import path_of
 from trainstack.kubernetes.client import KubernetesClient
 from trainstack.kubernetes.names import Object, parse_quantity
-from trainstack.kubernetes.preflight import Warn, amount, if_allowed, pod_requests
+from trainstack.kubernetes.preflight import Warn, check_room, if_allowed, require
+from trainstack.kubernetes.volcano.cluster import check_gang
 from trainstack.targets.kubeflow.trainjob import KUEUE, TRAINER
 
 _checked: dict[tuple[str, str], str] = {}
@@ -37,24 +38,25 @@ def check_references(client: KubernetesClient, request: Object, warn: Warn) -> N
     if runtime := request["runtime"]:
         namespace = client.namespace if runtime["kind"] == "TrainingRuntime" else None
         with if_allowed(f"that the runtime {runtime['name']} is there", warn):
-            _require(
+            require(
                 client, path_of(TRAINER, f"{runtime['kind'].lower()}s", namespace), runtime["kind"], runtime["name"]
             )
+    if "volcano" in request:
+        check_gang(client, request, warn)
+    elif request["job_labels"]:
+        _check_kueue(client, request, warn)
+
+
+def _check_kueue(client: KubernetesClient, request: Object, warn: Warn) -> None:
+    check_release(client, KUEUE)
     if priority := request["existing_priority"]:
         with if_allowed(f"that the priority class {priority} is there", warn):
-            _require(client, path_of(KUEUE, "workloadpriorityclasses"), "WorkloadPriorityClass", priority)
+            require(client, path_of(KUEUE, "workloadpriorityclasses"), "WorkloadPriorityClass", priority)
     if queue := request["existing_queue"]:
         with if_allowed(f"that the run fits the quota behind queue {queue}", warn):
-            local = _require(client, client.path((KUEUE, "localqueues")), "LocalQueue", queue)
-            shared = _require(client, path_of(KUEUE, "clusterqueues"), "ClusterQueue", local["spec"]["clusterQueue"])
+            local = require(client, client.path((KUEUE, "localqueues")), "LocalQueue", queue)
+            shared = require(client, path_of(KUEUE, "clusterqueues"), "ClusterQueue", local["spec"]["clusterQueue"])
             _check_fit(client, request, queue, shared)
-
-
-def _require(client: KubernetesClient, path: str, kind: str, name: str) -> Object:
-    if found := client.api.get(f"{path}/{name}"):
-        return found
-    names = [each["metadata"]["name"] for each in client.api.items(path)]
-    raise TrainstackError(f"There is no {kind} {name}. {suggest(name, names, 'ones that exist')}")
 
 
 def _quotas(queue: Object) -> list[tuple[str, Object]]:
@@ -63,17 +65,11 @@ def _quotas(queue: Object) -> list[tuple[str, Object]]:
 
 
 def _check_fit(client: KubernetesClient, request: Object, name: str, queue: Object) -> None:
-    nodes = request["manifest"]["nodes"]
-    for resource, each in pod_requests(request["pod"]).items():
-        offers = [
-            _capacity(client, queue, flavor, quota) for flavor, quota in _quotas(queue) if quota["name"] == resource
-        ]
-        if each and nodes * each > max(offers, default=0):
-            held = f"can hold {amount(resource, max(offers))}" if offers else f"does not cover {resource}"
-            needs = f"The run needs {amount(resource, nodes * each)} ({nodes} x {amount('', each).strip()})"
-            raise TrainstackError(
-                f"{needs} and could never start: queue {name} {held}. Ask for less, or for more quota."
-            )
+    def room(resource: str) -> Decimal | None:
+        offers = [(flavor, quota) for flavor, quota in _quotas(queue) if quota["name"] == resource]
+        return max((_capacity(client, queue, *offer) for offer in offers), default=None)
+
+    check_room(request, name, room)
 
 
 def _capacity(client: KubernetesClient, queue: Object, flavor: str, quota: Object) -> Decimal:

@@ -60,11 +60,15 @@ def _runtime(generation: Generation, template: Object) -> Object:
         "replicatedJobs": [{"name": CONTAINER, "replicas": 1, "template": {"metadata": trainer_step, "spec": job}}],
     }
     policy = {"numNodes": generation.request["manifest"]["nodes"], "torch": {}}
+    spec: Object = {"mlPolicy": policy, "template": {"spec": job_set}}
+    if gang := generation.request.get("volcano"):
+        spec["podGroupPolicy"] = {"volcano": {"networkTopology": gang["topology"]} if gang["topology"] else {}}
+        spec["template"]["metadata"] = {"annotations": {"scheduling.volcano.sh/queue-name": gang["queue"]}}
     return {
         "apiVersion": TRAINER,
         "kind": "TrainingRuntime",
         "metadata": generation.metadata({"trainer.kubeflow.org/framework": "torch"}),
-        "spec": {"mlPolicy": policy, "template": {"spec": job_set}},
+        "spec": spec,
     }
 
 

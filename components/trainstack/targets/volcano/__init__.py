@@ -1,0 +1,1 @@
+"""Volcano's gang-scheduled Jobs, in its own queues."""
