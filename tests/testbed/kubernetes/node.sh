@@ -194,6 +194,8 @@ controller_manager
 retry kubectl patch node node1 --subresource status --type merge -p '{"status": {"capacity": {"nvidia.com/gpu": "'"$GPUS"'"}}}'
 operators start
 mark Kueue, Trainer and JobSet
+"$HERE/../volcano/start.sh" "$WORK"
+mark "Volcano's stand-in"
 retry schedulable
 retry kubectl get serviceaccount default
 mark node
