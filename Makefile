@@ -28,7 +28,7 @@ test: setup
 	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster
 
 test-cluster: setup
-	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 3 --dist worksteal --targets kubeflow,volcano tests/contract tests/policy/test_enforcement.py tests/cluster
+	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 3 --dist worksteal --targets kubeflow,volcano,volcengine tests/contract tests/policy/test_enforcement.py tests/cluster
 
 lint: setup
 	$(BIN)/ruff check .

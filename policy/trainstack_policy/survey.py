@@ -40,7 +40,8 @@ class Queue:
         if self.capacity.unlimited or gpu_type is None:
             return self.capacity.total
         alike = [name for name in self.capacity.gpus if same_gpu_type(gpu_type, name) or same_gpu_type(name, gpu_type)]
-        return sum(self.capacity.gpus.get(name, 0) for name in {ANY_TYPE, *alike})
+        # A run of that type in a queue that names another shows that the queue's name binds nothing.
+        return sum(self.capacity.gpus[name] for name in alike) if alike else self.capacity.total
 
 
 @dataclass
@@ -62,12 +63,12 @@ class Survey:
 
     def most_at_once(self, counts: Callable[[Job], bool], gpu_type: str | None = None) -> float:
         """Runs behind a queue that the stack creates hold no more than that queue does."""
-        own = {queue.name: queue for key, queue in self.queues.items() if key.startswith("queue ")}
         asked: dict[str | None, int] = {}
         for job in filter(counts, self.jobs.values()):
-            name = job.demand.queue if job.is_run and job.demand.queue in own else None
-            asked[name] = asked.get(name, 0) + job.demand.gpus
-        return sum(min(gpus, own[name].most(gpu_type) if name else math.inf) for name, gpus in asked.items())
+            key = f"queue {resource_name(job.queue_key or '')}"
+            behind = key if key in self.queues and self.queues[key].name == job.demand.queue else None
+            asked[behind] = asked.get(behind, 0) + job.demand.gpus
+        return sum(min(gpus, self.queues[key].most(gpu_type) if key else math.inf) for key, gpus in asked.items())
 
     def see(self, urn: str, token: str, name: str, inputs: Properties) -> News:
         package, module, kind = token.split(":")

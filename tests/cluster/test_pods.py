@@ -131,3 +131,21 @@ def test_what_render_prints_runs_under_kubectl_and_preview_needs_no_cluster(proj
         rendered = project.trainstack("render", stderr=subprocess.PIPE)
     project.bed.kubectl("apply", "-f", "-", stdin=rendered)
     assert project.await_starts("a")[0]["env"]["TEXT"] == "1e3"
+
+
+def test_changes_that_would_take_something_from_under_a_run(project):
+    vepfs = {"kind": "vepfs", "id": "vepfs-example", "mount": "/v", "kubernetes": {"name": "shared"}}
+    run = project.probe("a", secrets={"PROBE_TOKEN": "abcdef"})
+    project.write({"a": run}, storage={"v": vepfs})
+    project.up()
+    project.write({"a": run}, storage={"renamed": vepfs})
+    assert "would delete PersistentVolume" in project.up(ok=False)
+    project.write({"a": project.probe("a", frozen=True)}, storage={"v": vepfs})
+    assert "still needs its `secrets`" in project.up(ok=False)
+
+    project.finish("a")
+    project.await_state("a", "completed")
+    project.write({"a": run | {"suspend": True}}, storage={"v": vepfs})
+    project.up()
+    assert project.status()["a"]["state"] == "completed"
+    project.destroy()

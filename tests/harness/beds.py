@@ -1,4 +1,5 @@
 from tests.harness.kubernetes_bed import KubeflowBed, VolcanoBed
 from tests.harness.local_bed import LocalBed
+from tests.harness.volcengine_bed import VolcengineBed
 
-BEDS = {"local": LocalBed, "kubeflow": KubeflowBed, "volcano": VolcanoBed}
+BEDS = {"local": LocalBed, "kubeflow": KubeflowBed, "volcano": VolcanoBed, "volcengine": VolcengineBed}

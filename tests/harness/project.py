@@ -19,9 +19,21 @@ PROBE = Path(__file__).with_name("probe.py")
 
 def isolated_environment(folder):
     """Nothing of the user's is read or written, and nothing leaves the machine."""
-    dropped = ("PULUMI_", "TRAINSTACK_", "AWS_", "KUBECONFIG", "PYTHONDONTWRITEBYTECODE", "CUDA_VISIBLE_DEVICES")
+    dropped = (
+        "PULUMI_",
+        "TRAINSTACK_",
+        "AWS_",
+        "VOLC",
+        "KUBECONFIG",
+        "PYTHONDONTWRITEBYTECODE",
+        "CUDA_VISIBLE_DEVICES",
+    )
     tools = filter(None, [os.environ.get("TEST_PULUMI_BIN"), os.path.dirname(sys.executable), os.environ["PATH"]])
-    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(dropped) and not name.lower().endswith("_proxy")
+    } | {
         "PATH": os.pathsep.join(tools),
         "PULUMI_HOME": str(folder / "pulumi-home"),
         "PULUMI_CONFIG_PASSPHRASE": "for tests",
@@ -31,6 +43,8 @@ def isolated_environment(folder):
         "TRAINSTACK_HOME": str(folder / "home"),
         "TRAINSTACK_LOCKS": str(folder / "locks"),
         "KUBECONFIG": os.devnull,
+        "VOLCENGINE_ECS_METADATA_DISABLED": "true",
+        "VOLCENGINE_CLI_CONFIG_FILE": str(folder / "no-such-profile"),
         "AWS_EC2_METADATA_DISABLED": "true",
     }
 

@@ -15,7 +15,10 @@ GOOD = {"gpus": 8, "gpu_type": "H100", "queue": "team", "seconds": 3600, "images
 
 
 def judge(config, *demands, queues=None):
-    runs = {str(index): {"run": str(index), "suspended": False, "demand": each} for index, each in enumerate(demands)}
+    runs = {
+        str(index): {"run": str(index), "suspended": False, "demand": each, "queue": each.get("key", each["queue"])}
+        for index, each in enumerate(demands)
+    }
     own = {name: {"queue": name, "name": name, "capacity": each} for name, each in (queues or {}).items()}
     judged = Judge(config, "project", "stack")
     return judged, judged.violations("ledger", "trainstack:index:Ledger", "ledger", {"runs": runs, "queues": own})
@@ -74,6 +77,14 @@ def test_a_queue_caps_its_runs_unless_it_can_borrow_without_limit():
     assert (
         "17 GPUs" in judge(config, queues={"a": {"gpus": {"any": 9}}, "b": {"gpus": {"any": 8}}})[1]["queue-quota"][0]
     )
+
+
+def test_only_the_runs_own_queue_caps_it_and_not_by_a_type_that_binds_nothing():
+    assert judge(
+        {"gpu-quota": {"max_gpus_per_stack": 2}}, GOOD | {"key": "theirs"}, queues={"team": {"gpus": {"any": 1}}}
+    )[1]
+    by_type = {"gpu-quota": {"gpu_types": {"H100": {"max_gpus_per_stack": 2}}}}
+    assert "8 H100 GPUs" in judge(by_type, GOOD, queues={"team": {"gpus": {"A10": 16}}})[1]["gpu-quota"][0]
 
 
 def container(gpus, side="limits", name="nvidia.com/gpu", **more):

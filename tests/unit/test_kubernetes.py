@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from trainstack.errors import TrainstackError
 from trainstack.kubernetes import pods
+from trainstack.kubernetes.demand import run_demand
 from trainstack.kubernetes.names import parse_quantity, quantity
 from trainstack.kubernetes.patch import patched
 from trainstack.planner import Planner
@@ -125,6 +126,9 @@ def test_names_fit_and_two_stacks_share_no_cluster_wide_one():
         ),
         ({"kubernetes": {"pod_patch": {"containers": [{"env": []}]}}}, {}, "needs its `name`"),
         ({"kubernetes": {"pod_patch": {"containers": None}}}, {}, "removes the container"),
+        ({"kubernetes": {"pod_patch": {"containers": [{"name": "node", "command": None}]}}}, {}, "or its command"),
+        ({"kubernetes": {"pod_patch": {"initContainers": "a"}}}, {}, "wrong shape"),
+        ({"kubernetes": {"pod_patch": {"volumes": None}}}, {}, "without a volume"),
         ({"kubernetes": {"required_topology": "rack"}}, {}, "no level"),
         ({"gpus": 3}, {"gpus": 2, "kubernetes": {"cohort": "c"}}, "holds 2"),
         ({}, {"kubernetes": {"borrow": 1}}, "Add `cohort`"),
@@ -238,3 +242,19 @@ def test_what_volcanos_webhook_would_refuse(own, others, message):
     queues = {"q": {"gpus": 8, "kubernetes": own}, **others}
     (problem,) = plan({"queue": "q"}, target={"kind": "volcano"}, queues=queues).problems
     assert message in str(problem)
+
+
+@pytest.mark.parametrize("resource", ["nvidia.com/h100", "example.com/accelerator"])
+def test_gpus_count_under_any_resource_name(resource):
+    stack = plan({"gpus": 8, "gpu_type": "H100"}, target={"gpu_types": {"H100": {"resource": resource}}})
+    assert stack.problems == []
+    sent = {"request": json.dumps(stack.target.job_request(stack.runs["a"])), "scheduling": {}, "output": "/d"}
+    assert run_demand(sent).gpus == 8
+
+
+def test_other_nodes_for_a_queue_make_its_runs_resume_and_another_size_does_not():
+    def scheduling(**queue):
+        stack = plan({"gpus": 1, "queue": "q"}, queues={"q": {"gpus": 1, **queue}})
+        return stack.target.scheduling(stack.runs["a"])
+
+    assert scheduling() == scheduling(gpus=4) != scheduling(kubernetes={"node_labels": {"pool": "b"}})

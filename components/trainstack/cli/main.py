@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     wait.add_argument("--timeout", metavar="DURATION", help="give up after this long, such as 30m")
     render = command("render", "render:render", "print what would be sent to the scheduler")
     render.add_argument("run", metavar="RUN", nargs="?", help="default: all")
+    render.add_argument("--standalone", action="store_true", help="instead, a script that runs RUN on one machine")
     return parser
 
 

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from trainstack.cli.standalone import standalone_script
 from trainstack.cli.state import choose, pulumi
 from trainstack.errors import TrainstackError, raise_errors, suggest
 from trainstack.planner import Planner
@@ -34,6 +35,11 @@ def render(arguments: Namespace) -> None:
     stack = plan_from_file(arguments.stack)
     assert stack.target is not None
     runs = list(choose(stack.runs, arguments.run).values())
+    if arguments.standalone:
+        if len(runs) != 1:
+            raise TrainstackError(f"A script runs one run. Name one of: {', '.join(stack.runs)}.")
+        sys.stdout.write(standalone_script(runs[0]))
+        return
     queues, storage = list(stack.queues.values()), list(stack.storage.values())
     if arguments.run:
         queues, storage = [runs[0].queue] if runs[0].queue else [], list(runs[0].mounts)

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
         for name, entry in ledger["runs"].items():
             # Submitted by an `up` that is still at work, or was killed.
             if entry["run"] not in runs and (found := connect(ledger["sites"][entry["site"]]["site"]).find(name)):
-                runs[entry["run"]] = Run(found)
+                runs[entry["run"]] = Run(replace(found, run=entry["run"]))
     return dict(sorted(runs.items()))
 
 

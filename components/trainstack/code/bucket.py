@@ -21,7 +21,9 @@ def _client(location: Mapping[str, Any], keys: Mapping[str, str]) -> Iterator[An
         request_checksum_calculation="when_required",  # Many compatible services refuse Amazon's newer checksums.
     )
     try:
-        session = boto3.Session(keys.get("access_key"), keys.get("secret_key"), region_name=location["region"])
+        session = boto3.Session(
+            *map(keys.get, ("access_key", "secret_key", "session_token")), region_name=location["region"]
+        )
         yield session.client("s3", endpoint_url=location.get("endpoint"), config=settings)
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         raise TrainstackError(f"Bucket {location['bucket']}: {error}. Check `code_store` and your keys.") from None

@@ -203,6 +203,11 @@ class KubernetesClient(Client):
             self._await_none(kind, labels, lambda each: _labels(each).get(JOB) not in left)
         return left
 
+    def release_claims(self, handle: Handle) -> None:
+        """Deletes a job's pods that have ended. Even those keep a claim from being deleted."""
+        for pod in filter(pods.has_ended, self.api.items(self.path(PODS), {JOB: handle.id})):
+            self.api.delete(self.path(PODS, pod["metadata"]["name"]))
+
     def files_in_use(self, stack_id: str) -> set[str]:
         """The shared ConfigMaps and the keys in the bucket that the stack's jobs name."""
         found = self.api.items(self.path(CONFIG_MAPS), {STACK: cluster_wide(stack_id, self.namespace)})

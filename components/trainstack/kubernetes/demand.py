@@ -69,7 +69,7 @@ def run_demand(run: Mapping[str, Any]) -> Demand:
     one, manifest = pod_demand(request["pod"]), request["manifest"]
     whole = replace(
         one,
-        gpus=one.gpus * manifest["nodes"],
+        gpus=max(one.gpus, _own_name(request)) * manifest["nodes"],
         gpu_type=one.gpu_type or scheduling.get("gpu_type"),
         queue=scheduling.get("queue"),
         seconds=request["time_limit"],
@@ -78,6 +78,13 @@ def run_demand(run: Mapping[str, Any]) -> Demand:
         durable=_is_durable(request["pod"], run["output"]),
     )
     return with_manifest(whole, manifest)
+
+
+def _own_name(request: Object) -> int:
+    """A pod's GPUs under the resource name that the stack gives them, which may be any."""
+    limits = (container.get("resources", {}).get("limits", {}) for container in request["pod"]["containers"])
+    asked = sum(math.ceil(parse_quantity(each.get(request["gpu_resource"], 0))) for each in limits)
+    return max(asked, int(request["manifest"]["gpus_per_node"]))
 
 
 def _is_durable(pod: Object, folder: str) -> bool:

@@ -64,9 +64,7 @@ def quantity(written: object) -> str:
 
 
 def is_gpu(resource: str) -> bool:
-    """NVIDIA's, with its MIG slices and shared names, AMD's and Intel's."""
-    return bool(
-        re.fullmatch(
-            r"nvidia\.com/(gpu(\..+)?|mig-.+)|amd\.com/gpu|gpu\.intel\.com/(i915|xe)|[^/]+/v?gpu(-number)?", resource
-        )
-    )
+    """All of NVIDIA's and AMD's but their network cards, since a cluster may name a type as it likes; and others'."""
+    if re.fullmatch(r"(nvidia|amd)\.com/(?!gpu|mig-).*(rdma|roce|mlnx|sriov|hostdev|nic|ib)[\w.-]*", resource):
+        return False
+    return bool(re.fullmatch(r"(nvidia|amd)\.com/.+|gpu\.intel\.com/(i915|xe)|[^/]+/v?gpu(-number)?", resource))

@@ -1,17 +1,15 @@
 """The `kubernetes:` keys of a run, a queue and a storage."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from trainstack.kubernetes.names import quantity
 from trainstack.spec.base import Conflict, Model, snake_case
-from trainstack.spec.parsing import parse
 from trainstack.spec.values import Count, Name, Names, Options, Positive, Size, Text
 
-M = TypeVar("M", bound=Model)
 _SEGMENT = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 
 
@@ -141,8 +139,3 @@ class StorageOptions(Placed):
     security_group_id: Name | None = Field(None, description="vepfs: its security group.")
     hosts_secret: Name | None = Field(None, description="vepfs: `NAMESPACE/NAME` of the Secret with `vepfsHosts`.")
     attributes: dict[str, Text] = Field({}, description="vepfs: further volume attributes, such as `hpcClusterID`.")
-
-
-def options(model: type[M], written: Mapping[str, Any]) -> M:
-    """As much of the options as is right. The target's checks report the rest."""
-    return parse(model, written, ())[0] or model()

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from trainstack.code.delivery import Delivery
 from trainstack.kubernetes.names import CONTAINER, RUN, STACK, Object, cluster_wide, quantity
-from trainstack.kubernetes.options import RunOptions, options
+from trainstack.kubernetes.options import RunOptions
 from trainstack.kubernetes.patch import patched
 from trainstack.kubernetes.settings import Cluster
-from trainstack.kubernetes.snapshots import Delivery, delivery
 from trainstack.kubernetes.volumes import size, volume
 from trainstack.planning.manifest import STOP_GRACE_SECONDS, manifest
 from trainstack.planning.plan import RunPlan
+from trainstack.spec.parsing import options
 
 FILES = "/opt/trainstack"
 VARIABLES = {
@@ -32,10 +33,8 @@ _STORE_KEYS = {
 def request(cluster: Cluster, run: RunPlan) -> Object:
     """All that a job's objects hold, except what `objects` adds for each generation."""
     chosen, code = options(RunOptions, run.spec.kubernetes), run.shipment.code
-    sent = delivery(cluster, run, code) if code else None
-    location: Object = {"archive": f"{FILES}/code.tar.gz"}
-    if sent and sent.in_store and cluster.code_store:
-        location = {"url": cluster.code_store.url(sent.address), "region": cluster.code_store.region}
+    sent = cluster.courier.delivery(run.stack_id, code) if code else None
+    location = cluster.courier.location(sent, f"{FILES}/code.tar.gz")
     return {
         "namespace": cluster.namespace,
         "labels": {**chosen.labels, STACK: cluster_wide(run.stack_id, cluster.namespace), RUN: run.name},
@@ -43,6 +42,7 @@ def request(cluster: Cluster, run: RunPlan) -> Object:
         "pod_labels": _NO_MESH[0] | chosen.labels,
         "pod_annotations": _NO_MESH[1] | chosen.annotations,
         "pod": patched(_pod(cluster, run, chosen, sent), chosen.pod_patch),
+        "gpu_resource": cluster.resource_of(run.gpu_type),
         "patched": bool(chosen.pod_patch),
         "manifest": manifest(run, variables=VARIABLES, code=location) | {"relay_metrics": True},
         "code": sent and {"address": sent.address, "in_store": sent.in_store},
@@ -81,12 +81,11 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: Delivery | No
     pairs = [volume(mount, f"storage-{index}") for index, mount in enumerate(run.mounts)]
     shm = {"medium": "Memory", **({"sizeLimit": size(chosen.shm)} if chosen.shm else {})}
     pairs.append(({"name": "shm", "emptyDir": shm}, {"name": "shm", "mountPath": "/dev/shm"}))
-    python = run.spec.python if (run.spec.python or "").startswith("/") else "python3"
     container = {
         "name": CONTAINER,
         "image": run.spec.image,
         "imagePullPolicy": chosen.image_pull_policy,
-        "command": [python, f"{FILES}/runtime.zip", f"{FILES}/manifest.json"],
+        "command": [run.spec.launcher_python, f"{FILES}/runtime.zip", f"{FILES}/manifest.json"],
         "env": _variables(cluster, run, sent),
         "resources": _resources(cluster, run, chosen),
         "volumeMounts": [mount for _, mount in pairs] + [{"name": "trainstack", "mountPath": FILES, "readOnly": True}],

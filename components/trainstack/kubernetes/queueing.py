@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from trainstack.demand.model import ANY_TYPE, Capacity
 from trainstack.errors import Problem
 from trainstack.kubernetes.names import STACK, Object, cluster_wide, metadata
-from trainstack.kubernetes.options import QueueOptions, options
+from trainstack.kubernetes.options import QueueOptions
 from trainstack.kubernetes.settings import Cluster
 from trainstack.planning.names import digest, slug
 from trainstack.planning.plan import QueuePlan, RunPlan
+from trainstack.spec.parsing import options
 
 
 class Queueing(ABC):
@@ -39,6 +40,10 @@ class Queueing(ABC):
 
     @abstractmethod
     def check_run(self, run: RunPlan) -> Iterator[Problem]: ...
+
+    def placement(self, run: RunPlan) -> Object:
+        """What of its queue a live run must be admitted anew for. A change of size is not among that."""
+        return {}
 
     def capacity(self, queue: QueuePlan) -> Capacity:
         chosen = options(QueueOptions, queue.spec.kubernetes)

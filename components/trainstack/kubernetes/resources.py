@@ -10,13 +10,12 @@ from trainstack.kubernetes import pod
 from trainstack.kubernetes.names import QUEUE, RUN, STACK, Object, cluster_wide, metadata
 from trainstack.kubernetes.objects import Generation, encoded, file_map
 from trainstack.kubernetes.plugin import declare, declare_shared
-from trainstack.kubernetes.snapshots import delivery
 from trainstack.kubernetes.target import KubernetesTarget
-from trainstack.kubernetes.volumes import storage_objects
+from trainstack.kubernetes.volumes import claim_name, storage_objects
 from trainstack.planning.names import digest
 from trainstack.planning.plan import RunPlan
 from trainstack.resources.component import Component
-from trainstack.resources.job import declare_job, declare_snapshot
+from trainstack.resources.job import declare_job, declare_snapshot, store_inputs
 from trainstack.resources.plugin import Carrier, Watcher
 from trainstack.resources.queue import Queue
 from trainstack.resources.run import TrainingRun
@@ -28,12 +27,22 @@ def _cluster(component: Component[Any]) -> KubernetesTarget:
     return component.target
 
 
+def _hold_name(component: Component[Any], document: Object) -> None:
+    """Lets the ledger refuse a new key for the same object, which Pulumi would adopt and then delete."""
+    described = document["metadata"]
+    if component.planned.early.spec.kubernetes.get("name") and "value" not in document:
+        place = "/".join(filter(None, [described.get("namespace"), described["name"]]))
+        component.deployment.ledger.entries["names"][f"{document['kind']} {place}"] = component.key
+
+
 def queue(component: Queue) -> list[pulumi.Resource]:
     plan, queues = component.planned.early, component.deployment.components["queues"]
     parents: list[pulumi.CustomResource] = queues[plan.parent.key].parts[:1] if plan.parent else []
     parts: list[pulumi.Resource] = []
     for document in _cluster(component).queueing.queue_objects(plan):
         described = document["metadata"]
+        if QUEUE in described["labels"]:
+            _hold_name(component, document)
         if QUEUE not in described["labels"]:
             parts.append(declare_shared(component, described["name"], document, *parts))
         elif "value" in document:
@@ -56,6 +65,8 @@ def storage(component: Storage) -> list[pulumi.Resource]:
     parts: list[pulumi.Resource] = []
     for index, early in enumerate(storage_objects(planned.early, namespace)):
         document = early if late is None else early | {key: late[index][key] for key in ("metadata", "spec")}
+        if planned.early.spec.kind == "vepfs":
+            _hold_name(component, early)
         # Deleting a claim may delete its volume. A vePFS claim only points at files that are elsewhere.
         kept = {"retain_on_delete": True} if planned.early.spec.kind == "pvc" else {}
         parts.append(declare(component, component.key, document, component.options(*parts, **kept)))
@@ -67,7 +78,7 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
     shape = cluster.job_objects(Generation(cluster.job_request(early), early.id, early.output, ""))
 
     def request(plan: RunPlan) -> Object:
-        return {"request": json.dumps(cluster.job_request(plan)), "scheduling": pod.scheduling(cluster, plan)}
+        return {"request": json.dumps(cluster.job_request(plan)), "scheduling": cluster.scheduling(plan)}
 
     launcher, launcher_map = _launcher(run)
     needed = [launcher_map, *_snapshot(run), *_secret(run)]
@@ -76,7 +87,14 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
     ]
     kinds = [each["kind"] for each in shape]
     own = declare_job(
-        run, f"{cluster.kind}:Run", request, *needed, launcher=launcher.address, kinds=kinds, protected=run.protected
+        run,
+        f"{cluster.kind}:Run",
+        request,
+        *needed,
+        launcher=launcher.address,
+        kinds=kinds,
+        protected=run.protected,
+        needs=_needs(run),
     )
     last: pulumi.CustomResource = own
     documents = own.objects.apply(json.loads)
@@ -88,6 +106,14 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
         # Left to the run's own resource, since a runtime cannot go while a job that Pulumi missed still uses it.
         last = declare(run, run.key, document, run.options(last, deleted_with=None if is_job else own))
     return own, last
+
+
+def _needs(run: TrainingRun) -> list[str]:
+    """The objects that Pulumi deletes once no run's definition names them."""
+    plan = run.planned.early
+    classes = [f"priority {plan.priority}" for _ in _cluster(run).queueing.numbered_priority(plan)]
+    claims = [f"claim {claim_name(mount)}" for mount in plan.mounts if mount.spec.kind == "vepfs"]
+    return [*(["`secrets`"] if plan.spec.secrets else []), *classes, *claims]
 
 
 def _after(described: pulumi.Input[Object], earlier: pulumi.CustomResource) -> pulumi.Output[Object]:
@@ -107,7 +133,7 @@ def _files(run: TrainingRun, name: str, file: str, packed: Carrier) -> pulumi.Re
 def _launcher(run: TrainingRun) -> tuple[Carrier, pulumi.Resource]:
     deployment, plan = run.deployment, run.planned.early
     versions: list[Any] = deployment.shared("versions of runs", list)
-    versions.append([plan.id, plan.scheduling(), pod.scheduling(_cluster(run), plan)])
+    versions.append([plan.id, plan.scheduling(), _cluster(run).scheduling(plan)])
 
     def declare_launcher(name: str) -> Carrier:
         inputs = {"stack": plan.stack_id, "runs": deployment.ledger.resource.urn.apply(lambda _: digest(versions)[:12])}
@@ -121,15 +147,15 @@ def _snapshot(run: TrainingRun) -> list[pulumi.Resource]:
     cluster, plan = _cluster(run), run.planned.early
     if (code := plan.shipment.code) is None:
         return []
-    sent, store, token = delivery(cluster, plan, code), cluster.code_store, f"{cluster.kind}:Snapshot"
+    sent, store, token = cluster.courier.delivery(plan.stack_id, code), cluster.code_store, f"{cluster.kind}:Snapshot"
     if not (store and sent.in_store):
         packed = declare_snapshot(run, token, code, sent.address, stack=plan.stack_id)
         return [_files(run, f"code of {code.label}", "code.tar.gz", packed)]
-    keys = store.model_dump(include={"access_key", "secret_key"}, exclude_none=True)
-    inputs = {"stack": plan.stack_id, "bucket": store.location(), "keys": pulumi.Output.secret(keys)}
-    parts: list[pulumi.Resource] = [declare_snapshot(run, token, code, sent.address, **inputs)]
-    if keys:
-        values = {"AWS_ACCESS_KEY_ID": keys["access_key"], "AWS_SECRET_ACCESS_KEY": keys["secret_key"]}
+    parts: list[pulumi.Resource] = [
+        declare_snapshot(run, token, code, sent.address, stack=plan.stack_id, **store_inputs(store))
+    ]
+    if store.access_key:
+        values = {"AWS_ACCESS_KEY_ID": store.access_key, "AWS_SECRET_ACCESS_KEY": store.secret_key}
         parts.append(
             declare_shared(run, "code store", _secret_object(run, pod.store_secret_name(cluster, plan), values, {}))
         )

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from trainstack.code.delivery import Courier
 from trainstack.kubernetes.options import Key, Nodes, ObjectName
 from trainstack.planning.gpus import same_gpu_type
 from trainstack.spec.code_store import CodeStore
@@ -26,6 +27,10 @@ class Cluster(Target):
 
     def has_secrets(self) -> bool:
         return bool(self.code_store and self.code_store.secret_key)
+
+    @property
+    def courier(self) -> Courier:
+        return Courier(self.code_store, 900 * 1024, self.namespace)  # A ConfigMap holds 1 MiB.
 
     def nodes_with(self, gpu_type: str | None) -> Nodes:
         exact = [nodes for name, nodes in self.gpu_types.items() if name.lower() == (gpu_type or "").lower()]

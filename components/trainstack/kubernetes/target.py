@@ -1,33 +1,34 @@
 """What planning asks of any target on Kubernetes."""
 
-import posixpath
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePosixPath
 
 import yaml
 
+from trainstack.code.delivery import archive
 from trainstack.code.runtime import runtime_zip
 from trainstack.demand.model import Capacity
 from trainstack.errors import Problem
-from trainstack.kubernetes import objects, pod, snapshots
+from trainstack.kubernetes import objects, pod
+from trainstack.kubernetes.demand import pod_demand
 from trainstack.kubernetes.names import Object, cluster_wide, is_gpu
 from trainstack.kubernetes.objects import Generation
-from trainstack.kubernetes.options import QueueOptions, RunOptions, StorageOptions, options
+from trainstack.kubernetes.options import QueueOptions, RunOptions, StorageOptions
 from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.settings import Cluster
 from trainstack.kubernetes.volumes import storage_objects
-from trainstack.planning.names import Scope, slug
+from trainstack.planning.names import slug
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.base import Conflict
-from trainstack.spec.parsing import parse
+from trainstack.spec.parsing import options, parse
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.storage import StorageSpec
+from trainstack.targets.containers import ContainerTarget
 
 _MAX_MANIFEST_BYTES = 900 * 1024
 
 
-class KubernetesTarget(Cluster):
+class KubernetesTarget(Cluster, ContainerTarget):
     @property
     @abstractmethod
     def queueing(self) -> Queueing: ...
@@ -39,16 +40,10 @@ class KubernetesTarget(Cluster):
     def conflicts(self) -> Iterator[Conflict]:
         if self.root and not self.root.startswith("/"):
             yield Conflict(("root",), "expected an absolute path inside the container, on a mount.")
-
-    def node_path(self, written: str, scope: Scope) -> str:
-        return posixpath.normpath(written)
-
-    def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
-        return posixpath.normpath(storage.mount or storage.path or "")
-
-    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
-        writable = next((mount.mount for mount in mounts if not mount.spec.read_only), "/tmp")
-        return self.root or posixpath.join(writable, "trainstack")
+        if self.code_store and not (self.code_store.secret or self.code_store.access_key):
+            yield Conflict(
+                ("code_store",), "the pods need keys to read it. Give `secret`, or `access_key` and `secret_key`."
+            )
 
     def queue_name(self, spec: QueueSpec, derived: str) -> str:
         return self.queueing.queue_name(options(QueueOptions, spec.kubernetes), derived)
@@ -64,6 +59,9 @@ class KubernetesTarget(Cluster):
 
     def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return self.queueing.borrowable(queue, others)
+
+    def scheduling(self, run: RunPlan) -> Object:
+        return pod.scheduling(self, run) | self.queueing.placement(run)
 
     def job_request(self, run: RunPlan) -> Object:
         existing = {"existing_priority": run.priority if isinstance(run.priority, str) else None}
@@ -90,13 +88,14 @@ class KubernetesTarget(Cluster):
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         yield from parse(RunOptions, run.spec.kubernetes, ("kubernetes",))[1]
         yield from self._check_pod(run, options(RunOptions, run.spec.kubernetes))
-        yield from self._check_paths(run)
+        yield from self.check_container(run, needs_image=not options(RunOptions, run.spec.kubernetes).runtime)
         yield from self._check_size(run)
         yield from self.queueing.check_run(run)
         for used in (run.queue, *run.mounts):
             if used and (namespace := used.spec.kubernetes.get("namespace")) not in (None, self.namespace):
                 yield Problem((), f"`{used.key}` is in namespace {namespace}, and runs go to {self.namespace}.")
-        if run.spec.gpu_type and not self.nodes_with(run.gpu_type).node_labels and not self._typed_by_queue(run):
+        nodes = self.nodes_with(run.gpu_type)
+        if run.spec.gpu_type and not (nodes.node_labels or nodes.resource or self._typed_by_queue(run)):
             fix = f"Give the labels of its nodes in `target.gpu_types.{run.gpu_type}.node_labels`."
             yield Problem(("gpu_type",), f"nothing ties the run to that type. {fix}", run.gpu_type, warning=True)
 
@@ -104,40 +103,26 @@ class KubernetesTarget(Cluster):
         return run.queue is not None and None not in run.queue.spec.gpus_by_type
 
     def _check_pod(self, run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
-        if not run.spec.image and not chosen.runtime:
-            example = "pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime"
-            yield Problem((), f"it needs an `image` with Python and what the training imports, such as {example}.")
         for name in filter(is_gpu, chosen.resources):
             fix = "Ask with `gpus`, and name the resource in `target.gpu_resource` or `target.gpu_types`."
             yield Problem(("kubernetes", "resources", name), f"these GPUs would get no ranks. {fix}")
         try:
-            objects.container(pod.request(self, run)["pod"])
-        except (ValueError, KeyError) as error:
-            yield Problem(
-                ("kubernetes", "pod_patch"),
-                str(error) if isinstance(error, ValueError) else "it removes the container.",
-            )
-
-    def _check_paths(self, run: RunPlan) -> Iterator[Problem]:
-        for key in ("output", "workdir"):
-            if (path := getattr(run.spec, key)) and not path.startswith("/"):
-                yield Problem((key,), "expected an absolute path inside the container.", path)
-                return
-        places = [mount.mount for mount in run.mounts]
-        if len(set(places)) < len(places):
-            yield Problem(("mounts",), "two of these have the same `mount`. Give each its own.", run.spec.mounts)
-        holders = [mount for mount in run.mounts if PurePosixPath(run.output).is_relative_to(mount.mount)]
-        holder = max(holders, key=lambda mount: len(mount.mount), default=None)
-        if holder and holder.spec.read_only:
-            yield Problem(("output",), f"storage `{holder.key}` is read-only. Choose another folder.", run.spec.output)
-        elif not holder:
-            loss = "checkpoints end with the pod, and a finished run trains again after `destroy` and `up`"
-            yield Problem((), f"its output folder is on no mount, so {loss}. Mount a writable storage.", warning=True)
+            request = self.job_request(run) if chosen.pod_patch else None
+            if request:
+                self.job_objects(Generation(request, run.id, run.output, ""))
+                pod_demand(request["pod"])
+                volumes = {each["name"] for each in request["pod"].get("volumes", [])} | {"trainstack"}
+                if bare := {each["name"] for each in objects.container(request["pod"])["volumeMounts"]} - volumes:
+                    raise ValueError(f"it leaves the mount `{min(bare)}` without a volume.")
+        except ValueError as error:
+            yield Problem(("kubernetes", "pod_patch"), str(error))
+        except (AttributeError, KeyError, TypeError):
+            cause = "it removes the container or its command, or gives a part of the pod the wrong shape"
+            yield Problem(("kubernetes", "pod_patch"), f"{cause}. Compare it with `kubectl explain pod.spec`.")
 
     def _check_size(self, run: RunPlan) -> Iterator[Problem]:
-        if run.shipment.code and (size := snapshots.excess(self, run.shipment.code)):
-            sizes = f"{size // 1024} KiB, and a ConfigMap takes {snapshots.MAX_INLINE_BYTES // 1024} KiB"
-            yield Problem(("code",), f"this is {sizes}. Set `target.code_store`, or ship less.", run.spec.code)
+        if run.shipment.code and (refusal := self.courier.refusal(run.shipment.code)):
+            yield Problem(("code",), refusal, run.spec.code)
         text = [*run.spec.args, *run.spec.env.values(), str(run.spec.params), run.shipment.function_source or ""]
         if sum(len(ascii(each)) for each in text) > _MAX_MANIFEST_BYTES:
             yield Problem((), "its arguments and variables do not fit a ConfigMap of 1 MiB. Put them in a file.")
@@ -158,15 +143,15 @@ class KubernetesTarget(Cluster):
     def _files(self, run: RunPlan) -> Iterator[Object]:
         label, code = cluster_wide(run.stack_id, self.namespace), run.shipment.code
         files = {objects.launcher_name(run.stack_id): ("runtime.zip", runtime_zip())}
-        if code and not (sent := snapshots.delivery(self, run, code)).in_store:
-            files[sent.address] = ("code.tar.gz", snapshots.archive(code))
+        if code and not (sent := self.courier.delivery(run.stack_id, code)).in_store:
+            files[sent.address] = ("code.tar.gz", archive(code))
         for name, (file, content) in files.items():
             yield objects.file_map(name, self.namespace, label, file, objects.encoded(content))
 
     def _left_out(self, run: RunPlan) -> Iterator[str]:
         if run.spec.secrets:
             yield f"Left out: the Secret {pod.secret_name(run)}, with the keys {', '.join(sorted(run.spec.secrets))}."
-        if run.shipment.code and (sent := snapshots.delivery(self, run, run.shipment.code)).in_store:
+        if run.shipment.code and (sent := self.courier.delivery(run.stack_id, run.shipment.code)).in_store:
             yield f"Left out: the snapshot {sent.address}, and the Secret {pod.store_secret_name(self, run)}."
 
 

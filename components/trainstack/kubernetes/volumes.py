@@ -3,9 +3,10 @@
 import posixpath
 
 from trainstack.kubernetes.names import STACK, Object, cluster_wide, metadata, quantity
-from trainstack.kubernetes.options import StorageOptions, options
+from trainstack.kubernetes.options import StorageOptions
 from trainstack.planning.names import digest
 from trainstack.planning.plan import StoragePlan
+from trainstack.spec.parsing import options
 from trainstack.units import format_size
 
 _VEPFS = "vepfs.csi.volcengine.com"

@@ -84,7 +84,10 @@ class RunPlan:
             "gpus_per_node": spec.node_gpus,
             "gpu_type": self.gpu_type,
             "memory_per_node": spec.memory_per_node and format_size(spec.memory_per_node),
-            "mounts": {each.key: each.spec.model_dump(exclude_defaults=True, exclude={"size"}) for each in self.mounts}
+            "mounts": {
+                each.key: each.spec.model_dump(exclude_defaults=True, exclude={"size", "volcengine"})
+                for each in self.mounts
+            }
             or None,
         }
         return {key: value for key, value in terms.items() if value is not None}

@@ -19,6 +19,14 @@ class Call:
     log: Callable[[Level, str], None]
     cancelled: threading.Event
 
+    def warn_once(self, message: str) -> None:
+        """For what many resources would each say."""
+        if _warned.setdefault(message, self) is self:
+            self.log("warning", message)
+
+
+_warned: dict[str, Call] = {}
+
 
 @dataclass(frozen=True)
 class Diff:

@@ -12,6 +12,10 @@ from trainstack.targets.client import connect, place
 class LedgerHandler(Handler):
     def check(self, call: Call, olds: Properties, news: Properties) -> Properties:
         """A frozen run keeps the demand with which it was submitted."""
+        for name, key in news["names"].items():
+            if (before := olds.get("names", {}).get(name, key)) != key:
+                fix = f"Keep the key `{before}`, or remove it in one update and add `{key}` in the next."
+                raise TrainstackError(f"Renaming `{before}` to `{key}` would delete {name}. {fix}")
         for name, entry in news["runs"].items():
             if entry["frozen"] and (old := olds.get("runs", {}).get(name)):
                 news["runs"][name] = old | {key: entry[key] for key in ("frozen", "kept", "suspended")}

@@ -1,7 +1,9 @@
 """The resource that stands for a run. It carries the diff in the user's terms, and is never dropped by a refresh."""
 
 import contextlib
+import json
 from dataclasses import asdict, replace
+from pathlib import PurePosixPath
 
 from trainstack.errors import TrainstackError, Unreachable
 from trainstack.planning.names import digest
@@ -30,14 +32,10 @@ class RunHandler(Handler):
             raise TrainstackError(news["unshippable"])
         if news["frozen"]:
             call.log("warning", "it is frozen but not in the state, so it is submitted as it is defined now.")
-        if olds and not identity_changes(olds, news) and self.can_reach(olds["output"], news):
+        if olds and not identity_changes(olds, news) and _can_reach(olds["output"], news):
             # The same run keeps its folder, also when seen from another checkout or under another `target.root`.
             return news | {"output": olds["output"]}
         return news
-
-    def can_reach(self, folder: str, news: Properties) -> bool:
-        """Whether the run, as it is now defined, still has that folder."""
-        return True
 
     def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
         """A replacement is made before Pulumi deletes the original, and stops the old job itself.
@@ -60,6 +58,8 @@ class RunHandler(Handler):
         if status and status.state is State.RUNNING and _restarts(olds, news):
             then = "" if news["scheduling"]["suspend"] else ", and then resumes from its output folder"
             call.log("warning", f"the run is running and will be stopped{then}.")
+        if status and status.state is not State.COMPLETED and any(_is_mount(change) for change in found):
+            call.log("warning", "if its output folder is on a mount that changes, its checkpoints stay behind.")
         if status and status.withdrawn and not found:
             call.log("info", "resumes: an update that did not finish had stopped it")
             found = [Change(("name",), olds["name"], news["name"])]
@@ -82,19 +82,19 @@ def identity_changes(olds: Properties, news: Properties) -> list[Change]:
     return changes(olds, news, (*_IDENTITY, "site") if moved else _IDENTITY)
 
 
-def refuse_rival(news: Properties) -> None:
+def refuse_rival(site: Properties, name: str, fingerprint: str, ledger: str) -> None:
     """The old version of a run is stopped without asking. Someone else's run of the same name must not be."""
     with contextlib.suppress(Unreachable):
-        found = connect(news["site"]).occupant(news["name"])
-        if found and found.ledger != news["ledger"] and found.fingerprint != news["fingerprint"]:
+        found = connect(site).occupant(name)
+        if found and found.ledger != ledger and found.fingerprint != fingerprint:
             cause = (
-                "another project or copy with the same project and stack names has a different run of this name going"
+                "Another project or copy with the same project and stack names has a different run of this name going"
             )
-            raise TrainstackError(f"Run `{news['run']}`: {cause}. Set `target.owner` to keep the two apart.")
+            raise TrainstackError(f"{cause}. Set `target.owner` to keep the two apart.")
 
 
 def is_known(news: Properties) -> bool:
-    return all(value != UNKNOWN for key, value in news.items() if key != "ledger")
+    return all(value != UNKNOWN for key, value in news.items() if key not in ("ledger", "extras"))
 
 
 def observe(state: Properties) -> Status | None:
@@ -106,12 +106,24 @@ def observe(state: Properties) -> Status | None:
 
 
 def handle_of(state: Properties, news: Properties) -> Handle:
-    return replace(Handle.load(news), origin=state["handle"]["origin"] if state else connect(news["site"]).origin())
+    origin = state["handle"]["origin"] if state else connect(news["site"]).origin()
+    return replace(Handle.load(news), origin=origin, suspended=news["scheduling"]["suspend"])
 
 
 def dump_handle(handle: Handle, inputs: Properties) -> Properties:
     """`revision` makes a wait look again whenever the job may have been resumed."""
     return asdict(handle) | {"id": handle.id, "revision": digest(inputs["scheduling"])[:8]}
+
+
+def _can_reach(folder: str, news: Properties) -> bool:
+    """False if the run has lost the mount that held the folder, and has another."""
+    mounts = [] if news["request"] == UNKNOWN else json.loads(news["request"]).get("durable", [])
+    held = [any(PurePosixPath(each).is_relative_to(mount) for mount in mounts) for each in (folder, news["output"])]
+    return held[0] or not held[1]
+
+
+def _is_mount(change: Change) -> bool:
+    return change.path[:2] == ("scheduling", "mounts") and (change.old is not None or len(change.path) > 3)
 
 
 def _outlook(status: Status | None, olds: Properties, news: Properties) -> str:

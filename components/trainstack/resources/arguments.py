@@ -19,6 +19,7 @@ class QueueArgs(TypedDict, total=False):
     gpu_type: str
     priorities: Mapping[str, int]
     kubernetes: Mapping[str, Any]
+    volcengine: Mapping[str, Any]
     cpus: float
     memory: str
     existing: Input[str]
@@ -36,6 +37,7 @@ class StorageArgs(TypedDict, total=False):
     id: Input[str]
     bucket: Input[str]
     kubernetes: Mapping[str, Any]
+    volcengine: Mapping[str, Any]
 
 
 class RunArgs(TypedDict, total=False):

@@ -10,6 +10,7 @@ from trainstack.planning.identity import Code, computation
 from trainstack.planning.plan import RunPlan
 from trainstack.resources.plugin import Carrier, Watcher
 from trainstack.resources.run import TrainingRun
+from trainstack.spec.code_store import CodeStore
 
 _LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request")
 
@@ -59,3 +60,11 @@ def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str, **m
         return Carrier(token, name, inputs | more, pulumi.ResourceOptions(depends_on=[run.deployment.ledger.resource]))
 
     return run.once_per_site(token, code.label, declare)
+
+
+def store_inputs(store: CodeStore | None) -> dict[str, Any]:
+    """The further inputs of a snapshot that goes through a bucket."""
+    if store is None:
+        return {}
+    keys = store.model_dump(include={"access_key", "secret_key"}, exclude_none=True)
+    return {"bucket": store.location(), "keys": pulumi.Output.secret(keys)}

@@ -20,7 +20,7 @@ class Ledger:
     """Lists what the program declares. Its resource waits for the program's end, when the list is whole."""
 
     def __init__(self) -> None:
-        self.entries: dict[str, dict[str, Any]] = {"sites": {}, "runs": {}, "queues": {}}
+        self.entries: dict[str, dict[str, Any]] = {"sites": {}, "runs": {}, "queues": {}, "names": {}}
         self._whole: asyncio.Future[dict[str, dict[str, Any]]] = asyncio.get_event_loop().create_future()
         inputs = {key: self._section(key) for key in self.entries}
         self.resource = _Resource("index:Ledger", "ledger", inputs, pulumi.ResourceOptions())

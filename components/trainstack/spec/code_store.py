@@ -28,9 +28,10 @@ class CodeStore(Model):
     )
 
     def conflicts(self) -> Iterator[Conflict]:
-        if bool(self.secret) == bool(self.access_key) or bool(self.access_key) != bool(self.secret_key):
-            message = "the nodes need keys to read it. Give either `secret`, or `access_key` and `secret_key`."
-            yield Conflict(("secret", "access_key", "secret_key"), message)
+        if (self.secret and self.access_key) or bool(self.access_key) != bool(self.secret_key):
+            yield Conflict(
+                ("secret", "access_key", "secret_key"), "give `secret`, or `access_key` and `secret_key` both."
+            )
         for key in ("endpoint", "node_endpoint"):
             if (url := getattr(self, key)) and not url.startswith(("http://", "https://")):
                 yield Conflict((key,), "expected a URL that starts with https:// or http://.")

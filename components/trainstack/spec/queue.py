@@ -29,6 +29,7 @@ class QueueSpec(Model):
     existing: Name | None = Field(None, description="The scheduler's name for a queue that is used but never changed.")
     priorities: dict[Name, Integer] = Field({}, description="Names for its runs' `priority`, as in `{urgent: 100}`.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
+    volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
 
     @property
     def gpus_by_type(self) -> dict[str | None, int]:

@@ -112,6 +112,11 @@ class RunSpec(Model):
         return self.launcher or ("none" if self.entry == "command" else "torchrun")
 
     @property
+    def launcher_python(self) -> str:
+        """What starts the node launcher. Any other `python` may be found only after `setup`."""
+        return self.python if self.python and self.python.startswith("/") and not self.setup else "python3"
+
+    @property
     def node_count(self) -> int:
         if self.nodes is None and self.gpus and self.gpus_per_node:
             return max(1, self.gpus // self.gpus_per_node)

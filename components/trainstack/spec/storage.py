@@ -17,7 +17,7 @@ _KEYS = {
     "vepfs": ({"id"}, set()),
     "tos": ({"bucket"}, set()),
 }
-_COMMON = {"kind", "mount", "sub_path", "read_only", "kubernetes"}
+_COMMON = {"kind", "mount", "sub_path", "read_only", "kubernetes", "volcengine"}
 
 
 class StorageSpec(Model):
@@ -34,6 +34,7 @@ class StorageSpec(Model):
     id: Name | None = Field(None, description="vepfs: the file system's id.")
     bucket: Name | None = Field(None, description="tos: the bucket.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
+    volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
 
     def conflicts(self) -> Iterator[Conflict]:
         needed, optional = _KEYS[self.kind]

@@ -14,6 +14,7 @@ TARGETS = {
     "local": "trainstack.targets.local",
     "kubeflow": "trainstack.targets.kubeflow",
     "volcano": "trainstack.targets.volcano",
+    "volcengine": "trainstack.targets.volcengine",
 }
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Self
 
 from trainstack.errors import TrainstackError
@@ -70,7 +71,10 @@ class Status:
 
     def or_recorded(self, recorded: Mapping[str, Any] | None) -> "Status":
         """An end that was once seen stays true when the scheduler and the folder no longer show it."""
-        if self.state is State.LOST and recorded and recorded["state"] in (State.COMPLETED, State.FAILED):
+        ended = recorded["state"] if recorded else None
+        forgotten = self.state is State.LOST and ended in (State.COMPLETED, State.FAILED)
+        bare = ended == State.COMPLETED and self.state in (State.SUSPENDED, State.COMPLETED) and not self.metrics
+        if recorded and (forgotten or bare):
             metrics = recorded["metrics"] | ({"checkpoint": recorded["checkpoint"]} if recorded["checkpoint"] else {})
             return Status(State(recorded["state"]), recorded["reason"], metrics)
         return self
@@ -163,7 +167,10 @@ class Client(ABC):
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
         """Reads the node's log from the output folder."""
-        path, position = records.log_path(handle.output, node), 0
+        return self.read_log(handle, records.log_path(handle.output, node), follow)
+
+    def read_log(self, handle: Handle, path: Path, follow: bool) -> Iterator[bytes]:
+        position = 0
         while True:
             more = follow and self.observe(handle).state.live
             if path.exists():
@@ -175,7 +182,7 @@ class Client(ABC):
                 raise TrainstackError(f"There is no log at {path}: the run is {self.observe(handle).state}.")
             if not more:
                 return
-            time.sleep(0.25)
+            time.sleep(max(0.25, self.poll_seconds))
 
 
 def connect(site: Mapping[str, Any]) -> Client:

@@ -1,7 +1,7 @@
 """Jobs that our own provider submits, and the rule for when one is started again."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +19,14 @@ class Submission:
     request: str
     """What the target's renderer made."""
     secrets: Mapping[str, str] = field(repr=False)
+    extras: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What other resources hand to the job, such as its snapshot. A change in these changes no job."""
 
 
 class SubmittingClient(Client):
+    def rehearse(self, job: Submission, warn: Callable[[str], None], previewing: bool) -> None:
+        """Raises if the scheduler says that the job could never start. It changes nothing."""
+
     @abstractmethod
     def apply(self, job: Submission, previous: Submission | None) -> None:
         """Submits, adopts, changes, suspends or resumes the job. `previous` is what the state has, if anything."""

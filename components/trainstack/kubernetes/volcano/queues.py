@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from trainstack.demand.model import ANY_TYPE, Capacity
 from trainstack.errors import Problem
 from trainstack.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, parse_quantity, quantity
-from trainstack.kubernetes.options import QueueOptions, RunOptions, options
+from trainstack.kubernetes.options import QueueOptions, RunOptions
 from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.volcano.cluster import SCHEDULING
 from trainstack.kubernetes.volumes import size
 from trainstack.planning.names import slug
 from trainstack.planning.plan import QueuePlan, RunPlan
+from trainstack.spec.parsing import options
 
 _OPEN = {"pulumi.com/waitFor": "jsonpath={.status.state}=Open", "pulumi.com/timeoutSeconds": "120"}
 

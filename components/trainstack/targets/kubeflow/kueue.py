@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 
 from trainstack.errors import Problem
 from trainstack.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, parse_quantity, quantity
-from trainstack.kubernetes.options import QueueOptions, RunOptions, options
+from trainstack.kubernetes.options import QueueOptions, RunOptions
 from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.settings import Cluster
 from trainstack.kubernetes.volumes import size
+from trainstack.planning.gpus import same_gpu_type
 from trainstack.planning.names import digest, slug
 from trainstack.planning.plan import QueuePlan, RunPlan
+from trainstack.spec.parsing import options
 from trainstack.targets.kubeflow.trainjob import KUEUE
 
 # Kueue admits nothing that asks for a resource which the queue does not cover, so these always are.
@@ -34,6 +36,13 @@ class Kueue(Queueing):
 
     def borrowable(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return _borrowable(self.cluster, queue, others)
+
+    def placement(self, run: RunPlan) -> Object:
+        """A new flavor starts with its whole quota free, so a run that stayed in the old one would go uncounted."""
+        if run.queue is None or run.queue.spec.existing:
+            return {}
+        types = [name for name in run.queue.spec.gpus_by_type if same_gpu_type(run.gpu_type or "", name or "")]
+        return {"flavors": [_flavor(self.cluster, run.queue, name)[0] for name in types or run.queue.spec.gpus_by_type]}
 
     def enqueue(self, run: RunPlan, request: Object) -> Object:
         if run.queue is None:

@@ -6,11 +6,12 @@ from typing import Literal
 from trainstack.errors import Problem
 from trainstack.kubernetes.names import CONTAINER, Object
 from trainstack.kubernetes.objects import Generation
-from trainstack.kubernetes.options import RunOptions, options
+from trainstack.kubernetes.options import RunOptions
 from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.target import KubernetesTarget
 from trainstack.kubernetes.volcano.queues import VolcanoQueueing
 from trainstack.planning.plan import RunPlan
+from trainstack.spec.parsing import options
 from trainstack.targets.kubeflow import trainjob
 from trainstack.targets.kubeflow.kueue import Kueue
 

@@ -1,0 +1,1 @@
+"""The Volcengine ML Platform, with vePFS."""

@@ -1,0 +1,253 @@
+"""Submits and follows ML Platform jobs."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
+from typing import Any
+
+from trainstack.errors import TrainstackError, Unreachable, count, suggest
+from trainstack.targets.client import INTERRUPTED, Handle, State, Status, evidence
+from trainstack.targets.remote import Known, Marks, RemoteClient
+from trainstack.targets.submission import Submission, time_limit
+from trainstack.targets.volcengine.api import Api, Document, Refused, Unanswered, request_model
+from trainstack.targets.volcengine.demand import gpus_of
+from trainstack.targets.volcengine.payload import create_job_body
+from trainstack.units import format_duration
+from trainstack_trainer.node.records import log_path
+
+_OUR_REASON = "Stopped by trainstack"
+_LISTED_SECONDS = 15  # How long a job that was accepted may take to show in a list.
+_RETRY_SECONDS = 120  # How long after its interval a retry may take to appear.
+_STATES = {"Running": State.RUNNING, "Stopping": State.RUNNING, "Completed": State.COMPLETED}
+
+
+class VolcengineClient(RemoteClient):
+    poll_seconds = 1.0
+    access = ("endpoint", "paths")
+    in_place = ("priority", "time_limit", "retries")
+
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        super().__init__(site)
+        self.api = Api(site)
+
+    def prepare(self) -> None:
+        self.api.call("ListJobs", {"PageNumber": 1, "PageSize": 10})
+
+    def origin(self) -> str:
+        return ""
+
+    def jobs(self, name: str) -> list[Known]:
+        """A retry is a new job, so each chain is followed to its latest. Only a list can show that a job is gone."""
+        listed = {each["Id"]: each for each in self.api.pages("ListJobs", {"NameContains": name} if name else {})}
+        chains: dict[str, list[Document]] = {}
+        for each in listed.values():
+            chains.setdefault(each.get("InitialId") or each["Id"], []).append(each)
+        found = []
+        for chain in chains.values():
+            chain.sort(key=lambda each: each["Status"].get("RetriedTimes", 0))
+            marks = next(filter(None, (Marks.parse(each.get("Description")) for each in reversed(chain))), None)
+            if marks and name in ("", marks.name):
+                ids = [each["Id"] for each in chain]
+                while (later := chain[-1].get("LatestRetriedId")) and later not in ids:
+                    chain.append(self.api.call("GetJob", {"Id": later}))
+                    ids.append(later)
+                found.append(Known(ids[-1], marks, self._status(chain[-1], marks), ids))
+        return found
+
+    def _status(self, job: Document, marks: Marks) -> Status:
+        status, limit = job["Status"], job.get("ResourceConfig", {}).get("MaxRuntimeSeconds")
+        state, message = status["State"], status.get("Message", "")
+        if state not in ("Failed", "Stopped"):
+            ours = _STATES.get(state, State.QUEUED)
+            return Status(
+                ours, f"{state.lower()} as {job['Id']}: {message}".rstrip(": ") if ours is State.QUEUED else ""
+            )
+        if job.get("StopReason") == _OUR_REASON:
+            return INTERRUPTED
+        if state == "Stopped" and limit and _age(status, "StartTime") - _age(status, "EndTime") >= limit - 1:
+            return Status(State.FAILED, f"it reached its time limit of {format_duration(limit)}")
+        retriable = state == "Failed" or status.get("RetryTrigger") or job["ResourceConfig"].get("Preemptible")
+        if retriable and status.get("RetriedTimes", 0) < marks.retries:
+            retry = self.api.call("GetJob", {"Id": job["Id"]}).get("RetryConfig", {})
+            if (
+                retry.get("MaxRetryTimes")
+                and _age(status, "EndTime") < retry.get("IntervalSeconds", 0) + _RETRY_SECONDS
+            ):
+                return Status(State.QUEUED, f"waiting for the retry of {job['Id']}")
+        return Status(State.FAILED if state == "Failed" else State.CANCELLED, message or job.get("StopReason", ""))
+
+    def explain(self, handle: Handle, known: Known) -> Status:
+        status = super().explain(handle, known)
+        if status.state is not State.FAILED or status.reason != known.status.reason or "time limit" in status.reason:
+            return status
+        ended = [
+            each for each in self.api.pages("ListJobInstances", {"JobId": known.id}) if each["Status"].get("ExitCode")
+        ]
+        # 143 is a node that was stopped because of another.
+        first = min(
+            ended, key=lambda each: (each["Status"]["ExitCode"] == 143, each["Status"].get("EndTime", "")), default=None
+        )
+        if first is None:
+            return status
+        cause = f"node {first['Index']} of {known.id} exited with code {first['Status']['ExitCode']}"
+        return replace(status, reason=f"{cause}; its last lines are on a mount that this machine does not have")
+
+    def _here(self, handle: Handle) -> Handle:
+        """With the output folder as this machine sees it."""
+        folder = PurePosixPath(handle.output)
+        mount = max((each for each in self.site["paths"] if folder.is_relative_to(each)), key=len, default=None)
+        seen = (
+            os.path.join(os.path.expanduser(self.site["paths"][mount]), folder.relative_to(mount)) if mount else folder
+        )
+        return replace(handle, output=str(seen))
+
+    def evidence(self, handle: Handle) -> Status:
+        return evidence(self._here(handle))
+
+    def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
+        path = log_path(self._here(handle).output, node)
+        if not follow and not path.exists():
+            fix = "If this machine has that mount elsewhere, say where in `target.local_paths`."
+            where = f"It is {log_path(handle.output, node)} on the job's mount"
+            raise TrainstackError(f"The API has no logs, and this one is not here. {where}. {fix}")
+        return self.read_log(handle, path, follow)
+
+    def queue(self, wanted: str) -> Document:
+        """By id or by name. Empty if there is none."""
+        by_id = list(self.api.pages("ListResourceQueues", {"Ids": [wanted]})) if wanted.startswith("q-") else []
+        alike = by_id or [
+            each for each in self.api.pages("ListResourceQueues", {"NameContains": wanted}) if each["Name"] == wanted
+        ]
+        if len(alike) > 1:
+            raise TrainstackError(
+                f"Several queues are called {wanted}. Give one's id: {', '.join(each['Id'] for each in alike)}."
+            )
+        return alike[0] if alike else {}
+
+    def _body(self, job: Submission, marks: Marks) -> tuple[Document, Document]:
+        """The whole request, and its queue."""
+        body: Document = create_job_body(job) | {"Description": marks.text()}
+        wanted = json.loads(job.request)["queue"]
+        if not (queue := self.queue(wanted)):
+            names = [each["Name"] for each in self.api.pages("ListResourceQueues", {})]
+            raise TrainstackError(
+                f"There is no queue {wanted} in {self.site['region']}. {suggest(wanted, names, 'queues')}"
+            )
+        body["ResourceConfig"].setdefault("ResourceQueueId", queue["Id"])
+        for role in body["ResourceConfig"]["Roles"]:
+            role["Resource"].setdefault("ZoneId", next(iter(queue.get("ZoneIds", [])), None))
+        return body, queue
+
+    def rehearse(self, job: Submission, warn: Callable[[str], None], previewing: bool) -> None:
+        request = json.loads(job.request)
+        request_model("CreateJob", create_job_body(job))
+        if previewing and request["own_queue"]:
+            # The same update may create or enlarge it, and planning has compared the run with its size.
+            warn("Skipped for runs in the stack's own queues: Volcengine's dry run, which `up` does before it submits.")
+            return
+        try:
+            body, queue = self._body(job, Marks.of(job, 0))
+            needed, quota = gpus_of(request)[0], queue.get("QuotaCapability", {}).get("GpuCount")
+            if quota is not None and needed > quota and not body["ResourceConfig"].get("Preemptible"):
+                held = f"queue {queue['Name']} holds {quota:g}"
+                cause = f"The run needs {count(needed, 'GPU')} and could never start: {held}."
+                raise TrainstackError(f"{cause} Ask for fewer, or for more quota.")
+            self.api.dry_run("CreateJob", body)
+        except Unreachable as error:
+            if not previewing:
+                raise
+            warn(f"{error} Skipped: Volcengine's dry run, and the check of the queue's quota.")
+
+    def submit(self, job: Submission, marks: Marks) -> None:
+        """There is no client token. So after a doubtful reply the job is looked for before it is sent again."""
+        body = self._body(job, marks)[0]
+        for tries_left in (2, 1, 0):
+            try:
+                self.api.call("CreateJob", body, once=True)
+                accepted = True
+            except Unanswered:
+                accepted = False
+            if found := self._await_listed(marks, _LISTED_SECONDS * (8 if accepted else 1)):
+                for twin in sorted(found, key=lambda known: known.id)[1:]:
+                    self.cancel(twin)
+                return
+            if accepted or not tries_left:
+                break
+        raise Unanswered(
+            "Volcengine may have taken the job, but does not list it. The next `pulumi up` adopts it if so."
+        )
+
+    def _await_listed(self, marks: Marks, seconds: float) -> list[Known]:
+        deadline = time.monotonic() + seconds
+        while (
+            not (found := [known for known in self.jobs(marks.name) if known.marks == marks])
+            and time.monotonic() < deadline
+        ):
+            time.sleep(self.poll_seconds)
+        return found
+
+    def change(self, known: Known, job: Submission, marks: Marks) -> bool:
+        wanted, seconds = json.loads(job.request)["body"], time_limit(job.scheduling)
+        update: Document = {"Id": known.id, "Description": marks.text()}
+        if marks.revision != known.marks.revision:
+            priority = {key: value for key, value in wanted["ResourceConfig"].items() if key == "Priority"}
+            update["ResourceConfig"] = priority | {"MaxRuntimeSeconds": int(seconds) if marks.time_limit else 0}
+            update["RetryConfig"] = wanted.get("RetryConfig", {"MaxRetryTimes": 0})
+        try:
+            self.api.call("UpdateJob", update)
+        except Refused:
+            return False
+        return True
+
+    def cancel(self, known: Known) -> None:
+        """A job that has just ended refuses. If a retry follows it, that is stopped in its turn."""
+        try:
+            self.api.call("StopJob", {"Id": known.id, "Reason": _OUR_REASON})
+        except Refused:
+            if self.api.call("GetJob", {"Id": known.id})["Status"]["State"] not in (
+                "Stopping",
+                "Stopped",
+                "Failed",
+                "Completed",
+            ):
+                raise
+
+    def forget(self, known: Known) -> None:
+        for job_id in known.details:
+            with contextlib.suppress(Refused):  # A finished job that stays in the list does no harm.
+                self.api.call("DeleteJob", {"Id": job_id})
+
+    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+        super().sweep(stack_id, ledger, keep)
+        for queue in list(self.api.pages("ListResourceQueues", {})):
+            if queue.get("Description") == queue_mark(ledger) and queue["Name"] not in keep:
+                self.api.call("DeleteResourceQueue", {"Id": queue["Id"]})
+
+    def empty_queue(self, queue_id: str, ledger: str) -> None:
+        """Of the stack's jobs that a killed `up` never recorded, since the ledger comes too late for those."""
+        inside = {each["Id"] for each in self.api.pages("ListJobs", {"ResourceQueueId": queue_id})}
+        self._clear(
+            [
+                known
+                for known in self.jobs("")
+                if known.id in inside and known.marks.ledger == ledger and known.status.state.live
+            ]
+        )
+
+
+def queue_mark(ledger: str) -> str:
+    return f"trainstack {ledger}"
+
+
+def _age(status: Document, key: str) -> float:
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        return (datetime.now(UTC) - datetime.fromisoformat(status[key])).total_seconds()
+    return 0
+
+
+CLIENT = VolcengineClient

@@ -1,0 +1,46 @@
+"""Instance types as publicly described. The API has the last word, and `instance_types` adds to this."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from trainstack.planning.gpus import same_gpu_type
+
+
+@dataclass(frozen=True)
+class Instance:
+    gpus: int
+    gpu_type: str = ""
+    cpus: int | None = None
+
+
+def _family(name: str, gpu_type: str, sizes: Mapping[int, tuple[int, int | None]]) -> dict[str, Instance]:
+    return {f"ml.{name}.{size}xlarge": Instance(gpus, gpu_type, cpus) for size, (gpus, cpus) in sizes.items()}
+
+
+_A800, _A100, _H20 = "NVIDIA-A800-SXM4-80GB", "Tesla-A100-80G", "NVIDIA-H20-SXM5-96GB"
+KNOWN = {
+    **_family("pni2l", _A800, {3: (1, None), 7: (2, None), 14: (4, None), 28: (8, None)}),
+    **_family("hpcpni2l", _A800, {28: (8, None)}),
+    **_family("pni2", _A100, {3: (1, 14), 7: (2, 28), 14: (4, 56), 28: (8, 112)}),
+    **_family("hpcpni2", _A100, {28: (8, 112)}),
+    **_family("pni3ln", _H20, {5: (1, 20), 11: (2, 44), 22: (4, 88), 45: (8, 180)}),
+    **_family("pni3ln", _H20, {4: (1, 16), 8: (2, 32), 17: (4, 68), 35: (8, 140)}),
+    **_family("hpcpni3ln", _H20, {45: (8, 180)}),
+    **_family("g3i", "", {size: (0, 4 * size) for size in (8, 12, 16, 24, 48)}),
+    **_family("g3a", "", {size: (0, 4 * size) for size in (8, 12, 16, 24, 48)}),
+}
+
+
+def of_type(catalogue: Mapping[str, Instance], gpu_type: str | None) -> Iterable[tuple[str, Instance]]:
+    """Those with that type of GPU, or without any for None."""
+    for name, each in catalogue.items():
+        if same_gpu_type(gpu_type, each.gpu_type) if gpu_type else not each.gpus:
+            yield name, each
+
+
+def pick(catalogue: Mapping[str, Instance], gpu_type: str | None, gpus: int, cpus: float, nodes: int) -> str | None:
+    """The smallest that is enough. Among equals, one with RDMA if there are several nodes."""
+    enough = {
+        name: each for name, each in of_type(catalogue, gpu_type) if each.gpus >= gpus and (each.cpus or cpus) >= cpus
+    }
+    return min(enough, key=lambda name: (enough[name].gpus, (".hpc" in name) != (nodes > 1)), default=None)

@@ -1,0 +1,101 @@
+"""The target's settings, and the `volcengine:` keys of a run, a queue and a storage."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from trainstack.code.delivery import Courier
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.code_store import CodeStore
+from trainstack.spec.values import Count, Name, Options, Positive, Size
+from trainstack.targets.base import Target
+from trainstack.targets.volcengine.instances import KNOWN, Instance
+
+_INLINE_BYTES = 200 * 1024
+
+
+class InstanceType(Model):
+    gpus: Count
+    gpu_type: Name | None = None
+    cpus: Positive | None = None
+
+
+class Platform(Target):
+    region: Name = Field("cn-beijing", description="The region.")
+    zone: Name | None = Field(None, description="Default: the first zone of the run's queue.")
+    endpoint: Name | None = Field(None, description="The API's address, if it is not the region's usual one.")
+    project: Name | None = Field(None, description="The Volcengine project of new jobs and queues.")
+    queue: Name | None = Field(None, description="The id or name of an existing queue, for runs without a `queue`.")
+    resource_group: Name | None = Field(None, description="The id of the group in which queues are created.")
+    instance_types: dict[Name, InstanceType] = Field(
+        {}, description="Types that trainstack does not know, as in `{ml.x.large: {gpus: 4, gpu_type: L20}}`."
+    )
+    local_paths: dict[Name, Name] = Field(
+        {},
+        description="Where this machine has the jobs' mounts, as in `{/vepfs: /mnt/vepfs}`, if not at the same path.",
+    )
+    code_store: CodeStore | None = Field(None, description="A bucket, such as on TOS, for snapshots of over 200 KiB.")
+
+    def site(self) -> dict[str, Any]:
+        return {"kind": self.kind, "region": self.region, "endpoint": self.endpoint or "", "paths": self.local_paths}
+
+    def has_secrets(self) -> bool:
+        return bool(self.code_store and self.code_store.secret_key)
+
+    @property
+    def courier(self) -> Courier:
+        return Courier(self.code_store, _INLINE_BYTES, self.region)
+
+    @property
+    def catalogue(self) -> dict[str, Instance]:
+        own = {name: Instance(each.gpus, each.gpu_type or "", each.cpus) for name, each in self.instance_types.items()}
+        return own | KNOWN | own  # The user's come first, and win.
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.zone and not self.zone.startswith(f"{self.region}-"):
+            yield Conflict(("zone", "region"), f"this is not in region {self.region}. Mend one of the two.")
+        if self.code_store and self.code_store.secret:
+            yield Conflict(("code_store",), "`secret` is for Kubernetes. Remove it, to use your Volcengine keys.")
+
+
+class RunOptions(Model):
+    instance_type: Name | None = Field(
+        None, description="Default: the smallest known one with the run's GPUs and CPUs."
+    )
+    flexible: Name | None = Field(None, description="Instead: a family, of which the run claims just what it asks for.")
+    zone: Name | None = Field(None, description="Default: the target's.")
+    preemptible: bool = Field(False, description="Borrow idle quota. A preemption uses one of the `retries`.")
+    image_type: Name | None = Field(None, description="Default: `VolcEngine` for your own registry, else `Public`.")
+    registry_username: Name | None = Field(None, description="For a private image.")
+    registry_token: Name | None = Field(None, description="Its token: the name of one of the run's `secrets`.")
+    retry_interval: Count = Field(5, description="Seconds between tries.")
+    variables: dict[Literal["node_rank", "master_addr", "master_port"], Name] = Field(
+        {}, description="Other names for the variables of `node_rank`, `master_addr` and `master_port`."
+    )
+    master_port: Annotated[Positive, Field(le=65535)] | None = Field(None, description="Instead of the platform's.")
+    request: Options = Field({}, description="Merged last into the CreateJob request, in the API's own names.")
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.instance_type and self.flexible:
+            yield Conflict(("flexible", "instance_type"), "a job has a preset type or a flexible claim. Keep one.")
+        if bool(self.registry_username) != bool(self.registry_token):
+            yield Conflict(
+                ("registry_username", "registry_token"), "give `registry_username` and `registry_token` both."
+            )
+        if fixed := self.request.keys() & {"Name", "Description", "DryRun"}:
+            yield Conflict(("request",), f"trainstack sets {', '.join(sorted(fixed))} itself. Remove that.")
+
+
+class QueueOptions(Model):
+    resource_group: Name | None = Field(None, description="Default: the target's.")
+    instance_type: Name | None = Field(
+        None, description="In a prepaid group: the type of which it takes whole machines."
+    )
+    shareable: bool = Field(False, description="Preemptible jobs of other queues may use its idle quota.")
+
+
+class StorageOptions(Model):
+    fileset_quota: Size | None = Field(None, description="vepfs: make `sub_path` a fileset of this capacity.")
+    fileset_files: Positive | None = Field(None, description="vepfs: and of at most this many files.")
+    host_path: Name | None = Field(None, description="vepfs: its path on the hosts, where the group needs that.")

@@ -1,0 +1,59 @@
+"""The API cannot upload code, so the launcher, its manifest and a small snapshot travel in environment variables."""
+
+import base64
+import copy
+import json
+import os
+import shlex
+
+from trainstack.code.parcel import IMPORTS, UNPACK, parcel
+from trainstack.errors import TrainstackError
+from trainstack.targets.submission import Submission
+from trainstack.targets.volcengine.api import Document, keys
+
+MAX_VARIABLES = 20
+PART_CHARACTERS = 100_000  # Linux refuses a variable of 128 KiB.
+_PART = "TRAINSTACK_PART_"
+_GATHER = f'parcel = "".join(os.environ.pop(name) for name in sorted(os.environ) if name.startswith("{_PART}"))\n'
+
+
+def command(python: str) -> str:
+    return f"exec {shlex.quote(python)} -c {shlex.quote(IMPORTS + _GATHER + UNPACK)}"
+
+
+def create_job_body(job: Submission) -> Document:
+    """The rendered request, with the payload and the secrets."""
+    request = json.loads(job.request)
+    body, manifest = copy.deepcopy(request["body"]), request["manifest"] | {"output": job.handle.output}
+    runtime, text = body["RuntimeConfig"], parcel(manifest, base64.b64decode(job.extras.get("content") or ""))
+    starts = range(0, len(text), PART_CHARACTERS)
+    parts = [
+        {"Name": f"{_PART}{index:02}", "Value": text[at : at + PART_CHARACTERS]} for index, at in enumerate(starts)
+    ]
+    private = {name: job.secrets[name] for name in manifest["secrets"]}
+    if "url" in (manifest["code"] or {}):
+        private |= {
+            f"TRAINSTACK_STORE_{name.upper()}": value for name, value in store_keys(job.extras.get("keys")).items()
+        }
+    hidden = [{"Name": name, "Value": value, "IsPrivate": True} for name, value in private.items()]
+    runtime["Envs"] = [*runtime.get("Envs", []), *parts, *hidden]
+    if len(runtime["Envs"]) > MAX_VARIABLES:
+        numbers = f"{len(hidden)} secrets and {len(parts)} parts of code, and a job takes {MAX_VARIABLES} variables"
+        raise TrainstackError(f"The run has {numbers}. Use fewer secrets, or less code.")
+    if registry := request["registry"]:
+        credential = {"RegistryUsername": registry["username"], "RegistryToken": job.secrets[registry["token"]]}
+        runtime["Image"]["Credential"] = credential
+    if any(each["Type"] == "Tos" for each in body.get("StorageConfig", {}).get("Storages", [])):
+        own: Document = dict(zip(("AccessKey", "SecretAccessKey"), keys() or (), strict=False))
+        body["StorageConfig"].setdefault("Credential", own or {"UseServiceLinkedRole": True})
+    return dict(body)
+
+
+def store_keys(given: dict[str, str] | None) -> dict[str, str]:
+    """Without keys of its own, `code_store` is on TOS and takes the user's, which so stay out of the state."""
+    if given:
+        return given
+    if not (pair := keys()):
+        raise TrainstackError("`code_store` needs keys. Set VOLC_AK and VOLC_SK, or its `access_key` and `secret_key`.")
+    token = os.environ.get("VOLCENGINE_SESSION_TOKEN")
+    return {"access_key": pair[0], "secret_key": pair[1], **({"session_token": token} if token else {})}

@@ -1,0 +1,135 @@
+"""The API's requests. What is secret, or known only to the service, is added when they are sent."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from trainstack.code.parcel import ARCHIVE
+from trainstack.planning.manifest import manifest
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.parsing import options
+from trainstack.targets.volcengine import instances
+from trainstack.targets.volcengine.api import Document
+from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
+from trainstack.targets.volcengine.payload import command
+
+_VARIABLES = {"node_rank": "MLP_ROLE_INDEX", "master_addr": "MLP_WORKER_0_HOST", "master_port": "MLP_WORKER_0_PORT"}
+
+
+def _present(**fields: Any) -> Document:
+    return {key: value for key, value in fields.items() if value not in (None, "", [], {}, False)}
+
+
+def instance_type(platform: Platform, run: RunPlan) -> str | None:
+    chosen, spec = options(RunOptions, run.spec.volcengine), run.spec
+    if chosen.instance_type or chosen.flexible or (spec.gpu_count and not run.gpu_type):
+        return chosen.instance_type
+    return instances.pick(platform.catalogue, run.gpu_type, spec.node_gpus, spec.cpus_per_node or 0, spec.node_count)
+
+
+def job_request(platform: Platform, run: RunPlan) -> Document:
+    chosen, code = options(RunOptions, run.spec.volcengine), run.shipment.code
+    sent = platform.courier.delivery(run.stack_id, code) if code else None
+    port = {"master_port": "TRAINSTACK_MASTER_PORT"} if chosen.master_port else {}
+    variables = _VARIABLES | {str(key): name for key, name in chosen.variables.items()} | port
+    told = manifest(run, variables=variables, code=platform.courier.location(sent, ARCHIVE))
+    body = _merged(_create_job(platform, run, chosen), chosen.request)
+    types = [role.get("Resource", {}).get("InstanceTypeId") for role in roles(body)]
+    return {
+        "body": body,
+        "queue": run.queue.name if run.queue else platform.queue,
+        "own_queue": bool(run.queue and not run.queue.spec.existing),
+        "manifest": told | {"secrets": sorted(run.spec.secrets.keys() - {chosen.registry_token})},
+        "registry": _present(username=chosen.registry_username, token=chosen.registry_token),
+        "types": {name: vars(known) for name in types if (known := platform.catalogue.get(name))},
+        "durable": [mount.mount for mount in run.mounts if not mount.spec.read_only],
+    }
+
+
+def roles(body: Document) -> list[Document]:
+    listed = body.get("ResourceConfig", {}).get("Roles", [])
+    return [role for role in listed if isinstance(role, dict)]
+
+
+def _create_job(platform: Platform, run: RunPlan, chosen: RunOptions) -> Document:
+    spec = run.spec
+    resource = {"Type": "Preset", "InstanceTypeId": instance_type(platform, run)}
+    if chosen.flexible:
+        memory = spec.memory_per_node and math.ceil(spec.memory_per_node / 2**30)
+        named = next((each.gpu_type for _, each in instances.of_type(platform.catalogue, run.gpu_type)), run.gpu_type)
+        claim = _present(
+            Family=chosen.flexible, Cpu=spec.cpus_per_node, MemoryGiB=memory, GpuCount=spec.node_gpus, GpuType=named
+        )
+        resource = {"Type": "Flexible", "FlexibleResourceClaim": claim}  # type: ignore[dict-item]
+    role = {
+        "Name": "worker",
+        "Replicas": spec.node_count,
+        "Resource": _present(**resource, ZoneId=chosen.zone or platform.zone),
+    }
+    own_registry = ".cr.volces.com" in (spec.image or "").partition("/")[0]
+    image = {"Type": chosen.image_type or ("VolcEngine" if own_registry else "Public"), "Url": spec.image}
+    port = [{"Name": "TRAINSTACK_MASTER_PORT", "Value": str(chosen.master_port)}] if chosen.master_port else []
+    retry = {
+        "MaxRetryTimes": spec.retries,
+        "IntervalSeconds": chosen.retry_interval,
+        "Triggers": ["Failed", "InstanceReclaimed"],
+    }
+    return _present(
+        Name=run.id,
+        ProjectName=platform.project,
+        ResourceConfig=_present(
+            Priority=run.priority if isinstance(run.priority, int) else None,
+            Preemptible=chosen.preemptible,
+            MaxRuntimeSeconds=spec.time_limit and int(spec.time_limit.total_seconds()),
+            Roles=[role],
+        ),
+        RuntimeConfig=_present(Command=command(spec.launcher_python), Framework="PyTorch", Image=image, Envs=port),
+        StorageConfig=_present(Storages=[_storage(mount) for mount in run.mounts]),
+        RetryConfig=retry if spec.retries else None,
+    )
+
+
+def _storage(storage: StoragePlan) -> Document:
+    spec, chosen = storage.spec, options(StorageOptions, storage.spec.volcengine)
+    kind, config = {
+        "vepfs": ("Vepfs", _present(Id=spec.id, SubPath=spec.sub_path, HostPath=chosen.host_path)),
+        "tos": ("Tos", _present(Bucket=spec.bucket, Prefix=spec.sub_path)),
+    }.get(spec.kind, ("Nas", _present(Addr=spec.server, SubPath="/".join(filter(None, [spec.path, spec.sub_path])))))
+    return _present(Type=kind, MountPath=storage.mount, ReadOnly=spec.read_only, Config={kind: config})
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if isinstance(base, Mapping) and isinstance(over, Mapping):
+        return {**base, **{key: _merged(base.get(key), value) for key, value in over.items()}}
+    return over
+
+
+def queue_request(platform: Platform, queue: QueuePlan) -> Document:
+    """Both forms of its size, since which one applies depends on how its group is paid for."""
+    chosen = options(QueueOptions, queue.spec.volcengine)
+    gpu_type, gpus = next(iter(queue.spec.gpus_by_type.items()))
+    typed = dict(instances.of_type(platform.catalogue, gpu_type)) if gpu_type else {}
+    dividing = [name for name, each in typed.items() if gpus % each.gpus == 0]
+    name = chosen.instance_type or max(dividing, key=lambda name: typed[name].gpus, default=None)
+    each = platform.catalogue.get(name or "")
+    return {
+        "name": queue.name,
+        "group": chosen.resource_group or platform.resource_group,
+        "gpus": gpus,
+        "shareable": chosen.shareable,
+        **_present(gpu_type=gpu_type, cpus=queue.spec.cpus, project=platform.project, zone=platform.zone),
+        **_present(instance_type=name, instances=each and each.gpus and gpus // each.gpus),
+    }
+
+
+def fileset_request(storage: StoragePlan) -> Document | None:
+    chosen = options(StorageOptions, storage.spec.volcengine)
+    if not chosen.fileset_quota:
+        return None
+    limits = {"capacity_gib": math.ceil(chosen.fileset_quota / 2**30), "files": chosen.fileset_files or 0}
+    return {
+        "name": storage.name,
+        "file_system": storage.spec.id,
+        "path": f"/{(storage.spec.sub_path or '').strip('/')}/",
+        **limits,
+    }

@@ -1,0 +1,121 @@
+"""What `kind: volcengine` cannot run, as far as that can be told offline."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from trainstack.errors import Problem, count, suggest
+from trainstack.planning.gpus import same_gpu_type
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.parsing import options, parse
+from trainstack.targets.containers import ContainerTarget
+from trainstack.targets.volcengine.demand import gpus_of
+from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
+from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
+
+_MAX_STORAGES = 10
+
+
+class VolcengineTarget(Platform, ContainerTarget):
+    kind: Literal["volcengine"] = "volcengine"
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        yield from parse(QueueOptions, queue.spec.volcengine, ("volcengine",))[1]
+        if queue.spec.existing:
+            return
+        request = queue_request(self, queue)
+        if not request["group"]:
+            yield Problem((), "a queue is cut out of a resource group. Give its id in `target.resource_group`.")
+        if len(queue.spec.gpus_by_type) > 1:
+            yield Problem(("gpus",), "a Volcengine queue holds one type of GPU. Make a queue for each.")
+        each = self.catalogue.get(request.get("instance_type", ""))
+        if each and each.gpus and request["gpus"] % each.gpus:
+            message = f"this is no whole number of {request['instance_type']}, which has {each.gpus}."
+            yield Problem(("gpus",), f"{message} Make it a multiple.", request["gpus"])
+
+    def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
+        spec = storage.spec
+        yield from parse(StorageOptions, spec.volcengine, ("volcengine",))[1]
+        if spec.kind in ("host", "pvc"):
+            yield Problem(
+                ("kind",), "the ML Platform mounts `vepfs`, `tos` and `nfs` (NAS). Use one of those.", spec.kind
+            )
+        if (fileset := fileset_request(storage)) and (spec.kind != "vepfs" or not spec.sub_path):
+            yield Problem(("volcengine",), "a fileset is a `sub_path` of a `vepfs` storage. Give both.")
+        elif fileset and (len(fileset["path"]) > 255 or fileset["path"].count("/") > 9):
+            yield Problem(("sub_path",), "a fileset's path has at most 8 levels and 255 characters.", spec.sub_path)
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        spec, chosen = run.spec, options(RunOptions, run.spec.volcengine)
+        yield from parse(RunOptions, spec.volcengine, ("volcengine",))[1]
+        yield from self.check_container(run, needs_image=True)
+        yield from self._check_instance(run, chosen)
+        if not run.queue and not self.queue:
+            yield Problem((), "every job needs a queue. Give the run a `queue`, or the target one.")
+        if run.priority is not None and run.priority not in (2, 4, 6):
+            possible = isinstance(run.priority, int) and 1 <= run.priority <= 9
+            yield Problem(
+                ("priority",),
+                "priorities go from 1 to 9, and only 2, 4 and 6 are known to be accepted.",
+                spec.priority,
+                possible,
+            )
+        if len(run.mounts) > _MAX_STORAGES:
+            yield Problem(("mounts",), f"a job has at most {_MAX_STORAGES} mounts. Use fewer.")
+        if chosen.registry_token and chosen.registry_token not in spec.secrets:
+            message = "expected the name of one of the run's `secrets`, which holds the token."
+            yield Problem(("volcengine", "registry_token"), message)
+        if run.shipment.code and (refusal := self.courier.refusal(run.shipment.code)):
+            yield Problem(("code",), refusal, spec.code)
+
+    def _check_instance(self, run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
+        spec, name, path = run.spec, instance_type(self, run), ("volcengine", "instance_type")
+        if chosen.flexible:
+            if not (spec.cpus_per_node and spec.memory_per_node):
+                yield Problem(
+                    ("volcengine", "flexible"), "a claim needs `cpus_per_node` and `memory_per_node`. Add both."
+                )
+        elif name is None:
+            asked = f"{spec.node_gpus} x {run.gpu_type or 'an unnamed GPU'} and {spec.cpus_per_node or 1:g} CPUs"
+            yield Problem((), f"no known instance type has {asked}. Give `gpu_type`, or `volcengine.instance_type`.")
+        elif (known := self.catalogue.get(name)) is None:
+            hint = suggest(name, self.catalogue, "known types")
+            yield Problem(path, f"this type is not known here, so its GPUs are not checked. {hint}", name, warning=True)
+        elif spec.node_gpus > known.gpus:
+            yield Problem(
+                path,
+                f"it has {count(known.gpus, 'GPU')}, and the run wants {spec.node_gpus} a node. Take a larger.",
+                name,
+            )
+        elif spec.gpu_type and known.gpus and not same_gpu_type(spec.gpu_type, known.gpu_type):
+            yield Problem(
+                path, f"it has {known.gpu_type}, and the run wants {spec.gpu_type}. Mend one of the two.", name
+            )
+        elif spec.node_gpus < known.gpus:
+            yield Problem(
+                path, f"the run holds all {known.gpus} GPUs of each and uses {spec.node_gpus}.", name, warning=True
+            )
+        try:
+            held = gpus_of(job_request(self, run))[0]
+        except (AttributeError, KeyError, TypeError):
+            yield Problem(
+                ("volcengine", "request"), "this breaks the job's `Roles`. Each needs `Replicas` and `Resource`."
+            )
+            return
+        quota = sum(run.queue.spec.gpus_by_type.values()) if run.queue and not run.queue.spec.existing else held
+        if spec.gpu_count <= quota < held:
+            yield Problem(
+                (), f"its instances have {held} GPUs and could never start: queue `{spec.queue}` holds {quota}."
+            )
+
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        shown = ("queue", "body", "manifest")
+        document = {
+            "queues": {queue.key: queue_request(self, queue) for queue in queues if not queue.spec.existing},
+            "filesets": {each.key: fileset for each in storage if (fileset := fileset_request(each))},
+            "runs": {run.key: {key: job_request(self, run)[key] for key in shown} for run in runs},
+        }
+        return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+TARGET = VolcengineTarget

@@ -1,0 +1,132 @@
+"""The real SDK against the stand-in for Volcengine's service."""
+
+import random
+import subprocess
+
+import pytest
+
+from tests.harness.kubernetes_bed import needed
+
+pytestmark = pytest.mark.targets("volcengine")
+
+
+def sent(project, action):
+    return [body for name, body in project.bed.service.calls if name == action and not body.get("DryRun")]
+
+
+def test_the_llama_trains_on_two_replicas_in_a_prepaid_queue_and_a_fileset(project):
+    service, folder = project.bed.service, project.bed.shared / "team"
+    folder.mkdir()
+    storage = {
+        "ours": {
+            "kind": "vepfs",
+            "id": service.vepfs_id,
+            "sub_path": "team",
+            "mount": str(folder),
+            "volcengine": {"fileset_quota": "1Ti"},
+        },
+        "bucket": {"kind": "tos", "bucket": "corpora", "sub_path": "books", "mount": "/tos", "read_only": True},
+        "nas": {"kind": "nfs", "server": "nas.example.com", "path": "/export", "mount": "/nas", "read_only": True},
+    }
+    run = {"trainer": {"workload": "llama", "steps": 60, "device": "cpu"}, "nodes": 2, "gpus_per_node": 1, "queue": "q"}
+    run |= {"mounts": list(storage), "wait": "completed", "secrets": {"PULL": "abcdef"}}
+    run |= {"volcengine": {"registry_username": "robot", "registry_token": "PULL"}}
+
+    def write(gpus):
+        queue = {"gpus": gpus, "gpu_type": "A100", "volcengine": {"resource_group": service.prepaid_group}}
+        project.write({"llama": run}, storage=storage, queues={"q": queue})
+
+    write(2)
+    project.preview()
+    assert sent(project, "CreateResourceQueue") == []
+    project.up()
+    assert project.outputs()["runs"]["llama"]["metrics"]["loss"] < 3.5
+    assert service.secret_key not in project.pulumi("stack", "export", "--show-secrets")
+    (job,) = sent(project, "CreateJob")
+    assert job["RuntimeConfig"]["Image"]["Credential"] == {"RegistryUsername": "robot", "RegistryToken": "abcdef"}
+    assert job["ResourceConfig"]["Roles"][0]["Resource"]["InstanceTypeId"] == "ml.pni2.3xlarge"
+
+    write(8)
+    project.up("--refresh")
+    assert sent(project, "UpdateResourceQueue")[0]["ComputeResources"][0]["InstanceTypeId"] == "ml.pni2.28xlarge"
+    project.destroy()
+    assert project.bed.objects() == []
+    project.up()
+    assert [each["CapacityLimit"] for each in service.filesets.values()] == [1024]
+    assert len(sent(project, "CreateJob")) == 1
+
+
+@pytest.mark.parametrize("faults", [("throttle", "throttle", "drop"), ("error", "drop")])
+def test_exactly_one_job_whatever_becomes_of_the_replies(project, faults):
+    service = project.bed.service
+    service.list_lag_seconds = 3
+    service.inject("CreateJob", *faults)
+    service.inject("ListJobs", "throttle", "error", "drop")
+    project.write({"a": project.probe("a")})
+    project.up()
+    project.await_starts("a")
+    assert len(service.jobs) == 1 and len(sent(project, "CreateJob")) == len(faults)
+
+
+def test_priority_time_limit_and_retries_change_in_place(project):
+    project.write({"a": project.probe("a", priority=2)})
+    project.up()
+    project.await_starts("a")
+    project.write({"a": project.probe("a", priority=6, time_limit="1h", retries=1)})
+    assert "will be stopped" not in project.up()
+    (job,) = project.bed.service.jobs.values()
+    assert (job["ResourceConfig"]["Priority"], job["ResourceConfig"]["MaxRuntimeSeconds"]) == (6, 3600)
+    project.fail("a")
+    project.await_starts("a", 2)
+    project.destroy()
+    assert not project.is_alive("a") and project.bed.objects() == []
+
+
+def test_preview_asks_the_service_if_it_can_and_says_so_if_not(project):
+    project.write({"a": project.probe("a", nodes=3, gpus_per_node=8)})
+    assert "needs 24 GPUs and could never start: queue shared holds 16" in project.preview(ok=False)
+    project.write({"a": project.probe("a", volcengine={"instance_type": "ml.new.large"})})
+    assert "Volcengine refused CreateJob" in project.preview(ok=False)
+    calls = len(project.bed.service.calls)
+    project.environment |= {"VOLC_AK": ""}
+    printed = project.preview()
+    assert "Skipped: Volcengine's dry run" in printed and "this type is not known here" in printed
+    project.write({"a": project.probe("a", volcengine={"request": {"RetryConfg": {}}})})
+    assert "Did you mean `RetryConfig`?" in project.preview(ok=False)
+    assert len(project.bed.service.calls) == calls
+
+
+def test_without_the_mount_a_failure_and_the_logs_say_where_to_look(project):
+    project.fail("a", rank=1)
+    target = {"local_paths": {str(project.bed.shared): "/not-mounted"}}
+    project.write({"a": project.probe("a", nodes=2, wait="completed")}, target=target)
+    printed = project.up(ok=False)
+    assert "node 1 of t-" in printed and "exited with code 7" in printed
+    assert "logs/node-0.log on the job's mount" in project.trainstack("logs", "a", ok=False)
+
+
+def test_a_large_snapshot_goes_through_the_bucket(project):
+    store = {"endpoint": needed("TEST_S3_ENDPOINT"), "bucket": needed("TEST_S3_BUCKET")}
+    store |= {"access_key": needed("TEST_S3_ACCESS_KEY"), "secret_key": needed("TEST_S3_SECRET_KEY")}
+    project.finish("a")
+    for kib, target in ((190, {}), (2000, {"code_store": store})):
+        (project.path / "src" / "weights.bin").write_bytes(random.Random(0).randbytes(kib * 1024))
+        project.write({"a": project.probe("a", wait="completed")}, target=target)
+        project.up()
+        assert (
+            next(project.bed.here(project.starts("a")[-1]["output"]).glob("code-*/weights.bin")).stat().st_size
+            == kib * 1024
+        )
+    project.destroy()
+
+
+def test_the_standalone_script_runs_the_same_command(project):
+    project.finish("a")
+    project.write({"a": project.probe("a", "it's $HOME", nodes=4, secrets={"PROBE_TOKEN": "abcdef"})})
+    script = project.trainstack("render", "a", "--standalone", stderr=subprocess.PIPE)
+    assert "abcdef" not in script
+    (project.path / "alone.sh").write_text(script)
+    assert "PROBE_TOKEN" in project.command("sh", "alone.sh", ok=False)
+    project.command("env", "PROBE_TOKEN=secret", "sh", "alone.sh")
+    (start,) = project.starts("a")
+    assert start["args"] == ["it's $HOME"] and start["output"].endswith("-standalone")
