@@ -49,7 +49,8 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
         queue = {"queue": platform.queue} if platform.queue and not plan.queue else {}
         return {"request": json.dumps(job_request(platform, plan)), "scheduling": scheduling | queue}
 
-    snapshots, extras = [], {}
+    snapshots = []
+    extras: dict[str, Any] = {}
     if code := early.shipment.code:
         sent = platform.courier.delivery(early.stack_id, code)
         stored = store_inputs(platform.code_store) if sent.in_store else {}
