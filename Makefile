@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test test-cluster lint bench bench-cluster docs lock
+.PHONY: setup run test test-cluster test-kubernetes test-slurm lint bench bench-cluster docs lock
 
 setup: .venv/.ready
 
@@ -27,8 +27,16 @@ run: setup stacks/Pulumi.dev.yaml
 test: setup
 	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster
 
-test-cluster: setup
-	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 3 --dist worksteal --targets kubeflow,volcano,volcengine tests/contract tests/policy/test_enforcement.py tests/cluster
+TARGET_TESTS := $(PYTEST) --dist worksteal tests/contract tests/policy/test_enforcement.py tests/cluster
+
+test-cluster: test-kubernetes test-slurm
+
+# Volcengine's stand-in needs no cluster, but one of its tests uses the S3 server that comes with this one.
+test-kubernetes: setup
+	tests/testbed/kubernetes/run.sh $(TARGET_TESTS) --numprocesses 3 --targets kubeflow,volcano,volcengine
+
+test-slurm: setup
+	tests/testbed/slurm/run.sh $(TARGET_TESTS) --numprocesses 4 --targets slurm -k slurm
 
 lint: setup
 	$(BIN)/ruff check .

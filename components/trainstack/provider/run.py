@@ -51,7 +51,7 @@ class RunHandler(Handler):
                 call.log("warning", f"the old run is {status.state} and will be stopped. Its output folder is kept.")
             if olds["output"] == news["output"]:
                 call.log("warning", f"its `output` is still {news['output']}, where it will find the old run's files.")
-            return Diff(told + changes(olds, news, ("output", "scheduling")), replace=True)
+            return Diff(told + changes(olds, news, ("output", "scheduling", "script")), replace=True)
         found = changes(olds, news, (*_IN_PLACE, "site"))
         if found:
             call.log("info", "; ".join(change.describe() for change in found) + _outlook(status, olds, news))
@@ -63,7 +63,7 @@ class RunHandler(Handler):
         if status and status.withdrawn and not found:
             call.log("info", "resumes: an update that did not finish had stopped it")
             found = [Change(("name",), olds["name"], news["name"])]
-        return Diff(found)
+        return Diff(found + (changes(olds, news, ["script"]) if found else []))
 
     def identify(self, news: Properties) -> str:
         return Handle.load(news).id

@@ -20,6 +20,7 @@ class QueueArgs(TypedDict, total=False):
     priorities: Mapping[str, int]
     kubernetes: Mapping[str, Any]
     volcengine: Mapping[str, Any]
+    slurm: Mapping[str, Any]
     cpus: float
     memory: str
     existing: Input[str]

@@ -12,7 +12,7 @@ from trainstack.resources.plugin import Carrier, Watcher
 from trainstack.resources.run import TrainingRun
 from trainstack.spec.code_store import CodeStore
 
-_LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request")
+_LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request", "script")
 
 
 def declare_job(

@@ -35,7 +35,7 @@ class Planned(Generic[P]):
         if self.late is None:
             return dict(early)
         rendered = self.late.apply(render)
-        return {**early, **{key: rendered[key] for key in late_keys}}
+        return {**early, **{key: rendered[key] for key in late_keys if key in early}}
 
 
 def is_late(value: Any) -> bool:

@@ -16,6 +16,7 @@ _VERBATIM = {
     "node_selector",
     "resources",
     "pod_patch",
+    "directives",
     "request",
 }  # Their keys are the user's own, so two spellings are two keys.
 _ALTERNATIVES = (set(ENTRIES), {"code", "workdir"})

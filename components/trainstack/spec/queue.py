@@ -29,6 +29,7 @@ class QueueSpec(Model):
     existing: Name | None = Field(None, description="The scheduler's name for a queue that is used but never changed.")
     priorities: dict[Name, Integer] = Field({}, description="Names for its runs' `priority`, as in `{urgent: 100}`.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
+    slurm: Options = Field({}, description="Options for Slurm. Other targets ignore them.")
     volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
 
     @property
@@ -39,5 +40,5 @@ class QueueSpec(Model):
         if isinstance(self.gpus, dict) and self.gpu_type:
             yield Conflict(("gpu_type", "gpus"), "`gpus` already names the types. Remove this.")
         if self.existing:
-            for key in sorted(self.model_fields_set - {"existing"}):
+            for key in sorted(self.model_fields_set - {"existing", "slurm"}):
                 yield Conflict((key, "existing"), "an existing queue is never changed. Remove this, or `existing`.")

@@ -15,6 +15,7 @@ TARGETS = {
     "kubeflow": "trainstack.targets.kubeflow",
     "volcano": "trainstack.targets.volcano",
     "volcengine": "trainstack.targets.volcengine",
+    "slurm": "trainstack.targets.slurm",
 }
 
 

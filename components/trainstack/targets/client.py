@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from pathlib import Path
@@ -167,22 +167,29 @@ class Client(ABC):
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
         """Reads the node's log from the output folder."""
-        return self.read_log(handle, records.log_path(handle.output, node), follow)
-
-    def read_log(self, handle: Handle, path: Path, follow: bool) -> Iterator[bytes]:
-        position = 0
+        path, position = records.log_path(handle.output, node), 0
         while True:
             more = follow and self.observe(handle).state.live
-            if path.exists():
-                with path.open("rb") as stream:
-                    stream.seek(position)
-                    yield from iter(lambda: stream.read(1 << 16), b"")
-                    position = stream.tell()
-            elif not more:
-                raise TrainstackError(f"There is no log at {path}: the run is {self.observe(handle).state}.")
+            while chunk := self.read_log(handle, path, position):
+                position += len(chunk)
+                yield chunk
+            if chunk is None and not more:
+                raise TrainstackError(self.no_log(handle, path))
             if not more:
                 return
             time.sleep(max(0.25, self.poll_seconds))
+
+    def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
+        """The next part, or None if there is no such file."""
+        try:
+            with path.open("rb") as stream:
+                stream.seek(start)
+                return stream.read(1 << 20)
+        except FileNotFoundError:
+            return None
+
+    def no_log(self, handle: Handle, path: Path) -> str:
+        return f"There is no log at {path}. The run is {self.observe(handle).summary()}."
 
 
 def connect(site: Mapping[str, Any]) -> Client:
@@ -197,14 +204,15 @@ def place(site: Mapping[str, Any]) -> dict[str, Any]:
 
 def evidence(handle: Handle) -> Status:
     """What the output folder says of a job that no scheduler knows."""
-    found = records.read_records(handle.output, handle.fingerprint)
+    return with_metrics(judge_records(records.read_records(handle.output, handle.fingerprint)), handle)
+
+
+def judge_records(found: Sequence[records.Record]) -> Status:
     if records.is_completed(found):
-        status = Status(State.COMPLETED)
-    elif failure := records.first_failure(found):
-        status = Status(State.FAILED, records.describe_failure(failure))
-    else:
-        status = Status(State.LOST, "the job is gone, and left no result in its output folder")
-    return with_metrics(status, handle)
+        return Status(State.COMPLETED)
+    if failure := records.first_failure(found):
+        return Status(State.FAILED, records.describe_failure(failure))
+    return Status(State.LOST, "the job is gone, and left no result in its output folder")
 
 
 def with_metrics(status: Status, handle: Handle) -> Status:

@@ -135,11 +135,20 @@ class Api:
         client, rest = _client(self._region, self._endpoint, keys()), _module("volcenginesdkcore.rest")
         method = getattr(getattr(_module(package), name)(client), re.sub(r"(?<!^)(?=[A-Z])", "_", action).lower())
         try:
-            return dict(client.sanitize_for_serialization(method(request)) or {})
+            reply = method(request)
         except rest.ApiException as error:
             raise _translate(action, error) from None
         except Exception as error:  # urllib3's errors come through raw, and a reply that is no JSON as AttributeError.
             raise Unanswered(f"Volcengine does not answer ({type(error).__name__}). Check your connection.") from None
+        return dict(_plain(reply) or {})
+
+
+def _plain(value: Any) -> Any:
+    """A reply in the API's own names."""
+    if hasattr(value, "attribute_map"):
+        fields = {wire: getattr(value, name) for name, wire in value.attribute_map.items()}
+        return {wire: _plain(item) for wire, item in fields.items() if item is not None}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 class _Throttled(Unreachable):

@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainstack.errors import TrainstackError, Unreachable, count, suggest
@@ -18,7 +18,6 @@ from trainstack.targets.volcengine.api import Api, Document, Refused, Unanswered
 from trainstack.targets.volcengine.demand import gpus_of
 from trainstack.targets.volcengine.payload import create_job_body
 from trainstack.units import format_duration
-from trainstack_trainer.node.records import log_path
 
 _OUR_REASON = "Stopped by trainstack"
 _LISTED_SECONDS = 15  # How long a job that was accepted may take to show in a list.
@@ -109,13 +108,12 @@ class VolcengineClient(RemoteClient):
     def evidence(self, handle: Handle) -> Status:
         return evidence(self._here(handle))
 
-    def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
-        path = log_path(self._here(handle).output, node)
-        if not follow and not path.exists():
-            fix = "If this machine has that mount elsewhere, say where in `target.local_paths`."
-            where = f"It is {log_path(handle.output, node)} on the job's mount"
-            raise TrainstackError(f"The API has no logs, and this one is not here. {where}. {fix}")
-        return self.read_log(handle, path, follow)
+    def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
+        return super().read_log(handle, self._here(handle).output / path.relative_to(handle.output), start)
+
+    def no_log(self, handle: Handle, path: Path) -> str:
+        fix = "If this machine has that mount elsewhere, say where in `target.local_paths`."
+        return f"The API has no logs, and this one is not here. It is {path} on the job's mount. {fix}"
 
     def queue(self, wanted: str) -> Document:
         """By id or by name. Empty if there is none."""

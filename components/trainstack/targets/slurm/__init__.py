@@ -1,0 +1,1 @@
+"""Slurm, from a login node or over OpenSSH."""

@@ -1,0 +1,210 @@
+"""What runs on the login node, in our own process or at the far end of ssh. Standard library only, Python 3.9 or later.
+
+Slurm forgets jobs, reuses their ids, and may have no accounting. So each submission also gets an entry in the user's
+home, written before `sbatch` is called.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import fcntl
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from trainstack_trainer.node import records
+
+_SILENT = ("Unable to contact slurm", "timed out", "Connection refused", "Problem talking to the database")
+
+
+class NoAnswer(Exception):
+    """Slurm could not be asked."""
+
+
+def run(words: list[str], script: str = "", secrets: dict[str, str] | None = None, hold: int | None = None) -> Any:
+    """The exit code, the output and the errors. SBATCH_ variables would override the script, so few are let through."""
+    defaults = {f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if f"#SBATCH --{key}=" not in script}
+    dropped = ("PULUMI_", "GRPC_", "SBATCH_", "SLURM_", "SQUEUE_", "SACCT_", "SCANCEL_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped) or name in defaults}
+    kept |= {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SLURM_JWT"))}
+    try:
+        done = subprocess.run(
+            words,
+            input=script,
+            env=kept | (secrets or {}) | {"SLURM_TIME_FORMAT": "%s"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=300,
+            pass_fds=[] if hold is None else [hold],
+            check=False,
+        )
+    except FileNotFoundError:
+        raise NoAnswer(f"there is no `{words[0]}` on {socket.gethostname()}") from None
+    except subprocess.TimeoutExpired:
+        raise NoAnswer(f"`{words[0]}` timed out") from None
+    if done.returncode and any(sign in done.stderr for sign in _SILENT):
+        raise NoAnswer(done.stderr.strip().splitlines()[-1])
+    return done.returncode, done.stdout, done.stderr.strip()
+
+
+def user() -> str:
+    return getpass.getuser()
+
+
+def _registry() -> Path:
+    return Path(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack"), "slurm")
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def note(key: str, changes: dict[str, Any] | None) -> None:
+    """Changes an entry, or with None removes it."""
+    path = _registry() / f"{key}.json"
+    if changes is None:
+        path.unlink(missing_ok=True)
+    else:
+        _write(path, json.dumps({**(json.loads(path.read_bytes()) if path.exists() else {}), **changes}).encode())
+
+
+def _queue() -> list[dict[str, str]]:
+    code, listing, errors = run(
+        ["squeue", "--noheader", "--all", "--states=all", f"--user={user()}", "--format=%i|%T|%r|%j|%k"]
+    )
+    if code:
+        raise NoAnswer(errors)
+    keys = ("id", "state", "reason", "name", "comment")
+    return [dict(zip(keys, line.split("|", 4))) for line in listing.splitlines() if line.count("|") >= 4]
+
+
+def _history(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
+    since = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(min(entry["time"] for entry in entries) - 60))
+    ids = [entry.get("id") for entry in entries]
+    chosen = f"--jobs={','.join(map(str, ids))}" if all(ids) else f"--starttime={since}"
+    code, listing, errors = run(["sacct", "-nPX", f"--user={user()}", chosen, "--format=JobIDRaw,State,Submit,JobName"])
+    if code and "disabled" not in errors:
+        raise NoAnswer(errors)
+    keys = ("id", "state", "submitted", "name")
+    return [dict(zip(keys, line.split("|", 3))) for line in listing.splitlines() if line.count("|") >= 3]
+
+
+def survey() -> dict[str, Any]:
+    """All of the user's jobs, with one `squeue` and at most one `sacct`."""
+    entries = []
+    for path in sorted(_registry().glob("[!.]*.json")):
+        with contextlib.suppress(FileNotFoundError):
+            entries.append(json.loads(path.read_bytes()))
+    queue = _queue()
+    for entry in entries:
+        entry["job"] = next((job for job in queue if _is_job_of(job, entry)), None)
+    missing = [entry for entry in entries if entry["job"] is None]
+    for job in _history(missing) if missing else ():
+        for entry in missing:
+            entry["job"] = job if _is_job_of(job, entry) else entry["job"]
+    for entry in entries:
+        entry["found"] = evidence(entry["output"], entry["fingerprint"])
+        with contextlib.suppress(OSError, ValueError):
+            entry["stopped_after"] = int(Path(entry["files"], f"stopped-{entry.get('id')}").read_text())
+    known = {entry["job"]["id"] for entry in entries if entry["job"]}
+    return {
+        "entries": entries,
+        "strays": [job for job in queue if job["id"] not in known and "trainstack" in job["comment"]],
+    }
+
+
+def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
+    """An id alone may by now be someone else's."""
+    if job["name"] != entry["name"]:
+        return False
+    if entry.get("id"):
+        return bool(job["id"] == entry["id"])
+    if "comment" in job:
+        return bool(job["comment"] == entry["marks"])
+    return job["submitted"].isdigit() and int(job["submitted"]) >= int(entry["time"])
+
+
+def evidence(output: str, fingerprint: str) -> dict[str, Any]:
+    found = [dataclasses.asdict(record) for record in records.read_records(output, fingerprint)]
+    return {"records": found, "metrics": records.latest_metrics(output, fingerprint)}
+
+
+def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str, secrets: dict[str, str]) -> Any:
+    """`sbatch` inherits the lock, so that one which outlives a killed `up` is waited for and its job found."""
+    folder = Path(entry["files"])
+    _registry().mkdir(parents=True, exist_ok=True)
+    with (_registry() / f".{entry['run']}.lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # Some shared file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if any(
+            job["name"] == entry["name"] and job["state"] in ("PENDING", "RUNNING", "CONFIGURING") for job in _queue()
+        ):
+            return 0, "", ""
+        for name, content in files.items():
+            _write(folder / name, base64.b64decode(content))
+        Path(entry["output"], ".trainstack-output").touch()
+        if archive and not (folder / "code.tar.gz").exists():
+            _link(archive, folder / "code.tar.gz")
+        note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False})
+        words = [
+            "sbatch",
+            "--parsable",
+            f"--job-name={entry['name']}",
+            f"--chdir={folder}",
+            f"--comment={entry['marks']}",
+        ]
+        places = {"TRAINSTACK_FILES": str(folder), "TRAINSTACK_OUTPUT": entry["output"]}
+        code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock.fileno())
+        note(key, None if code else {"id": printed.split()[-1].partition(";")[0]})
+        return code, printed, errors
+
+
+def _link(source: str, destination: Path) -> None:
+    """The job keeps its own link, since the stack may replace the snapshot while the job waits."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        with open(source, "rb") as stream:
+            store(str(destination), stream)
+
+
+def store(path: str, stream: IO[bytes], size: int | None = None) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(f"{path}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("wb") as file:
+            shutil.copyfileobj(stream, file)
+        if size not in (None, draft.stat().st_size):
+            raise OSError(f"{path} arrived incomplete")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: str, text: str | None) -> None:
+    """None removes the file."""
+    if text is None:
+        Path(path).unlink(missing_ok=True)
+    else:
+        _write(Path(path), text.encode())
+
+
+def read(path: str, start: int) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return base64.b64encode(file.read(4 << 20)).decode()
+    except FileNotFoundError:
+        return None

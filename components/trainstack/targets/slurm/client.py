@@ -1,0 +1,216 @@
+"""Submits and follows Slurm jobs."""
+
+import base64
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainstack.code.runtime import runtime_zip
+from trainstack.errors import TrainstackError, Unreachable
+from trainstack.targets.client import INTERRUPTED, Handle, State, Status, judge_records
+from trainstack.targets.remote import Known, Marks, RemoteClient
+from trainstack.targets.slurm.accounting import check_limits
+from trainstack.targets.slurm.demand import script_directives
+from trainstack.targets.slurm.shell import Shell
+from trainstack.targets.submission import Submission
+from trainstack.units import parse_duration
+from trainstack_trainer.node.records import Record
+
+_FRESH_SECONDS = 1.0
+_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED")
+_FAILED = {
+    "FAILED": "",
+    "OUT_OF_MEMORY": "it ran out of memory",
+    "NODE_FAIL": "a node failed",
+    "BOOT_FAIL": "",
+    "DEADLINE": "",
+}
+_HOPELESS = (
+    "PartitionNodeLimit",
+    "PartitionTimeLimit",
+    "PartitionConfig",
+    "BadConstraints",
+    "InvalidQOS",
+    "InvalidAccount",
+)
+_WORDS = {"GRES": "its GPU limit is in use", "Resources": "no nodes are free", "Priority": "other jobs come first"}
+
+_surveys: dict[str, tuple[float, dict[str, Any]]] = {}
+_SURVEYING = threading.Lock()
+
+
+class SlurmClient(RemoteClient):
+    poll_seconds = 1.0
+    access = ("host", "ssh_config", "python")
+    in_place = ("priority", "time_limit", "retries")
+
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        super().__init__(site)
+        self.shell = Shell(site)
+
+    def prepare(self) -> None:
+        self._survey()
+
+    def origin(self) -> str:
+        return str(self.site["host"])
+
+    def _survey(self) -> dict[str, Any]:
+        """One look serves every run, so that a large stack does not flood the controller."""
+        with _SURVEYING:
+            taken, found = _surveys.get(self.site["host"], (-math.inf, {}))
+            if time.monotonic() - taken > _FRESH_SECONDS:
+                found = self.shell.call("survey")
+                _surveys[self.site["host"]] = time.monotonic(), found
+            return found
+
+    def _changed(self) -> None:
+        with _SURVEYING:
+            _surveys.pop(self.site["host"], None)
+
+    def jobs(self, name: str) -> list[Known]:
+        survey = self._survey()
+        strays = [{"marks": job["comment"], "job": job, "id": job["id"]} for job in survey["strays"]]
+        marked = (
+            (Marks.parse(entry["marks"]), entry) for entry in [*survey["entries"], *strays] if name in entry["marks"]
+        )
+        return [
+            Known((entry["job"] or entry).get("id") or "", marks, _status(entry, marks), entry)
+            for marks, entry in marked
+            if marks and name in ("", marks.name)
+        ]
+
+    def evidence(self, handle: Handle) -> Status:
+        wanted = handle.output, handle.fingerprint
+        seen = (
+            entry["found"] for entry in self._survey()["entries"] if (entry["output"], entry["fingerprint"]) == wanted
+        )
+        found = next(seen, None) or self.shell.call("evidence", output=handle.output, fingerprint=handle.fingerprint)
+        return replace(judge_records([Record(**record) for record in found["records"]]), metrics=found["metrics"])
+
+    def explain(self, handle: Handle, known: Known) -> Status:
+        status = super().explain(handle, known)
+        return self.evidence(handle) if status.state is State.LOST else status
+
+    def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
+        chunk = self.shell.call("read", path=str(path), start=start)
+        return None if chunk is None else base64.b64decode(chunk)
+
+    def rehearse(self, job: Submission, warn: Callable[[str], None], previewing: bool) -> None:
+        request, script = json.loads(job.request), job.extras["script"]
+        if previewing and (own := request["own_queue"]):
+            # The same update may create or enlarge it, and planning has compared the run with its size.
+            script = "".join(
+                line for line in script.splitlines(keepends=True) if not line.startswith(f"#SBATCH --{own}=")
+            )
+        try:
+            code, _, errors = self.shell.run("sbatch", "--test-only", script=script)
+            if code:
+                raise _refusal(errors)
+            if not request["own_queue"]:
+                check_limits(self.shell, script_directives(script))
+        except Unreachable as error:
+            if not previewing:
+                raise
+            warn(f"{error} Skipped: `sbatch --test-only`, and the check of the limits.")
+
+    def submit(self, job: Submission, marks: Marks) -> None:
+        handle, request = job.handle, json.loads(job.request)
+        folder, manifest = f"{handle.output}/slurm/{handle.id}", request["manifest"] | {"output": handle.output}
+        archive = manifest["code"] and manifest["code"]["archive"]
+        manifest["code"] = manifest["code"] and manifest["code"] | {"archive": f"{folder}/code.tar.gz"}
+        texts = {
+            "job.sbatch": job.extras["script"],
+            "manifest.json": json.dumps(manifest, indent=1),
+            "retries": str(marks.retries),
+        }
+        files = {"runtime.zip": runtime_zip(), **{name: text.encode() for name, text in texts.items()}}
+        entry = {"format": 1, "run": handle.name, "name": handle.id, "marks": marks.text(), "files": folder}
+        entry |= {"output": handle.output, "fingerprint": handle.fingerprint, "queue": job.scheduling.get("queue")}
+        packed = {name: base64.b64encode(content).decode() for name, content in files.items()}
+        try:
+            code, _, errors = self.shell.call(
+                "submit", key=_key(marks), entry=entry, files=packed, archive=archive or "", secrets=dict(job.secrets)
+            )
+        except Unreachable:
+            # `sbatch` can time out after the job was accepted.
+            self._changed()
+            if any(known.marks == marks and known.id for known in self.jobs(marks.name)):
+                return
+            raise
+        self._changed()
+        if code:
+            raise _refusal(errors)
+
+    def change(self, known: Known, job: Submission, marks: Marks) -> bool:
+        """Slurm lets a user lower a time limit or a priority, but only an administrator raise it."""
+        if "files" not in known.details:
+            return False
+        if marks.revision != known.marks.revision:
+            asked, folder = script_directives(job.extras["script"]), known.details["files"]
+            limit = [f"TimeLimit={asked.get('time', 'UNLIMITED')}"] * (marks.time_limit != known.marks.time_limit)
+            nice = [f"Nice={asked.get('nice', 0)}"] * (known.status.state is State.QUEUED)
+            if limit + nice and self.shell.run("scontrol", "update", f"JobId={known.id}", *limit, *nice)[0]:
+                return False
+            self.shell.call("write", path=f"{folder}/retries", text=str(marks.retries))
+        self.shell.call("note", key=_key(marks), changes={"marks": marks.text(), "id": known.id})
+        self._changed()
+        return True
+
+    def cancel(self, known: Known) -> None:
+        if "files" in known.details:
+            self.shell.call("note", key=_key(known.marks), changes={"withdrawn": True, "id": known.id})
+        self.shell.run("scancel", known.id)
+        self._changed()
+
+    def forget(self, known: Known) -> None:
+        self.shell.call("note", key=_key(known.marks), changes=None)
+        self._changed()
+
+    def empty_queue(self, name: str, ledger: str) -> None:
+        """Of the stack's jobs that a killed `up` never recorded, since the ledger comes too late for those."""
+        inside = [
+            known for known in self.jobs("") if known.details.get("queue") == name and known.marks.ledger == ledger
+        ]
+        self._clear([known for known in inside if known.status.state.live])
+
+
+def _key(marks: Marks) -> str:
+    return f"{marks.name}-{marks.fingerprint[:8]}-{marks.turn}"
+
+
+def _refusal(errors: str) -> TrainstackError:
+    said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in errors.splitlines())
+    return TrainstackError(f"Slurm refuses the job: {said}. Compare `trainstack render` with what `sinfo` offers.")
+
+
+def _status(entry: Mapping[str, Any], marks: Marks) -> Status:
+    job = entry["job"]
+    state, number = (job["state"].split()[0], job["id"]) if job else ("", entry.get("id"))
+    if state in _WAITING:
+        reason = job.get("reason", state)
+        words = next((f" ({text})" for sign, text in _WORDS.items() if reason.endswith(sign)), "")
+        return Status(State.QUEUED, f"job {number} is {state.lower()}: {reason}{words}", stuck=reason in _HOPELESS)
+    if state == "COMPLETED":
+        return Status(State.COMPLETED)
+    if state and state not in (*_FAILED, "TIMEOUT", "CANCELLED", "PREEMPTED", "REVOKED"):
+        return Status(State.RUNNING)
+    if entry.get("withdrawn") or not number:
+        return INTERRUPTED
+    # Without accounting, the script's own note tells a time limit from other ends.
+    overdue = marks.time_limit and entry.get("stopped_after", -1) >= parse_duration(marks.time_limit) - 5
+    if state == "TIMEOUT" or (overdue and not state):
+        return Status(State.FAILED, f"it reached its time limit of {marks.time_limit or 'the partition'}")
+    if state in _FAILED:
+        return Status(
+            State.FAILED,
+            f"job {number} ended as {state}: {_FAILED[state] or 'see its log in ' + entry.get('files', '')}",
+        )
+    return Status(State.CANCELLED, f"job {number} was {job['state'].lower()}") if state else Status(State.LOST)
+
+
+CLIENT = SlurmClient

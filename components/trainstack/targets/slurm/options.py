@@ -1,0 +1,86 @@
+"""The target's settings, and the `slurm:` keys of a run and a queue."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.values import Count, Duration, Name, Names, Text
+from trainstack.targets.base import Target
+
+# sbatch takes any unambiguous start of an option's name, so a directive must not be the start of one of these either.
+_OURS = (
+    *("job-name", "comment", "chdir", "output", "error", "open-mode", "nodes", "ntasks", "ntasks-per-node", "time"),
+    *("cpus-per-task", "array", "wrap", "wait", "test-only", "parsable", "export", "export-file", "signal", "clusters"),
+    *("qos", "account", "partition", "ntasks-per-gpu", "gpu-bind", "nice"),
+)
+GPU_DIRECTIVES = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable() or '"' in text or "\\" in text:
+        raise ValueError("a directive is one line, without double quotes or backslashes.")
+    return text
+
+
+Word = Annotated[Name, AfterValidator(_one_line)]
+
+
+class Placement(Model):
+    partition: Word | None = Field(None, description="Default: the cluster's.")
+    account: Word | None = Field(None, description="Default: yours.")
+    qos: Word | None = Field(None, description="Default: your account's.")
+
+
+class Cluster(Target, Placement):
+    host: Name | None = Field(None, description="A login node, as you would give it to `ssh`. Default: this machine.")
+    ssh_config: Name | None = Field(None, description="Another file than your own ssh config.")
+    python: Name = Field("python3", description="Python 3.9 or later, on the login node and for the node launcher.")
+    container: Literal["pyxis", "apptainer"] | None = Field(None, description="What starts a run's `image`.")
+    gpu_flag: Literal["gres", "gpus-per-node"] = Field(
+        "gres", description="How GPUs are asked for: that or `gpus-per-node`."
+    )
+
+    def site(self) -> dict[str, Any]:
+        return {"kind": self.kind, "host": self.host or "", "ssh_config": self.ssh_config or "", "python": self.python}
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.host and not (self.root or "").startswith("/"):
+            yield Conflict(
+                ("root", "host"), "with a `host`, `root` must be an absolute path that the cluster's nodes share."
+            )
+
+
+class RunOptions(Placement):
+    constraint: Word | None = Field(None, description="Features that the nodes must have.")
+    exclude: Names = Field((), description="Nodes to avoid.")
+    nodelist: Names = Field((), description="Nodes to use.")
+    reservation: Word | None = Field(None, description="A reservation's name.")
+    exclusive: bool = Field(False, description="Share the nodes with no other job.")
+    mail: Word | None = Field(None, description="An address to write to.")
+    mail_on: Word = Field("END,FAIL", description="When to write.")
+    modules: Names = Field((), description="For `module load`.")
+    continuations: Count = Field(0, description="Further allocations in which the run goes on when its time is up.")
+    checkpoint_before: Duration | None = Field(None, description="How long before that it gets SIGTERM. Default: 2m.")
+    directives: dict[str, Annotated[Text, AfterValidator(_one_line)]] = Field(
+        {}, description="Any other option of sbatch, as in `{switches: 1, contiguous: true}`."
+    )
+
+    def conflicts(self) -> Iterator[Conflict]:
+        for key in ("exclude", "nodelist"):
+            if not all(re.fullmatch(r"[\w.,\[\]/-]+", name) for name in getattr(self, key)):
+                yield Conflict((key,), "expected names of nodes, as in [gpu1, gpu2] or `gpu[1-4]`.")
+        for name in self.directives:
+            shortened = name not in GPU_DIRECTIVES and any(own.startswith(name) for own in GPU_DIRECTIVES)
+            if not re.fullmatch(r"[a-z][a-z-]+", name) or shortened:
+                yield Conflict(("directives",), f"`{name}` must be an option's whole long name, without its dashes.")
+            elif any(own.startswith(name) for own in _OURS):
+                yield Conflict(("directives",), f"trainstack decides `{name}`. Use the run's own keys.")
+
+
+class QueueOptions(Model):
+    kind: Literal["qos", "account"] = Field("qos", description="What the queue is to Slurm: that or `account`.")
+    users: Names = Field((), description="Who may use it. Default: you.")
+    parent: Word | None = Field(None, description="An account's parent. Default: root.")

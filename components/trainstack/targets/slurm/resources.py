@@ -1,0 +1,60 @@
+"""The Pulumi resources of the Slurm target."""
+
+import json
+from typing import Any
+
+import pulumi
+
+from trainstack.planning.plan import RunPlan
+from trainstack.resources.component import Component
+from trainstack.resources.job import declare_job, declare_snapshot
+from trainstack.resources.plugin import PluginResource, Watcher
+from trainstack.resources.queue import Queue
+from trainstack.resources.run import TrainingRun
+from trainstack.resources.storage import Storage
+from trainstack.spec.parsing import options
+from trainstack.targets.slurm.options import RunOptions
+from trainstack.targets.slurm.script import script
+from trainstack.targets.slurm.target import SlurmTarget
+
+_SETTINGS = {"partition", "account", "qos", "container", "gpu_flag"}
+
+
+def _cluster(component: Component[Any]) -> SlurmTarget:
+    assert isinstance(component.target, SlurmTarget)
+    return component.target
+
+
+def queue(component: Queue) -> list[pulumi.Resource]:
+    plan, cluster = component.planned.early, _cluster(component)
+    if plan.spec.existing:
+        return []
+    inputs = {
+        "site": cluster.site(),
+        "ledger": component.deployment.ledger.resource.mark,
+        **cluster.queue_request(plan),
+    }
+    return [PluginResource("slurm:Queue", plan.key, inputs, component.options())]
+
+
+def storage(component: Storage) -> list[pulumi.Resource]:
+    """The cluster's file systems are already there."""
+    return []
+
+
+def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+    cluster, early, scope = _cluster(run), run.planned.early, run.deployment.planner.scope
+
+    def request(plan: RunPlan) -> dict[str, Any]:
+        chosen = options(RunOptions, plan.spec.slurm).model_dump(mode="json", exclude_defaults=True)
+        scheduling = {"slurm": cluster.model_dump(include=_SETTINGS, exclude_defaults=True) | chosen}
+        return {
+            "request": json.dumps(cluster.job_request(plan, scope)),
+            "script": script(cluster, plan),
+            "scheduling": scheduling,
+        }
+
+    code = early.shipment.code
+    snapshots = [declare_snapshot(run, "slurm:Snapshot", code, cluster.snapshot_address(early, scope))] if code else []
+    declared = declare_job(run, "slurm:Job", request, *snapshots, secrets=run.secrets)
+    return declared, declared

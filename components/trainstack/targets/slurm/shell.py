@@ -1,0 +1,126 @@
+"""Calls the agent: here on a login node, or through the user's own OpenSSH over one shared connection."""
+
+import functools
+import io
+import json
+import os
+import shlex
+import shutil
+import stat
+import subprocess
+import tempfile
+import threading
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from trainstack.code.runtime import runtime_zip
+from trainstack.errors import TrainstackError, Unreachable
+from trainstack.files import absolute, find_project_file
+from trainstack.targets.slurm import agent
+
+_REPLY = "trainstack reply: "
+_SERVE = f"""\
+import json, sys, tempfile
+call = json.loads(sys.stdin.buffer.readline())
+with tempfile.NamedTemporaryFile(suffix=".zip") as code:
+    code.write(sys.stdin.buffer.read(call["code"]))
+    code.flush()
+    sys.path.insert(0, code.name)
+    import agent
+    call["arguments"].update(dict(stream=sys.stdin.buffer) if call["stream"] else {{}})
+    try:
+        reply = dict(result=getattr(agent, call["function"])(**call["arguments"]))
+    except (agent.NoAnswer, OSError) as error:
+        reply = {{"silent" if isinstance(error, agent.NoAnswer) else "error": str(error)}}
+print("\\n{_REPLY}" + json.dumps(reply))
+"""
+_SESSIONS = threading.Semaphore(6)  # sshd allows ten on one connection.
+_FIRST = threading.Lock()
+_connected: set[tuple[str, ...]] = set()
+
+
+class Shell:
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        self._host, self._config, self._python = site["host"], site["ssh_config"], site["python"]
+
+    def call(self, function: str, stream: IO[bytes] | None = None, **arguments: Any) -> Any:
+        if self._host:
+            reply = self._remotely(function, stream, arguments)
+        else:
+            try:
+                reply = {"result": getattr(agent, function)(**arguments, **({"stream": stream} if stream else {}))}
+            except agent.NoAnswer as error:
+                reply = {"silent": str(error)}
+        if "silent" in reply:
+            fix = "Try again later." if self._host else "Use a login node, or name one in `target.host`."
+            raise Unreachable(f"Slurm does not answer: {reply['silent'].rstrip('.')}. {fix}")
+        if "error" in reply:
+            raise TrainstackError(f"On {self._host}: {reply['error']}")
+        return reply["result"]
+
+    def run(self, *words: str, script: str = "") -> tuple[int, str, str]:
+        code, printed, errors = self.call("run", words=list(words), script=script)
+        return code, printed, errors
+
+    def _remotely(self, function: str, stream: IO[bytes] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """All but one fixed line goes through standard input, which no shell reads and no process list shows."""
+        ssh = _ssh(self._host, self._config)
+        # A login shell, since many clusters put Slurm on PATH only in a profile.
+        command = f"exec bash -lc {shlex.quote(f'exec {shlex.quote(self._python)} -c {shlex.quote(_ONE_LINE)}')}"
+        call = {"function": function, "arguments": arguments, "code": len(_code()), "stream": stream is not None}
+        # The connection's master outlives this call, and would hold a pipe open.
+        with tempfile.TemporaryFile() as sent, tempfile.TemporaryFile() as errors:
+            sent.write(f"{json.dumps(_SERVE)}\n{json.dumps(call)}\n".encode() + _code())
+            shutil.copyfileobj(stream or io.BytesIO(), sent)
+            sent.seek(0)
+            with _SESSIONS if ssh in _connected else _FIRST:
+                done = subprocess.run([*ssh, command], stdin=sent, stdout=subprocess.PIPE, stderr=errors, check=False)
+                _connected.add(ssh)
+            _, found, reply = done.stdout.decode(errors="replace").rpartition(_REPLY)
+            if found:
+                return dict(json.loads(reply.partition("\n")[0]))
+            errors.seek(0)
+            cause = (errors.read().decode(errors="replace").strip().splitlines() or [f"code {done.returncode}"])[-1]
+        fix = (
+            f"`ssh {self._host}` must work without a prompt"
+            if done.returncode == 255
+            else "`target.python` must be Python 3.9 or later there"
+        )
+        raise Unreachable(f"{self._host} does not answer: {cause.rstrip('.')}. {fix}.")
+
+
+_ONE_LINE = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
+
+
+@functools.cache
+def _code() -> bytes:
+    stream = io.BytesIO(runtime_zip())
+    with zipfile.ZipFile(stream, "a") as packed:
+        packed.writestr(zipfile.ZipInfo("agent.py"), Path(agent.__file__).read_bytes())
+    return stream.getvalue()
+
+
+@functools.cache
+def _ssh(host: str, config: str) -> tuple[str, ...]:
+    """A shared connection of the user's own is used, since it may have been opened with a second factor."""
+    if not shutil.which("ssh"):
+        raise Unreachable("There is no `ssh` on PATH. Install OpenSSH.")
+    project = find_project_file(Path.cwd())
+    words = ["ssh", "-T", *(["-F", str(absolute(config, project.parent if project else Path.cwd()))] if config else [])]
+    settings = subprocess.run([*words, "-G", "--", host], capture_output=True, text=True, check=False).stdout
+    options = ["BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=15"]
+    if "\ncontrolpath " not in settings:
+        options += ["ControlMaster=auto", "ControlPersist=60", f"ControlPath={_socket_folder()}/%C"]
+    return (*words, *(word for option in options for word in ("-o", option)), "--", host)
+
+
+def _socket_folder() -> Path:
+    """Short, as a socket's path must be, and the user's alone."""
+    folder = Path(f"/tmp/trainstack-ssh-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
+        raise TrainstackError(f"{folder} is open to others. Remove it, or set ControlPath in your ssh config.")
+    return folder

@@ -1,0 +1,113 @@
+"""What `kind: slurm` sends, and what it cannot run."""
+
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from trainstack.demand.model import ANY_TYPE, Capacity
+from trainstack.errors import Problem
+from trainstack.files import absolute, home
+from trainstack.planning.manifest import manifest
+from trainstack.planning.names import Scope, digest
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.spec.parsing import options, parse
+from trainstack.spec.storage import StorageSpec
+from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
+from trainstack.targets.slurm.script import host_path, script
+
+_VARIABLES = {
+    "node_rank": "SLURM_NODEID",
+    "master_addr": "TRAINSTACK_MASTER_ADDR",
+    "master_port": "TRAINSTACK_MASTER_PORT",
+    "restart": "TRAINSTACK_RESTART",
+}
+
+
+class SlurmTarget(Cluster):
+    kind: Literal["slurm"] = "slurm"
+
+    def node_path(self, written: str, scope: Scope) -> str:
+        return posixpath.normpath(written) if self.host else str(absolute(written, scope.root))
+
+    def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
+        return (self.container and storage.mount) or self.node_path(host_path(storage), scope)
+
+    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
+        return self.node_path(self.root, scope) if self.root else str(home() / "runs")
+
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        return Capacity({ANY_TYPE: sum(queue.spec.gpus_by_type.values())})
+
+    def queue_request(self, queue: QueuePlan) -> dict[str, Any]:
+        spec, chosen = queue.spec, options(QueueOptions, queue.spec.slurm)
+        limits = {
+            "cpus": spec.cpus and math.ceil(spec.cpus),
+            "memory_mib": spec.memory and math.ceil(spec.memory / 2**20),
+        }
+        return {"name": queue.name, "gpus": int(self.capacity(queue).total), **limits, **chosen.model_dump(mode="json")}
+
+    def snapshot_address(self, run: RunPlan, scope: Scope) -> str:
+        code = run.shipment.code
+        name = f"{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""
+        return name and f"{self.output_root((), scope)}/.snapshots/{run.stack_id}-{name}"
+
+    def job_request(self, run: RunPlan, scope: Scope) -> dict[str, Any]:
+        own = run.queue and not run.queue.spec.existing
+        return {
+            "manifest": manifest(run, variables=_VARIABLES, code={"archive": self.snapshot_address(run, scope)}),
+            "own_queue": options(QueueOptions, run.queue.spec.slurm).kind if run.queue and own else None,
+            "continuations": options(RunOptions, run.spec.slurm).continuations,
+        }
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        yield from parse(QueueOptions, queue.spec.slurm, ("slurm",))[1]
+        if len(queue.spec.gpus_by_type) > 1:
+            yield Problem(("gpus",), "on Slurm these types share one cap.", warning=True)
+        if (
+            not (queue.name.isprintable() and queue.name.split() == [queue.name.replace('"', "")])
+            and queue.spec.existing
+        ):
+            yield Problem(("existing",), "expected the name of a QOS or an account.", queue.name)
+
+    def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
+        spec = storage.spec
+        if (self.host or self.container) and not host_path(spec).startswith("/"):
+            yield Problem(("path",), "expected an absolute path on the cluster.", spec.path)
+        elif spec.mount and spec.mount != storage.mount:
+            fix = f"Write ${{{{ storage.{storage.key} }}}} for its place, or set `target.container`."
+            yield Problem(
+                ("mount",), f"Slurm mounts nothing, so the files are at {storage.mount}. {fix}", spec.mount, True
+            )
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        spec, chosen = run.spec, options(RunOptions, run.spec.slurm)
+        yield from parse(RunOptions, spec.slurm, ("slurm",))[1]
+        for key in ("output", "workdir"):
+            if self.host and (path := getattr(spec, key)) and not path.startswith("/"):
+                yield Problem((key,), f"expected an absolute path on {self.host}.", path)
+        if spec.image and not self.container:
+            yield Problem(("image",), "it is not used unless `target.container` says what starts it.", spec.image, True)
+        if isinstance(run.priority, str):
+            yield Problem(
+                ("priority",),
+                "it is not among its queue's `priorities`. Give a number, or a `slurm.qos`.",
+                run.priority,
+            )
+        if run.gpu_type and not run.gpu_type.replace("_", "").replace("-", "").replace(".", "").isalnum():
+            yield Problem(("gpu_type",), "expected a type as `sinfo -o %G` shows it.", run.gpu_type)
+        if run.queue and getattr(chosen, kind := options(QueueOptions, run.queue.spec.slurm).kind):
+            yield Problem(("slurm", kind), f"queue `{run.queue.key}` is the run's {kind}. Remove one of the two.")
+        before = chosen.checkpoint_before.total_seconds() if chosen.checkpoint_before else 120
+        if chosen.continuations and not (spec.time_limit and before < min(spec.time_limit.total_seconds(), 65536)):
+            yield Problem(
+                ("slurm", "continuations"), "this needs a `time_limit` that is longer than `checkpoint_before`."
+            )
+
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        return "\n".join(
+            script(self, run).replace("\n", f"\n# {run.id}, which writes to {run.output!a}\n", 1) for run in runs
+        )
+
+
+TARGET = SlurmTarget

@@ -1,0 +1,199 @@
+"""The real Slurm, and a real sshd."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.contract.test_text import AWKWARD
+from tests.harness.kubernetes_bed import needed
+from tests.harness.slurm_bed import slurm
+from tests.harness.waiting import eventually
+
+pytestmark = pytest.mark.targets("slurm")
+
+RANKS = """
+import os, socket, sys, torch, torch.distributed as dist
+if sys.argv[1] == "accelerate":
+    from accelerate import Accelerator
+    Accelerator()
+else:
+    dist.init_process_group("gloo")
+total = torch.tensor([dist.get_rank() + 1.0])
+dist.all_reduce(total)
+print(f"rank {dist.get_rank()} on {socket.gethostname()} sums {total.item()}")
+"""
+
+
+def spy_on(project, command, script):
+    """Puts a wrapper before one of Slurm's commands."""
+    folder = project.path.parent / "bin"
+    folder.mkdir(exist_ok=True)
+    (folder / command).write_text(f"#!/bin/sh\nreal={shutil.which(command)}\n{script}\n")
+    (folder / command).chmod(0o755)
+    project.environment["PATH"] = f"{folder}:{project.environment['PATH']}"
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_two_nodes_are_ranks_0_and_1(project, launcher):
+    (project.path / "src" / "ranks.py").write_text(RANKS)
+    options = {
+        "partition": "gpu",
+        "account": "lab",
+        "constraint": "fast",
+        "nodelist": "node[1-2]",
+        "mail": "a@example.com",
+    }
+    run = {"code": "src", "script": "ranks.py", "args": [launcher], "launcher": launcher, "nodes": 2, "slurm": options}
+    project.write({"a": run | {"wait": "completed", "time_limit": "1h"}})
+    project.up()
+    for node in (0, 1):
+        assert f"rank {node} on node{node + 1} sums 3.0" in project.trainstack("logs", "a", "--node", str(node))
+    (kept,) = Path(project.outputs()["runs"]["a"]["output"]).glob("slurm/*/job.sbatch")
+    assert "#SBATCH --time=0-01:00:00" in kept.read_text()
+
+
+def test_every_form_of_the_script_is_clean_under_shellcheck(project):
+    options = {
+        "modules": ["cuda/12.4"],
+        "continuations": 2,
+        "exclusive": True,
+        "exclude": ["a", "b"],
+        "directives": {"wckey": "a b"},
+    }
+    run = project.probe("a", image="nvcr.io/nvidia/pytorch:24.01", gpus=2, time_limit="1h", mounts="d", slurm=options)
+    for container in (None, "pyxis", "apptainer"):
+        storage = {"d": {"kind": "host", "path": "/it's here", "mount": "/data", "read_only": True}}
+        project.write({"a": run}, target={"container": container}, storage=storage)
+        script = project.trainstack("render", "a", stderr=subprocess.PIPE)
+        subprocess.run(["shellcheck", "-"], input=script, text=True, check=True)
+        assert {"pyxis": "nvcr.io#nvidia", "apptainer": "docker://nvcr.io/nvidia"}.get(
+            container, "--exclude=a,b"
+        ) in script
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("qos", "qosgrpgres"), ("account", "assocgrpgres")])
+def test_a_gpu_cap_holds_a_second_run_and_is_checked_for_other_stacks(project, gpu_run, kind, reason):
+    queue = {"gpus": 2, "slurm": {"kind": kind}}
+    project.write({"first": gpu_run("first", 2)}, queues={"q": queue})
+    project.up()
+    project.await_starts("first")
+    runs = {"first": gpu_run("first", 2), "second": gpu_run("second", gpu_type="fake")}
+    project.write(runs, queues={"q": queue})
+    project.up()
+    project.await_reason("second", reason)
+
+    guest = project.other_stack("guest")
+    theirs = {"existing": project.outputs()["queues"]["q"]["name"], "slurm": {"kind": kind}}
+    guest.write({"big": gpu_run("big", 3)}, queues={"q": theirs})
+    assert "needs 3 GPUs and could never start" in guest.preview(ok=False)
+
+    project.write(runs, queues={"q": queue | {"gpus": 3}})
+    project.up("--refresh")
+    project.await_starts("second")
+    project.destroy()
+    assert project.bed.objects() == []
+
+
+def test_what_slurm_refuses_is_refused_at_preview_and_so_is_a_queue_without_rights(project):
+    project.write({"a": project.probe("a", slurm={"partition": "absent"})})
+    assert "invalid partition" in project.preview(ok=False).lower()
+    spy_on(project, "sacctmgr", f'SLURM_CONF={os.environ["SLURM_CONF"]} exec setpriv --reuid=nobody "$real" "$@"')
+    project.write(queues={"q": {"gpus": 1}})
+    assert "Only Slurm's administrators" in project.up(ok=False)
+
+
+def test_a_node_goes_down_and_the_run_resumes(project):
+    # node3 is this test's alone, so that no other test's job goes down with it.
+    project.write({"a": project.probe("a", slurm={"partition": "spare"})})
+    project.up()
+    project.await_starts("a")
+    slurm("scontrol", "update", "nodename=node3", "state=down", "reason=test")
+    project.await_state("a", "queued")
+    slurm("scontrol", "update", "nodename=node3", "state=resume")
+    assert project.await_starts("a", 2)[1]["resumed"]
+    project.finish("a")
+    project.await_state("a", "completed")
+
+
+def test_a_run_checkpoints_before_its_limit_and_goes_on(project):
+    project.write({"a": project.probe("a", time_limit="1h", slurm={"continuations": 1})})
+    project.up()
+    project.await_starts("a")
+    (job,) = project.bed.jobs()
+    slurm("scancel", "--signal=USR1", "--batch", job)  # As Slurm does two minutes before the end.
+    assert project.await_starts("a", 2)[1]["resumed"] and project.bed.jobs() == [job]
+    assert [event["event"] for event in project.events()] == ["started", "stopped", "started"]
+
+
+def test_a_cluster_without_accounting_and_a_job_that_the_controller_has_forgotten(project):
+    project.finish("good")
+    project.fail("bad")
+    with project.bed.configured(without=("AccountingStorage",)):
+        project.write({name: project.probe(name) for name in ("good", "bad")})
+        project.up()
+        project.await_starts(None, 2)
+        project.bed.forget()
+        status = project.status()
+        assert (status["good"]["state"], status["bad"]["state"]) == ("completed", "failed")
+        assert "code 7" in status["bad"]["reason"]
+        project.up("--refresh")
+    assert len(project.starts(None)) == 2
+
+
+def test_a_reply_of_sbatch_that_is_lost_gives_one_job_and_status_asks_once(project, tmp_path):
+    lose = '"$real" "$@" >/dev/null; case "$*" in *test-only*) exit;; esac; echo "Socket timed out" >&2; exit 1'
+    spy_on(project, "sbatch", lose)
+    project.finish("done")
+    project.write({name: project.probe(name) for name in ("a", "b", "done")})
+    project.up()
+    project.await_starts(None, 3)
+    eventually(lambda: len(project.bed.jobs("all")) == 2, "the finished job to be forgotten")
+    for command in ("squeue", "sacct"):
+        spy_on(project, command, f'echo {command} >>{tmp_path}/calls; exec "$real" "$@"')
+    assert [run["state"] for run in project.status().values()] == ["running", "running", "completed"]
+    assert (tmp_path / "calls").read_text().split() == ["squeue", "sacct"]
+
+
+def test_limits_change_in_place_and_the_diff_shows_the_script(project):
+    project.write({"a": project.probe("a", time_limit="2h")})
+    project.up()
+    project.await_starts("a")
+    project.write({"a": project.probe("a", time_limit="1h", retries=1)})
+    assert "--time=0-01:00:00" in project.up("--diff")
+    assert slurm("squeue", "--noheader", "--format=%l", "--jobs", *project.bed.jobs()).strip() == "1:00:00"
+    project.fail("a")
+    assert project.await_starts("a", 2)[1]["resumed"]
+
+
+def test_from_a_laptop_over_one_ssh_connection_with_awkward_text(project, tmp_path):
+    log, root = Path(needed("TEST_SSHD_LOG")), project.bed.shared / "it's 100%j $HOME"
+    config = tmp_path / "ssh_config"
+    config.write_text(Path(needed("TEST_SSH_CONFIG")).read_text())
+    target = {
+        "host": "login",
+        "ssh_config": str(config),
+        "root": str(root),
+        "python": shutil.which("python", path=project.environment["PATH"]),
+    }
+    for command in ("sbatch", "squeue", "sacct"):
+        spy_on(project, command, "echo not on this laptop >&2; exit 1")
+    before = log.read_text().count("Accepted publickey")
+    runs = {
+        'a "run"\n100%': project.probe("a", *AWKWARD, nodes=2, secrets={"PROBE_TOKEN": "abcdef"}),
+        "b": project.probe("b"),
+    }
+    project.write(runs, target=target)
+    project.preview()
+    project.up()
+    start = project.await_starts("a", 2)[0]
+    assert (start["args"], start["token"]) == (AWKWARD, "fedcba") and start["output"].startswith(str(root))
+    assert "hello from rank 0" in project.trainstack("logs", "b")
+    project.finish("b")
+    assert json.dumps(project.await_state("b", "completed")["metrics"]) == '{"step": 3, "loss": 0.25}'
+    project.destroy()
+    assert not project.is_alive("a")
+    assert log.read_text().count("Accepted publickey") - before == 1
