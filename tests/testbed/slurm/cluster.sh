@@ -22,7 +22,7 @@ isolate() {
   hostname ctl
   mount -t tmpfs -o mode=755 tmpfs /run
   mkdir etc home
-  printf '%s\n' "127.0.0.1 localhost" "$NET.1 ctl" "$NET.11 node1" "$NET.12 node2" >etc/hosts
+  printf '%s\n' "127.0.0.1 localhost" "$NET.1 ctl" "$NET.11 node1" "$NET.12 node2" "$NET.13 node3" >etc/hosts
   echo "nameserver 127.0.0.1" >etc/resolv.conf
   # Root gets an empty home and an unlocked account, so that ssh sessions read neither the real ~/.ssh nor ~/.profile.
   sed "s|^root:.*|root:x:0:0:root:$WORK/home:/bin/bash|" /etc/passwd >etc/passwd
@@ -74,8 +74,9 @@ AccountingStorageHost=ctl
 AccountingStorageTRES=gres/gpu
 AccountingStorageEnforce=associations,limits,qos
 GresTypes=gpu
-NodeName=node[1-2] CPUs=64 RealMemory=64000 Features=fast Gres=gpu:fake:16
-PartitionName=gpu Nodes=ALL Default=YES MaxTime=1-0 State=UP
+NodeName=node[1-3] CPUs=64 RealMemory=64000 Features=fast Gres=gpu:fake:16
+PartitionName=gpu Nodes=node[1-2] Default=YES MaxTime=1-0 State=UP
+PartitionName=spare Nodes=node3 State=UP
 CONF
   install -m 600 /dev/stdin slurmdbd.conf <<CONF
 AuthType=auth/munge
@@ -160,7 +161,7 @@ CONF
   /usr/sbin/sshd -f "$WORK/ssh/sshd_config" -E "$WORK/log/sshd.log" || die "$(<log/sshd.log)"
 }
 
-idle() { [ "$(sinfo -h -o '%D %t')" = "2 idle" ]; }
+idle() { [ "$(sinfo -h -o "%D %t")" = "3 idle" ]; }
 
 isolate
 configure
@@ -172,6 +173,7 @@ slurmctld -D >/dev/null 2>&1 &
 retry grep -q 'Running as primary' log/slurmctld.log
 node 1
 node 2
+node 3
 retry idle
 mark nodes
 retry ssh -F ssh/config -o BatchMode=yes login sinfo
