@@ -86,6 +86,10 @@ def test_a_gpu_cap_holds_a_second_run_and_is_checked_for_other_stacks(project, g
     project.up()
     project.await_reason("second", reason)
 
+    twin = project.twin()
+    twin.write(queues={"q": queue | {"gpus": 1}})
+    assert "belongs to another stack" in twin.up(ok=False)
+
     guest = project.other_stack("guest")
     theirs = {"existing": project.outputs()["queues"]["q"]["name"], "slurm": {"kind": kind}}
     guest.write({"big": gpu_run("big", 3)}, queues={"q": theirs})

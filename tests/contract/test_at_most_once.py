@@ -4,7 +4,6 @@ import signal
 
 import pytest
 
-from tests.harness.project import Project
 from tests.harness.waiting import eventually
 
 MOMENTS = {
@@ -82,13 +81,11 @@ def test_a_replacement_that_is_killed_half_way_can_be_finished_or_undone(project
     assert project.bed.objects() == []
 
 
-def test_a_stack_of_the_same_name_with_another_state_cannot_stop_this_ones_run(project, tmp_path):
+def test_a_stack_of_the_same_name_with_another_state_cannot_stop_this_ones_run(project):
     project.write({"a": project.probe("mine")})
     project.up()
     project.await_starts("mine")
-    twin = Project(tmp_path / "elsewhere" / project.path.name, project.environment, project.bed)
-    twin.path.parent.mkdir()
-    twin.create()
+    twin = project.twin()
     twin.write({"a": twin.probe("theirs")})
     assert "target.owner" in twin.up(ok=False)
     twin.destroy()

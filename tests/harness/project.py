@@ -68,6 +68,13 @@ class Project:
         self.command("pulumi", "stack", "init", name, "--no-select")
         return Project(self.path, self.environment, self.bed, name)
 
+    def twin(self):
+        """A project and a stack of the same names, with a state of their own."""
+        twin = Project(self.path.parent / "elsewhere" / self.path.name, self.environment, self.bed)
+        twin.path.parent.mkdir()
+        twin.create()
+        return twin
+
     def other_checkout(self, path):
         """A copy of the project's files, with new time stamps and the same backend."""
         shutil.copytree(self.path, path, ignore=shutil.ignore_patterns(".pulumi"), copy_function=shutil.copy)

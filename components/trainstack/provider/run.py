@@ -93,6 +93,11 @@ def refuse_rival(site: Properties, name: str, fingerprint: str, ledger: str) -> 
             raise TrainstackError(f"{cause}. Set `target.owner` to keep the two apart.")
 
 
+def rival_queue(name: str) -> TrainstackError:
+    fix = "Set `target.owner` to keep the two apart, or use it with `existing`."
+    return TrainstackError(f"Queue {name} is there already, and belongs to another stack of the same name. {fix}")
+
+
 def is_known(news: Properties) -> bool:
     return all(value != UNKNOWN for key, value in news.items() if key not in ("ledger", "extras"))
 

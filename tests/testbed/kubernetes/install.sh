@@ -39,7 +39,8 @@ part() {
 conda() { "$VENV/bin/python" "$HERE/conda.py" "$PWD" "$@"; }
 
 # Each program is a Go module of its own: they want different versions of controller-runtime and of Pulumi.
-build() { go build -ldflags="-s -w ${3:-}" -o "bin/$1" "$2"; }
+# Compiling is most of a first run's time: no inlining, no debug information and a lazier collector all shorten it.
+build() { GOGC=800 GOMEMLIMIT=4GiB go build -gcflags="all=-l -dwarf=false" -ldflags="-s -w ${3:-}" -o "bin/$1" "$2"; }
 
 controller() { # name, module, version, main package within the module
   go mod init "testbed/$1"

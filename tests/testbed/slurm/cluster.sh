@@ -66,7 +66,7 @@ SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=500
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
-ReturnToService=2
+ReturnToService=1
 KillWait=10
 MinJobAge=2
 AccountingStorageType=accounting_storage/slurmdbd

@@ -158,17 +158,18 @@ def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str,
         if archive and not (folder / "code.tar.gz").exists():
             _link(archive, folder / "code.tar.gz")
         note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False})
-        words = [
-            "sbatch",
-            "--parsable",
-            f"--job-name={entry['name']}",
-            f"--chdir={folder}",
-            f"--comment={entry['marks']}",
-        ]
+        given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": entry["marks"]}
+        words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items())]
         places = {"TRAINSTACK_FILES": str(folder), "TRAINSTACK_OUTPUT": entry["output"]}
         code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock.fileno())
         note(key, None if code else {"id": printed.split()[-1].partition(";")[0]})
         return code, printed, errors
+
+
+def _log(folder: Path) -> str:
+    """Slurm fills in `%` patterns in the folder's part of the name too, unless it holds a backslash."""
+    special = "\\" if "\\" in str(folder) else "%"
+    return f"{str(folder).replace(special, special * 2)}/slurm-%j.log"
 
 
 def _link(source: str, destination: Path) -> None:

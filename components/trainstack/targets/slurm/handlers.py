@@ -7,6 +7,7 @@ from trainstack.errors import TrainstackError, Unreachable
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler
+from trainstack.provider.run import rival_queue
 from trainstack.provider.snapshot import SnapshotHandler, write_archive
 from trainstack.provider.wire import Properties
 from trainstack.targets.slurm import accounting
@@ -23,14 +24,14 @@ class QueueHandler(Handler):
 
     def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
         with contextlib.suppress(Unreachable):
-            _exists(Shell(news["site"]), news)
+            _is_there(Shell(news["site"]), news)
         return state
 
     def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
         shell, kind, name = Shell(news["site"]), news["kind"], news["name"]
         parent = [f"Parent={news['parent']}"] if kind == "account" and "parent" in news else []
-        if not _exists(shell, news):
-            accounting.change(shell, "add", kind, name, *parent)
+        if not _is_there(shell, news):
+            accounting.change(shell, "add", kind, name, f"Description=trainstack-{news['ledger']}", *parent)
         limits = ",".join(f"{resource}={news.get(key, -1)}" for key, resource in _TRES.items())
         accounting.change(shell, "modify", kind, name, "set", f"GrpTRES={limits}", *(parent if olds else []))
         users = news["users"] or [shell.call("user")]
@@ -56,18 +57,23 @@ class QueueHandler(Handler):
     def delete(self, call: Call, state: Properties, olds: Properties) -> None:
         client = SlurmClient(olds["site"])
         client.empty_queue(olds["name"], olds["ledger"])
-        if _exists(client.shell, olds):
+        if _owner(client.shell, olds) == olds["ledger"]:
             _revoke(client.shell, olds, set(state["granted"]) if olds["kind"] == "qos" else set())
             accounting.change(client.shell, "delete", olds["kind"], olds["name"])
 
 
-def _exists(shell: Shell, queue: Properties) -> bool:
-    found = accounting.rows(
-        shell, queue["kind"], queue["name"], fields=["Name" if queue["kind"] == "qos" else "Account"]
-    )
+def _owner(shell: Shell, queue: Properties) -> str | None:
+    """The ledger of the stack that made it, or None if there is no such queue."""
+    found = accounting.rows(shell, queue["kind"], queue["name"], fields=["Description"])
     if found is None:
         raise TrainstackError("A queue is a QOS or an account, and this cluster has no accounting. Remove the queue.")
-    return bool(found)
+    return found[0]["Description"].removeprefix("trainstack-") if found else None
+
+
+def _is_there(shell: Shell, queue: Properties) -> bool:
+    if (owner := _owner(shell, queue)) not in (None, queue["ledger"]):
+        raise rival_queue(queue["name"])
+    return owner is not None
 
 
 def _revoke(shell: Shell, queue: Properties, users: set[str]) -> None:

@@ -68,7 +68,6 @@ def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
         "mail-type": chosen.mail and chosen.mail_on,
         "signal": chosen.continuations and f"B:USR1@{warning}",
         "requeue": "no-requeue" not in chosen.directives,
-        "output": "slurm-%j.log",
         "open-mode": "append",
         **{name: {"true": True, "false": False}.get(value, value) for name, value in chosen.directives.items()},
     }
