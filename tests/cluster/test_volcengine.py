@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.harness.kubernetes_bed import needed
+from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.targets("volcengine")
 
@@ -68,6 +69,39 @@ def test_exactly_one_job_whatever_becomes_of_the_replies(project, faults):
     assert len(service.jobs) == 1 and len(sent(project, "CreateJob")) == len(faults)
 
 
+@pytest.mark.parametrize("then", ["up", "up elsewhere", "destroy"])
+def test_a_job_that_no_list_shows_yet_is_neither_doubled_nor_left_behind(project, tmp_path, then):
+    service = project.bed.service
+    service.list_lag_seconds = 12
+    project.write({"a": project.probe("a")})
+    up = project.start_up()
+    eventually(lambda: service.jobs, "the job", pause=0.002)
+    project.kill(up)
+    if then == "destroy":
+        project.destroy()
+        assert project.bed.objects() == []
+        return
+    if then == "up elsewhere":
+        project.environment["TRAINSTACK_HOME"] = str(tmp_path / "another machine")
+    project.up()
+    assert then == "up elsewhere" or len(sent(project, "CreateJob")) == 1
+    eventually(lambda: [job["Status"]["State"] for job in service.jobs.values()].count("Running") == 1, "one job")
+    project.await_state("a", "running")
+
+
+def test_a_queue_keeps_its_group_and_its_owner(project):
+    project.write(queues={"q": {"gpus": 8, "gpu_type": "A100"}})
+    project.up()
+    twin = project.twin()
+    twin.write(queues={"q": {"gpus": 1}})
+    assert "belongs to another stack" in twin.up(ok=False)
+    twin.destroy()
+    moved = {"gpus": 8, "gpu_type": "A100", "volcengine": {"resource_group": project.bed.service.prepaid_group}}
+    project.write(queues={"q": moved})
+    assert "cannot leave resource group" in project.up(ok=False)
+    assert len(project.bed.objects()) == 1 and sent(project, "UpdateResourceQueue") == []
+
+
 def test_priority_time_limit_and_retries_change_in_place(project):
     project.write({"a": project.probe("a", priority=2)})
     project.up()
@@ -78,6 +112,8 @@ def test_priority_time_limit_and_retries_change_in_place(project):
     assert (job["ResourceConfig"]["Priority"], job["ResourceConfig"]["MaxRuntimeSeconds"]) == (6, 3600)
     project.fail("a")
     project.await_starts("a", 2)
+    project.write({"a": project.probe("a", time_limit="1h", retries=1)})
+    assert "will be stopped" in project.up() and project.await_starts("a", 3)
     project.destroy()
     assert not project.is_alive("a") and project.bed.objects() == []
 

@@ -14,6 +14,7 @@ def plan(**run):
     config = {
         "target": {"kind": "volcengine", "queue": "shared", "zone": "cn-beijing-a"},
         "storage": {"d": {"kind": "vepfs", "id": "vepfs-example", "mount": "/d"}},
+        "queues": {"q": {"gpus": 16, "gpu_type": "A100", "volcengine": {"resource_group": "r-example"}}},
         "runs": {"a": {"module": "train", "image": "a:1", "mounts": ["d"], **run}},
     }
     return plan_stack(config, Planner(Scope("p", "s", Path("/"))))
@@ -25,6 +26,7 @@ def plan(**run):
         ({"gpus": 2, "gpu_type": "a800"}, {"InstanceTypeId": "ml.pni2l.7xlarge"}),
         ({"gpus": 8, "gpu_type": "H20"}, {"InstanceTypeId": "ml.pni3ln.45xlarge"}),
         ({"gpus": 16, "nodes": 2, "gpu_type": "A100"}, {"InstanceTypeId": "ml.hpcpni2.28xlarge"}),
+        ({"gpus": 16, "nodes": 2, "queue": "q"}, {"InstanceTypeId": "ml.pni2.28xlarge"}),
         ({"cpus_per_node": 40}, {"InstanceTypeId": "ml.g3i.12xlarge"}),
         (
             {
@@ -61,6 +63,8 @@ def test_the_resources_follow_from_the_gpus_and_the_sdk_takes_the_request(run, r
         ({"gpus": 8, "volcengine": {"instance_type": "ml.new.large"}}, "not known here", True),
         ({"gpus": 3, "gpu_type": "A100"}, "holds all 4 GPUs", True),
         ({"gpus": 1}, "Give `gpu_type`", False),
+        ({"gpus": 1, "gpu_type": "A100", "memory_per_node": "900Gi"}, "holds all 4 GPUs", True),
+        ({"gpus": 1, "cpus_per_node": 100, "volcengine": {"instance_type": "ml.pni2.3xlarge"}}, "14 CPUs", False),
         ({"priority": 10}, "from 1 to 9", False),
         ({"volcengine": {"registry_username": "a", "registry_token": "hunter2"}}, "one of the run's `secrets`", False),
         ({"volcengine": {"request": {"ResourceConfig": {"Roles": [{}]}}}}, "breaks the job's `Roles`", False),

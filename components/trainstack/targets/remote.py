@@ -186,7 +186,9 @@ class RemoteClient(SubmittingClient):
 
 
 def _latest(found: Sequence[Known], handle: Handle) -> Known | None:
-    return max((known for known in found if known.marks.is_for(handle)), key=lambda each: each.marks.turn, default=None)
+    """Of twins, the one that was not stopped."""
+    own = (known for known in found if known.marks.is_for(handle))
+    return max(own, key=lambda each: (each.marks.turn, not each.status.withdrawn, each.status.state.live), default=None)
 
 
 def _starts(status: Status, known: Known | None, job: Submission, previous: Submission | None) -> bool:

@@ -40,7 +40,7 @@ def check_gang(client: KubernetesClient, request: Object, warn: Warn) -> None:
             require(client, path_of("scheduling.k8s.io/v1", "priorityclasses"), "PriorityClass", priority)
     if gang["own_queue"]:
         return
-    with if_allowed(f"that queue {gang['queue']} is open and has room", warn):
+    with if_allowed(f"that queue {gang['queue']} is open, has room and has exactly that name", warn):
         # Another stack's `kubernetes.name` gives a queue of this namespace.
         queue = client.api.get(f"{queues}/{client.namespace}-{gang['queue']}")
         queue = queue or require(client, queues, "Volcano Queue", gang["queue"])

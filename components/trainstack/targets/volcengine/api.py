@@ -116,11 +116,12 @@ class Api:
         self, action: str, body: Mapping[str, Any], service: str = "ml", key: str = "Items"
     ) -> Iterator[Document]:
         seen, number = 0, 1
-        while page := (reply := self.call(action, {**body, "PageNumber": number, "PageSize": 100}, service)).get(key):
-            yield from page
+        while reply := self.call(action, {**body, "PageNumber": number, "PageSize": 100}, service):
+            yield from (page := reply.get(key, []))
             seen, number = seen + len(page), number + 1
-            if seen >= reply.get("TotalCount", 0):
+            if not page or seen >= reply.get("TotalCount", 0):
                 return
+        raise Unanswered(f"Volcengine's answer to {action} is blank, without even a count. Try again later.")
 
     def dry_run(self, action: str, body: Mapping[str, Any]) -> None:
         """Success is reported as an error."""

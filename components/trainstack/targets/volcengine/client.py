@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainstack.errors import TrainstackError, Unreachable, count, suggest
+from trainstack.files import home
 from trainstack.targets.client import INTERRUPTED, Handle, State, Status, evidence
 from trainstack.targets.remote import Known, Marks, RemoteClient
 from trainstack.targets.submission import Submission, time_limit
@@ -63,9 +64,8 @@ class VolcengineClient(RemoteClient):
         state, message = status["State"], status.get("Message", "")
         if state not in ("Failed", "Stopped"):
             ours = _STATES.get(state, State.QUEUED)
-            return Status(
-                ours, f"{state.lower()} as {job['Id']}: {message}".rstrip(": ") if ours is State.QUEUED else ""
-            )
+            reason = f"{state.lower()} as {job['Id']}: {message}".rstrip(": ") if ours is State.QUEUED else ""
+            return Status(ours, reason, withdrawn=state == "Stopping" and job.get("StopReason") == _OUR_REASON)
         if job.get("StopReason") == _OUR_REASON:
             return INTERRUPTED
         if state == "Stopped" and limit and _age(status, "StartTime") - _age(status, "EndTime") >= limit - 1:
@@ -161,33 +161,60 @@ class VolcengineClient(RemoteClient):
                 raise
             warn(f"{error} Skipped: Volcengine's dry run, and the check of the queue's quota.")
 
+    def apply(self, job: Submission, previous: Submission | None) -> None:
+        self._await_unsettled(job.ledger, job.handle.name)
+        super().apply(job, previous)
+
+    def withdraw(self, name: str, ledger: str) -> None:
+        self._await_unsettled(ledger, name)
+        super().withdraw(name, ledger)
+
     def submit(self, job: Submission, marks: Marks) -> None:
         """There is no client token. So after a doubtful reply the job is looked for before it is sent again."""
-        body = self._body(job, marks)[0]
-        for tries_left in (2, 1, 0):
+        body, note = self._body(job, marks)[0], _notes() / f"{marks.ledger}-{marks.name}"
+        note.parent.mkdir(parents=True, exist_ok=True)
+        for _ in range(3):
+            note.write_text(marks.text())
             try:
-                self.api.call("CreateJob", body, once=True)
-                accepted = True
+                taken = self.api.call("CreateJob", body, once=True).get("Id")
             except Unanswered:
-                accepted = False
-            if found := self._await_listed(marks, _LISTED_SECONDS * (8 if accepted else 1)):
-                for twin in sorted(found, key=lambda known: known.id)[1:]:
+                taken = None
+            if found := self._await_listed(marks, taken, _LISTED_SECONDS * (8 if taken else 1)):
+                first, *twins = sorted(found, key=lambda known: known.details[0] == taken)
+                for twin in twins:
                     self.cancel(twin)
+                if first.marks != marks:
+                    self.change(first, job, marks)
+                note.unlink(missing_ok=True)
                 return
-            if accepted or not tries_left:
+            if taken:
                 break
         raise Unanswered(
             "Volcengine may have taken the job, but does not list it. The next `pulumi up` adopts it if so."
         )
 
-    def _await_listed(self, marks: Marks, seconds: float) -> list[Known]:
+    def _await_listed(self, marks: Marks, job_id: str | None, seconds: float) -> list[Known]:
+        """The jobs of one submission, whichever `up` sent them, once the one with that id (or any) is among them."""
         deadline = time.monotonic() + seconds
-        while (
-            not (found := [known for known in self.jobs(marks.name) if known.marks == marks])
-            and time.monotonic() < deadline
-        ):
+        while True:
+            found = [known for known in self.jobs(marks.name) if replace(known.marks, claim=marks.claim) == marks]
+            if any(job_id in (None, known.details[0]) for known in found):
+                return found
+            if time.monotonic() > deadline:
+                return []
             time.sleep(self.poll_seconds)
-        return found
+
+    def _await_unsettled(self, ledger: str, name: str = "*") -> None:
+        """An `up` that was just killed on this machine may have sent a job that no list shows yet."""
+        for note in _notes().glob(f"{ledger}-{name}"):
+            with contextlib.suppress(FileNotFoundError):
+                if marks := Marks.parse(note.read_text()):
+                    self._await_listed(marks, None, note.stat().st_mtime + _LISTED_SECONDS - time.time())
+                note.unlink()
+
+    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+        """An update can set a priority, but not go back to the queue's default."""
+        return super().restarts(before, after) or ("priority" in before and "priority" not in after)
 
     def change(self, known: Known, job: Submission, marks: Marks) -> bool:
         wanted, seconds = json.loads(job.request)["body"], time_limit(job.scheduling)
@@ -221,6 +248,7 @@ class VolcengineClient(RemoteClient):
                 self.api.call("DeleteJob", {"Id": job_id})
 
     def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+        self._await_unsettled(ledger)
         super().sweep(stack_id, ledger, keep)
         for queue in list(self.api.pages("ListResourceQueues", {})):
             if queue.get("Description") == queue_mark(ledger) and queue["Name"] not in keep:
@@ -228,6 +256,7 @@ class VolcengineClient(RemoteClient):
 
     def empty_queue(self, queue_id: str, ledger: str) -> None:
         """Of the stack's jobs that a killed `up` never recorded, since the ledger comes too late for those."""
+        self._await_unsettled(ledger)
         inside = {each["Id"] for each in self.api.pages("ListJobs", {"ResourceQueueId": queue_id})}
         self._clear(
             [
@@ -236,6 +265,10 @@ class VolcengineClient(RemoteClient):
                 if known.id in inside and known.marks.ledger == ledger and known.status.state.live
             ]
         )
+
+
+def _notes() -> Path:
+    return home() / "volcengine"
 
 
 def queue_mark(ledger: str) -> str:

@@ -8,6 +8,7 @@ from trainstack.provider.carried import CarriedSnapshotHandler
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler
+from trainstack.provider.run import rival_queue
 from trainstack.provider.wire import Properties
 from trainstack.targets.client import place
 from trainstack.targets.volcengine.api import Api, Document, Unanswered
@@ -25,7 +26,10 @@ def _moved(olds: Properties, news: Properties, *keys: str) -> Diff | None:
 
 class QueueHandler(Handler):
     def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
-        return _moved(olds, news, "name", "group") or Diff(changes(olds, news, (*_SIZE, "site")))
+        if olds["name"] == news["name"] and olds["group"] != news["group"]:
+            fix = "Give the queue a new key as well, and its runs move to the new one."
+            raise TrainstackError(f"Queue {news['name']} cannot leave resource group {olds['group']}. {fix}")
+        return _moved(olds, news, "name") or Diff(changes(olds, news, (*_SIZE, "site")))
 
     def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
         client = VolcengineClient(news["site"])
@@ -63,6 +67,8 @@ class QueueHandler(Handler):
             fix = "Give it a `gpu_type` or `volcengine.instance_type`, and the target a `zone`."
             raise TrainstackError(f"Group {news['group']} is prepaid, so a queue takes whole instances of it. {fix}")
         if queue := client.queue(news["name"]):
+            if queue.get("Description") != body["Description"]:
+                raise rival_queue(news["name"])
             return "UpdateResourceQueue", body | {"Id": queue["Id"]}
         project = {"ProjectName": news["project"]} if "project" in news else {}
         return "CreateResourceQueue", body | {"ResourceGroupId": news["group"], **project}

@@ -1,9 +1,11 @@
 """Instance types as publicly described. The API has the last word, and `instance_types` adds to this."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from trainstack.planning.gpus import same_gpu_type
+from trainstack.spec.run import RunSpec
 
 
 @dataclass(frozen=True)
@@ -11,18 +13,27 @@ class Instance:
     gpus: int
     gpu_type: str = ""
     cpus: int | None = None
+    memory_gib: int | None = None
+
+    def holds(self, cpus: float, memory_bytes: int) -> bool:
+        return cpus <= (self.cpus or math.inf) and memory_bytes <= (self.memory_gib or math.inf) * 2**30
 
 
-def _family(name: str, gpu_type: str, sizes: Mapping[int, tuple[int, int | None]]) -> dict[str, Instance]:
-    return {f"ml.{name}.{size}xlarge": Instance(gpus, gpu_type, cpus) for size, (gpus, cpus) in sizes.items()}
+def _family(
+    name: str, gpu_type: str, sizes: Mapping[int, tuple[int, int | None]], gib_per_gpu: int = 0
+) -> dict[str, Instance]:
+    return {
+        f"ml.{name}.{size}xlarge": Instance(gpus, gpu_type, cpus, gpus * gib_per_gpu or None)
+        for size, (gpus, cpus) in sizes.items()
+    }
 
 
 _A800, _A100, _H20 = "NVIDIA-A800-SXM4-80GB", "Tesla-A100-80G", "NVIDIA-H20-SXM5-96GB"
 KNOWN = {
-    **_family("pni2l", _A800, {3: (1, None), 7: (2, None), 14: (4, None), 28: (8, None)}),
+    **_family("pni2l", _A800, {3: (1, None), 7: (2, None), 14: (4, None), 28: (8, None)}, 245),
     **_family("hpcpni2l", _A800, {28: (8, None)}),
-    **_family("pni2", _A100, {3: (1, 14), 7: (2, 28), 14: (4, 56), 28: (8, 112)}),
-    **_family("hpcpni2", _A100, {28: (8, 112)}),
+    **_family("pni2", _A100, {3: (1, 14), 7: (2, 28), 14: (4, 56), 28: (8, 112)}, 245),
+    **_family("hpcpni2", _A100, {28: (8, 112)}, 245),
     **_family("pni3ln", _H20, {5: (1, 20), 11: (2, 44), 22: (4, 88), 45: (8, 180)}),
     **_family("pni3ln", _H20, {4: (1, 16), 8: (2, 32), 17: (4, 68), 35: (8, 140)}),
     **_family("hpcpni3ln", _H20, {45: (8, 180)}),
@@ -38,9 +49,19 @@ def of_type(catalogue: Mapping[str, Instance], gpu_type: str | None) -> Iterable
             yield name, each
 
 
-def pick(catalogue: Mapping[str, Instance], gpu_type: str | None, gpus: int, cpus: float, nodes: int) -> str | None:
-    """The smallest that is enough. Among equals, one with RDMA if there are several nodes."""
+def family(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def pick(catalogue: Mapping[str, Instance], gpu_type: str | None, run: RunSpec, preferred: str = "") -> str | None:
+    """The smallest that is enough, of the `preferred` type's family. Else one with RDMA if there are several nodes."""
     enough = {
-        name: each for name, each in of_type(catalogue, gpu_type) if each.gpus >= gpus and (each.cpus or cpus) >= cpus
+        name: each
+        for name, each in of_type(catalogue, gpu_type)
+        if each.gpus >= run.node_gpus and each.holds(run.cpus_per_node or 0, run.memory_per_node or 0)
     }
-    return min(enough, key=lambda name: (enough[name].gpus, (".hpc" in name) != (nodes > 1)), default=None)
+
+    def rank(name: str) -> tuple[bool, int, bool]:
+        return family(name) != family(preferred), enough[name].gpus, (".hpc" in name) != (run.node_count > 1)
+
+    return min(enough, key=rank, default=None)

@@ -24,7 +24,8 @@ def instance_type(platform: Platform, run: RunPlan) -> str | None:
     chosen, spec = options(RunOptions, run.spec.volcengine), run.spec
     if chosen.instance_type or chosen.flexible or (spec.gpu_count and not run.gpu_type):
         return chosen.instance_type
-    return instances.pick(platform.catalogue, run.gpu_type, spec.node_gpus, spec.cpus_per_node or 0, spec.node_count)
+    own_queue = queue_request(platform, run.queue) if run.queue and not run.queue.spec.existing else {}
+    return instances.pick(platform.catalogue, run.gpu_type, spec, own_queue.get("instance_type", ""))
 
 
 def job_request(platform: Platform, run: RunPlan) -> Document:

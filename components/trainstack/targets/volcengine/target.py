@@ -12,6 +12,7 @@ from trainstack.targets.containers import ContainerTarget
 from trainstack.targets.volcengine.demand import gpus_of
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
+from trainstack.units import format_size
 
 _MAX_STORAGES = 10
 
@@ -77,6 +78,7 @@ class VolcengineTarget(Platform, ContainerTarget):
                 )
         elif name is None:
             asked = f"{spec.node_gpus} x {run.gpu_type or 'an unnamed GPU'} and {spec.cpus_per_node or 1:g} CPUs"
+            asked += f" with {format_size(spec.memory_per_node)}" if spec.memory_per_node else ""
             yield Problem((), f"no known instance type has {asked}. Give `gpu_type`, or `volcengine.instance_type`.")
         elif (known := self.catalogue.get(name)) is None:
             hint = suggest(name, self.catalogue, "known types")
@@ -87,6 +89,9 @@ class VolcengineTarget(Platform, ContainerTarget):
                 f"it has {count(known.gpus, 'GPU')}, and the run wants {spec.node_gpus} a node. Take a larger.",
                 name,
             )
+        elif not known.holds(spec.cpus_per_node or 0, spec.memory_per_node or 0):
+            has = f"{known.cpus or '?'} CPUs and {known.memory_gib or '?'} GiB"
+            yield Problem(path, f"it has {has}, which is less than the run wants a node. Take a larger.", name)
         elif spec.gpu_type and known.gpus and not same_gpu_type(spec.gpu_type, known.gpu_type):
             yield Problem(
                 path, f"it has {known.gpu_type}, and the run wants {spec.gpu_type}. Mend one of the two.", name
