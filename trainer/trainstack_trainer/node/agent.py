@@ -40,6 +40,7 @@ class Agent:
         env: Mapping[str, str],
         children: Children,
         scratch: Path,
+        through_torchrun: bool = True,
     ) -> None:
         self._name = name
         self._children = children
@@ -48,7 +49,9 @@ class Agent:
         # torchrun reads any of its options from PET_*, which Kubeflow sets.
         self._hidden = {name: value for name, value in env.items() if name.startswith("PET_")}
         self._env = {name: value for name, value in env.items() if name not in self._hidden}
-        stand_in = str(_write_stand_in(scratch)).replace("$", "$$")
+        stand_in = str(_write_stand_in(scratch, '"$LOCAL_RANK"' if through_torchrun else "0"))
+        if through_torchrun:
+            stand_in = stand_in.replace("$", "$$")
         self._process = children.start([*command, "/bin/sh", stand_in], self._env)
 
     @property
@@ -74,9 +77,9 @@ class Agent:
         self._children.wait(lambda: self.ended or self._children.told_to_stop)
 
 
-def _write_stand_in(scratch: Path) -> Path:
+def _write_stand_in(scratch: Path, local_rank: str) -> Path:
     folder = shlex.quote(str(scratch))
-    report = report_command(f'{folder}/rank-"$LOCAL_RANK"')
+    report = report_command(f"{folder}/rank-{local_rank}")
     path = scratch / "stand-in.sh"
     # The release is opened first, while the launcher is sure to hold it: its death then ends the read.
     path.write_bytes(os.fsencode(f"exec <{folder}/release\n{report}\nread -r released\n"))

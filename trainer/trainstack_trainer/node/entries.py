@@ -10,6 +10,7 @@ from typing import Any
 
 from .errors import Failure
 from .manifest import Manifest
+from .nanotron import write_config
 from .placement import substitute
 
 _SOURCE_MODULE = "trainstack_function"
@@ -33,8 +34,10 @@ def _entry_command(entry: Mapping[str, Any], values: Mapping[str, str], python: 
         return [python, "-m", "trainstack_trainer.node.call", str(_write_call(entry, values, scratch))]
     if kind == "trainer":
         return [python, "-m", "trainstack_trainer", json.dumps(substitute(entry.get("options") or {}, values))]
+    if kind == "nanotron":
+        return [python, _script(entry["path"]), "--config-file", str(write_config(entry["config"], values, scratch))]
     if kind != "command":
-        raise Failure(f"the entry's kind is {kind!r}; expected script, module, function, command or trainer")
+        raise Failure(f"the entry's kind is {kind!r}; expected script, module, function, command, trainer or nanotron")
     if not entry["argv"]:
         raise Failure("the entry's command is empty")
     return list(substitute(entry["argv"], values))

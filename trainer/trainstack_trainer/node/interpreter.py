@@ -32,6 +32,7 @@ sites = site.getsitepackages() + [site.getusersitepackages()]
 print("\ntrainstack-probe " + json.dumps({
     "version": sys.version.split()[0],
     "torch": torch_version(),
+    "has_accelerate": getattr(importlib.util.find_spec("accelerate"), "origin", None) is not None,
     "has_pip": importlib.util.find_spec("pip") is not None,
     "sites": [path for path in sys.path if path in sites],
 }))
@@ -43,6 +44,7 @@ class Interpreter:
     path: str
     version: str
     torch: str | None
+    has_accelerate: bool
     has_pip: bool
     sites: Sequence[str]
 

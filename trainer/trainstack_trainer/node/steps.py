@@ -59,7 +59,7 @@ def _prepare_python(
     try:
         interpreter = find_interpreter(manifest.python, env, children)
     except Failure:
-        needed = manifest.entry.get("kind") != "command" or manifest.launcher == "torchrun"
+        needed = manifest.entry.get("kind") != "command" or manifest.launcher in ("torchrun", "accelerate")
         if needed or manifest.python or manifest.packages:
             raise
         children.log.say("no Python")
@@ -72,6 +72,11 @@ def _prepare_python(
         raise Failure(
             f"the torchrun launcher needs torch, which {interpreter.path} does not have; "
             "set the run's `python`, add torch to its `packages`, or use `launcher: direct`"
+        )
+    if manifest.launcher == "accelerate" and not interpreter.has_accelerate:
+        raise Failure(
+            f"the accelerate launcher needs accelerate, which {interpreter.path} does not have; "
+            "set the run's `python`, add accelerate to its `packages`, or use `launcher: torchrun`"
         )
     return interpreter.path, env
 

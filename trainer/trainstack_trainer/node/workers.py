@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .accelerate import accelerate_command, device_variables, uses_torchrun
 from .agent import Agent, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
 from .errors import Failure, Stopped
@@ -31,12 +32,16 @@ def run_workers(
     if manifest.launcher == "torchrun":
         agent = Agent("torchrun", torchrun_command(python, values), count, env, children, scratch)
         environments = agent.rendezvous()
+    elif manifest.launcher == "accelerate":
+        launch = accelerate_command(manifest, python, values, scratch)
+        agent = Agent("accelerate launch", launch, count, env, children, scratch, uses_torchrun(manifest))
+        environments = [{**environment, **device_variables(manifest)} for environment in agent.rendezvous()]
     elif manifest.launcher == "direct":
         environments = [{**env, **_rank_variables(manifest, values, index)} for index in range(count)]
     elif manifest.launcher == "none":
         ranks, environments = [None], [dict(env)]
     else:
-        raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, direct or none")
+        raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, accelerate, direct or none")
     workers = {
         children.start(command, environment, f"[rank {rank}] " if len(ranks) > 1 else ""): rank
         for rank, environment in zip(ranks, environments)

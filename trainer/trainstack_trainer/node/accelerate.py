@@ -1,0 +1,72 @@
+"""The command and the config with which `accelerate launch` is started on a node."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .manifest import Manifest
+
+PLAIN_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
+SHARDED_TYPES = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
+
+
+def distributed_type(config: Mapping[str, Any]) -> str:
+    # A bare NO in YAML is read as false.
+    return str(config.get("distributed_type") or "NO")
+
+
+def uses_torchrun(manifest: Manifest) -> bool:
+    """Otherwise Accelerate starts its one process by itself."""
+    return _type(manifest) != "NO"
+
+
+def accelerate_command(manifest: Manifest, python: str, values: Mapping[str, str], scratch: Path) -> list[str]:
+    """`accelerate launch` up to the program that it starts. Given a config file, it ignores the user's default one."""
+    path = scratch / "accelerate.json"
+    path.write_text(json.dumps(_config(manifest)))
+    precision = manifest.accelerate.get("mixed_precision")
+    return [
+        *(python, "-m", "accelerate.commands.launch"),
+        *("--config_file", str(path)),
+        *("--num_machines", values["num_nodes"]),
+        *("--num_processes", str(manifest.nodes * manifest.processes_per_node)),
+        *("--machine_rank", values["node_rank"]),
+        *("--main_process_ip", values["master_addr"]),
+        *("--main_process_port", values["master_port"]),
+        *(("--mixed_precision", precision) if precision else ()),
+        *("--rdzv_backend", "static", "--max_restarts", "0", "--same_network", "--no_python"),
+    ]
+
+
+def device_variables(manifest: Manifest) -> dict[str, str]:
+    """Without this, each process of a run on CPUs takes itself for the only one."""
+    return {} if manifest.gpus_per_node else {"ACCELERATE_USE_CPU": "true"}
+
+
+def _type(manifest: Manifest) -> str:
+    """MULTI_CPU would start one process without a rank, or need mpirun. MULTI_GPU is torchrun on any device."""
+    wanted = distributed_type(manifest.accelerate.get("config") or {})
+    if wanted in SHARDED_TYPES:
+        return wanted
+    return "MULTI_GPU" if manifest.nodes * manifest.processes_per_node > 1 else "NO"
+
+
+def _config(manifest: Manifest) -> dict[str, Any]:
+    config = dict(manifest.accelerate.get("config") or {})
+    config.pop("mpirun_config", None)
+    if _type(manifest) == "DEEPSPEED":
+        # Its other launchers would reach the other nodes by themselves.
+        config["deepspeed_config"] = {
+            **(config.get("deepspeed_config") or {}),
+            "deepspeed_multinode_launcher": "standard",
+        }
+    return {
+        **config,
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": _type(manifest),
+        "use_cpu": not manifest.gpus_per_node,
+        "gpu_ids": "all",
+    }
