@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from trainstack.code.shipping import Shipper
 from trainstack.errors import Problem
+from trainstack.planning.accelerate import accelerate_problems
 from trainstack.planning.fit import misfits
-from trainstack.planning.identity import fingerprint
+from trainstack.planning.identity import Shipment, fingerprint
 from trainstack.planning.names import Scope
+from trainstack.planning.nanotron.settling import settle
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
@@ -47,11 +49,9 @@ class Planner:
         mounts: Sequence[StoragePlan],
         check: bool = True,
     ) -> tuple[RunPlan, list[Problem]]:
-        shipment, problems = self._shipper.ship(spec)
+        spec, shipment, problems = self._read(key, spec)
         if queue and any(other.parent and other.parent.key == queue.key for other in self._queues.values()):
             queue = replace(queue, has_children=True)
-        if problems and spec.frozen:
-            shipment, problems = replace(shipment, error=str(problems[0].under("runs", key))), []
         scope, identity = self.scope, fingerprint(spec, shipment, {mount.key: mount.spec for mount in mounts})
         own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
         plan = RunPlan(
@@ -75,6 +75,17 @@ class Planner:
         if check:
             problems += target.check_run(plan)
         return plan, [problem.under("runs", key) for problem in problems]
+
+    def _read(self, key: str, spec: RunSpec) -> tuple[RunSpec, Shipment, list[Problem]]:
+        """Reads and checks the run's files. The spec comes back with what they decide."""
+        shipment, problems = self._shipper.ship(spec)
+        spec, found = settle(spec, shipment)
+        problems += found
+        if shipment.accelerate_config:
+            problems += accelerate_problems(spec, shipment.accelerate_config)
+        if spec.frozen and (error := next((problem for problem in problems if not problem.warning), None)):
+            shipment, problems = replace(shipment, error=str(error.under("runs", key))), []
+        return spec, shipment, problems
 
 
 def _project_paths(spec: RunSpec) -> list[str]:

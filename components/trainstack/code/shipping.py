@@ -1,12 +1,16 @@
 """Reads from the user's disk what a run takes along."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from trainstack.code.config_file import read_config_file
 from trainstack.code.snapshot import scan
-from trainstack.errors import Problem, TrainstackError, suggest
+from trainstack.errors import Location, Problem, TrainstackError, suggest
 from trainstack.files import absolute
 from trainstack.planning.identity import Code, Shipment
+from trainstack.spec.nanotron import DEFAULT_SCRIPT
 from trainstack.spec.run import RunSpec
 from trainstack_trainer.node.code import tree_digest
 
@@ -19,26 +23,52 @@ class Shipper:
         self._snapshots: dict[Path, Code] = {}
 
     def ship(self, spec: RunSpec) -> tuple[Shipment, list[Problem]]:
-        code, script, source = None, spec.script, None
-        key = "code"
+        shipment, problems = self._ship_code(spec)
+        files = {
+            ("nanotron", "config"): spec.nanotron.config if spec.nanotron else None,
+            ("accelerate", "config_file"): spec.accelerate.config_file,
+        }
+        read = {}
+        for place, written in files.items():
+            try:
+                read[place[0]] = self._config(written, spec) if written else None
+            except (TrainstackError, OSError) as error:
+                problems.append(Problem(place, str(error), written))
+        return replace(
+            shipment, nanotron_config=read.get("nanotron"), accelerate_config=read.get("accelerate")
+        ), problems
+
+    def _ship_code(self, spec: RunSpec) -> tuple[Shipment, list[Problem]]:
+        code, script, source = None, spec.nanotron.script if spec.nanotron else spec.script, None
+        place: Location = ("code",)
+        value: Any = spec.code
         try:
             if spec.code:
                 code = self._snapshot(self._existing(spec.code, "folder"))
-            key = "script"
-            if spec.script and code:
-                script = self._inside(spec.script, code)
-            elif spec.script and not spec.workdir and not os.path.isabs(spec.script):
-                path = self._existing(spec.script, "file")
+            place, value = ("nanotron", "script") if spec.nanotron else ("script",), script
+            if script and code:
+                script = self._inside(script, code)
+            elif script and not self._is_on_node(script, spec):
+                path = self._existing(script, "file")
                 code, script = self._snapshot(path), path.name
-            key = "function"
+            place, value = ("function",), getattr(spec.function, "__name__", spec.function)
             if callable(spec.function):
                 from trainstack.code.function import function_source
 
                 source = function_source(spec.function)
         except (TrainstackError, OSError) as error:
-            value = getattr(spec, key)
-            return Shipment(), [Problem((key,), str(error), getattr(value, "__name__", value))]
+            return Shipment(), [Problem(place, str(error), value)]
         return Shipment(code, script, source), []
+
+    def _is_on_node(self, script: str, spec: RunSpec) -> bool:
+        """nanotron's own script need not be here, since `setup` may fetch it."""
+        unfound = spec.nanotron and script == DEFAULT_SCRIPT and not (self._root / script).is_file()
+        return bool(spec.workdir or os.path.isabs(script) or unfound)
+
+    def _config(self, written: str, spec: RunSpec) -> dict[str, Any]:
+        """Like a script, it may be written from `code`, or from the project."""
+        in_code = absolute(written, absolute(spec.code or ".", self._root))
+        return read_config_file(in_code if in_code.is_file() else self._existing(written, "file"))
 
     def _existing(self, written: str, noun: str) -> Path:
         path = absolute(written, self._root)

@@ -36,6 +36,9 @@ class Shipment:
     script: str | None = None
     """The script's path as the node sees it."""
     function_source: str | None = None
+    nanotron_config: dict[str, Any] | None = None
+    accelerate_config: dict[str, Any] | None = None
+    """The content of the files that `nanotron.config` and `accelerate.config_file` name."""
     error: str | None = None
     """Why nothing could be read. That does no harm to a frozen run which has been submitted."""
 
@@ -45,6 +48,8 @@ def computation(
 ) -> dict[str, Any]:
     """What the run computes, in the user's terms."""
     terms = spec.model_dump(mode="json", include=_COMPUTING, exclude_defaults=not defaults, exclude_none=True)
+    if spec.nanotron:
+        terms["nanotron"] = spec.nanotron.terms(defaults=defaults)
     # A storage's name in an argument stands for its files.
     named = {key: each for key, each in storage.items() if f"storage.{key}" in template.names(terms)}
     terms |= {
@@ -55,6 +60,9 @@ def computation(
         "code": shipment.code and shipment.code.digest[:16],
         "secret_names": sorted(spec.secrets),
         "launcher": spec.started_by,
+        "accelerate": spec.accelerate.model_dump(include={"mixed_precision"}, exclude_none=True),
+        "accelerate_config": shipment.accelerate_config,
+        "nanotron_config": shipment.nanotron_config,
         "nodes": spec.node_count,
         "processes_per_node": spec.node_processes,
     }

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainstack.planning.nanotron.config import environment, nanotron_config
+from trainstack.planning.nanotron.document import lookup, with_values
 from trainstack.planning.plan import RunPlan
-from trainstack.spec.template import substitute
+from trainstack.spec.template import escape, substitute
 
 FORMAT = 1
 STOP_GRACE_SECONDS = 30
@@ -23,7 +25,7 @@ def manifest(
         "entry": _entry(plan, known),
         "launcher": spec.started_by,
         "args": substitute(spec.args, known),
-        "env": substitute(spec.env, known),
+        "env": _entry_variables(plan) | substitute(spec.env, known),
         "secrets": sorted(spec.secrets),
         "nodes": spec.node_count,
         "processes_per_node": spec.node_processes,
@@ -37,7 +39,20 @@ def manifest(
         "packages": list(spec.packages),
         "stop_grace_seconds": STOP_GRACE_SECONDS,
         "variables": dict(variables),
+        **_launcher_options(plan),
     }
+
+
+def _entry_variables(plan: RunPlan) -> dict[str, str]:
+    wanted = environment(plan.spec.nanotron) if plan.spec.nanotron else {}
+    return {name: value for name, value in wanted.items() if name not in plan.spec.secrets}
+
+
+def _launcher_options(plan: RunPlan) -> dict[str, Any]:
+    if plan.spec.started_by != "accelerate":
+        return {}
+    options = {"config": plan.shipment.accelerate_config, "mixed_precision": plan.spec.accelerate.mixed_precision}
+    return {"accelerate": options}
 
 
 def _entry(plan: RunPlan, known: Mapping[str, str]) -> dict[str, Any]:
@@ -46,6 +61,11 @@ def _entry(plan: RunPlan, known: Mapping[str, str]) -> dict[str, Any]:
         options = spec.trainer.options()
         data = {"data": [plan.paths.get(path, path) for path in options["data"]]} if "data" in options else {}
         return {"kind": "trainer", "options": substitute(options | data, known)}
+    if spec.nanotron:
+        config = nanotron_config(spec, plan.shipment)
+        # nanotron's own default has the time in it, which would give every try another name.
+        named = with_values(config, {"general.run": lookup(config, "general.run", escape(plan.key))})
+        return {"kind": "nanotron", "path": plan.shipment.script, "config": substitute(named, known)}
     if spec.command:
         return {"kind": "command", "argv": substitute(spec.command, known)}
     if spec.module:

@@ -10,6 +10,7 @@ from trainstack.demand.model import Demand
 from trainstack.errors import Problem, suggest
 from trainstack.planning.names import PLACEHOLDER
 from trainstack.planning.plan import RunPlan
+from trainstack.planning.sizing import llama_run
 from trainstack.resources import late
 from trainstack.resources.arguments import RunArgs
 from trainstack.resources.component import Component, TargetInput, given_keys, reported, valid
@@ -62,6 +63,8 @@ class TrainingRun(Component[RunPlan]):
 
         protection = pulumi.ResourceOptions(protect=True) if spec.protect else None
         self._register("runs", pulumi.ResourceOptions.merge(opts, protection))
+        if spec.nanotron and (sizes := llama_run(self.planned.early.spec, self.planned.early.shipment)):
+            pulumi.log.info(sizes.summary(), self)
         job, last = targets.load(self.target.kind, "resources").job(self)
         if self.planned.late is None:
             self.deployment.expect_submission(self, last)

@@ -11,6 +11,7 @@ _VERBATIM = {
     "env",
     "secrets",
     "params",
+    "overrides",
     "labels",
     "annotations",
     "node_selector",
@@ -27,10 +28,12 @@ def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
     own = {snake_case(key) for key, value in run.items() if value is not None}
     unwanted = {key for group in _ALTERNATIVES if group & own for key in group - own}
     entry = own & set(ENTRIES) or {snake_case(key) for key in defaults} & set(ENTRIES)
-    if entry & {"function", "trainer"}:
+    if entry & {"function", "trainer", "nanotron"}:
         unwanted.add("args")
     if "function" not in entry:
         unwanted.add("params")
+    if run.get("launcher", "accelerate") != "accelerate":
+        unwanted.add("accelerate")
     return _merge({key: value for key, value in defaults.items() if snake_case(key) not in unwanted}, run, False)
 
 

@@ -1,6 +1,7 @@
 """A training run."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
@@ -8,7 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PlainValidator
 
 from trainstack.spec import template
+from trainstack.spec.accelerate import Accelerate
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.trainer import Trainer
 from trainstack.spec.values import (
     Count,
@@ -25,7 +28,9 @@ from trainstack.spec.values import (
     Words,
 )
 
-ENTRIES = ("script", "module", "function", "command", "trainer")
+ENTRIES = ("script", "module", "function", "command", "trainer", "nanotron")
+MAX_NODES = 10_000
+_USUAL_NODE_GPUS = 8
 _MODULE = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
 
@@ -60,11 +65,14 @@ class RunSpec(Model):
     function: Function | None = Field(None, description="`package.module:name`, called with `params`.")
     command: Words | None = Field(None, description="An argument list. No shell reads it.")
     trainer: Trainer | None = Field(None, description="A built-in workload.")
+    nanotron: Nanotron | None = Field(None, description="A nanotron run, from a preset or a config file.")
     args: Words = Field((), description="Arguments of the script, module or command.")
     params: Annotated[Options, AfterValidator(_params)] = Field({}, description="Keyword arguments of the function.")
-    launcher: Literal["torchrun", "direct", "none"] | None = Field(
-        None, description="`torchrun`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."
+    launcher: Literal["torchrun", "accelerate", "direct", "none"] | None = Field(
+        None,
+        description="`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`.",
     )
+    accelerate: Accelerate = Field(default_factory=Accelerate, description="Options of `launcher: accelerate`.")
 
     code: Name | None = Field(None, description="A folder of which a snapshot is shipped, and in which the run starts.")
     workdir: Name | None = Field(None, description="Instead of `code`: a folder that is already on the nodes.")
@@ -75,7 +83,7 @@ class RunSpec(Model):
     env: Variables = Field({}, description="Environment variables.")
     secrets: Secrets = Field({}, repr=False, description="Variables that are never shown or stored in the clear.")
 
-    nodes: Annotated[Positive, Field(le=10_000)] | None = Field(None, description="Default: one.")
+    nodes: Annotated[Positive, Field(le=MAX_NODES)] | None = Field(None, description="Default: one.")
     gpus_per_node: Count | None = Field(None, description="Default: none.")
     gpus: Count | None = Field(None, description="In all. Any two of this, `nodes` and `gpus_per_node` give the third.")
     processes_per_node: Positive | None = Field(None, description="Default: one per GPU, or one without GPUs.")
@@ -120,11 +128,22 @@ class RunSpec(Model):
     def node_count(self) -> int:
         if self.nodes is None and self.gpus and self.gpus_per_node:
             return max(1, self.gpus // self.gpus_per_node)
+        if self.nodes is None and self.nanotron:
+            on_cpus = 0 in (self.gpus, self.gpus_per_node)
+            per_node = self.processes_per_node or self.gpus_per_node or (1 if on_cpus else _USUAL_NODE_GPUS)
+            return math.ceil((self.gpus or self.nanotron.parallel.ranks) / per_node)
         return self.nodes or 1
 
     @property
     def node_gpus(self) -> int:
+        if self.nanotron and self.gpus is None and self.gpus_per_node is None:
+            return self.processes_per_node or self._nanotron_node_gpus(self.nanotron)
         return (self.gpus or 0) // self.node_count if self.gpus_per_node is None else self.gpus_per_node
+
+    def _nanotron_node_gpus(self, entry: Nanotron) -> int:
+        if self.nodes and entry.parallel.dp is None:
+            return _USUAL_NODE_GPUS
+        return max(1, entry.parallel.ranks // self.node_count)
 
     @property
     def node_processes(self) -> int:
@@ -141,6 +160,7 @@ class RunSpec(Model):
     def conflicts(self) -> Iterator[Conflict]:
         yield from self._entry_conflicts()
         yield from self._rank_conflicts()
+        yield from self._launcher_conflicts()
         if self.code and self.workdir:
             yield Conflict(("workdir", "code"), "`code` ships a folder and `workdir` uses one in place. Keep one.")
         for name in self.env.keys() & self.secrets.keys():
@@ -148,7 +168,7 @@ class RunSpec(Model):
         for key in ("script", "code", "workdir", "output", "image", "python"):
             if template.names(getattr(self, key)):
                 yield Conflict((key,), "nothing is substituted in this key. Write the value out.")
-        for key in ("command", "args", "env", "params", "trainer"):
+        for key in ("command", "args", "env", "params", "trainer", "nanotron"):
             yield from self._unmounted(key)
 
     def _entry_conflicts(self) -> Iterator[Conflict]:
@@ -179,8 +199,17 @@ class RunSpec(Model):
             if self.started_by == "none" and self.world_size > 1:
                 yield Conflict(("launcher",), "a workload starts no ranks by itself. Use torchrun or direct.")
 
+    def _launcher_conflicts(self) -> Iterator[Conflict]:
+        if self.accelerate.config_file or self.accelerate.mixed_precision:
+            if self.started_by != "accelerate":
+                yield Conflict(("accelerate", "launcher"), "these options need `launcher: accelerate`. Add that.")
+            elif self.trainer:
+                yield Conflict(("accelerate",), "a built-in workload does not read these options. Remove them.")
+        if self.nanotron and self.started_by not in ("torchrun", "direct"):
+            yield Conflict(("launcher",), "nanotron needs each of its ranks started for it. Use torchrun or direct.")
+
     def _unmounted(self, key: str) -> Iterator[Conflict]:
         value = self.trainer.options() if key == "trainer" and self.trainer else getattr(self, key)
-        for name in template.names(value):
+        for name in template.names(value.model_dump() if isinstance(value, Nanotron) else value):
             if name.startswith("storage.") and name.removeprefix("storage.") not in self.mounts:
                 yield Conflict((key, "mounts"), f"`{name}` is not mounted. Add it to the run's `mounts`.")

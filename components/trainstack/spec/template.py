@@ -30,12 +30,21 @@ def check(value: T) -> T:
     return value
 
 
+def escape(value: Any) -> Any:
+    """Makes every string inside `value` arrive as it is."""
+    if isinstance(value, Mapping):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape(item) for item in value]
+    return value.replace("${{", "${{ " + ESCAPE + " }}") if isinstance(value, str) else value
+
+
 def substitute(value: Any, known: Mapping[str, str]) -> Any:
     """Fills in the names that are known when planning, in every string inside `value`. The node fills in the rest."""
 
     def fill(found: re.Match[str]) -> str:
         name = found[1].strip()
-        return known[name].replace("${{", "${{ " + ESCAPE + " }}") if name in known else found[0]
+        return escape(known[name]) if name in known else found[0]
 
     if isinstance(value, Mapping):
         return {key: substitute(item, known) for key, item in value.items()}

@@ -1,0 +1,107 @@
+"""Builds the config that runs: a preset or the user's file, then the entry's keys, then `overrides`."""
+
+from typing import Any
+
+from trainstack.planning.identity import Shipment
+from trainstack.planning.nanotron import keys
+from trainstack.planning.nanotron.document import Document, lookup, merged, stages, with_values
+from trainstack.spec import template
+from trainstack.spec.nanotron import Nanotron
+from trainstack.spec.run import RunSpec
+
+_MOST_WARMUP_STEPS = 1000
+_WHOLE = (
+    *keys.SHAPE.values(),
+    *keys.PARALLEL.values(),
+    *keys.SIZES.values(),
+    *(keys.PLAIN[key] for key in ("warmup_steps", "checkpoint_every", "seed")),
+    *(f"{keys.SCHEDULE}.lr_decay_steps", f"{keys.SCHEDULE}.lr_decay_starting_step"),
+)
+
+
+def nanotron_config(spec: RunSpec, shipment: Shipment) -> Document:
+    """Empty for another entry, or if the file was not read. Its text may hold placeholders."""
+    entry = spec.nanotron
+    if entry is None or not (shipment.nanotron_config if entry.config else entry.model):
+        return {}
+    base = template.escape(shipment.nanotron_config) if entry.config else _preset(entry, spec.world_size)
+    given = entry.model_fields_set if entry.config else set(Nanotron.model_fields)
+    config = with_values(base, _values(entry, given) | _degrees(entry, base))
+    config = _with_overrides(_with_data(config, entry, given), entry.overrides)
+    # nanotron refuses a count that is a float, as 1e4 is.
+    counts = {path: int(n) for path in _WHOLE if isinstance(n := lookup(config, path), float) and n.is_integer()}
+    return with_values(config, counts)
+
+
+def environment(entry: Nanotron) -> dict[str, str]:
+    """What nanotron expects to find. The run's own `env` wins over it."""
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    if not entry.wandb:
+        variables["WANDB_MODE"] = "disabled"
+    if entry.benchmark_csv:
+        variables["NANOTRON_BENCHMARK"] = "1"
+    return variables
+
+
+def _preset(entry: Nanotron, ranks: int) -> Document:
+    """What follows from the keys when there is no file."""
+    derived = {
+        keys.PARALLEL["dp"]: max(1, ranks // entry.parallel.replica_ranks),
+        keys.PLAIN["warmup_steps"]: min(_MOST_WARMUP_STEPS, entry.steps // 10),
+        keys.PLAIN["min_lr"]: float(f"{entry.lr / 10:.12g}"),
+        f"{keys.MODEL}.max_position_embeddings": entry.sequence_length,
+        "data_stages": [{"name": "training", "start_training_step": 1, "data": {"dataset": None}}],
+    }
+    return with_values({}, keys.FIXED | derived)
+
+
+def _values(entry: Nanotron, given: set[str]) -> dict[str, Any]:
+    values = {path: getattr(entry, key) for key, path in keys.PLAIN.items() if key in given}
+    if model := entry.model:
+        whole = not entry.config or "size" in model.model_fields_set
+        shape = model.shape() if whole else model.model_dump(exclude_unset=True)
+        values |= {keys.SHAPE[key]: size for key, size in shape.items()}
+    if "sanity_checks" in given:
+        values["general.ignore_sanity_checks"] = not entry.sanity_checks
+    if "log_level" in given:
+        values["logging.log_level_replica"] = entry.log_level
+    return {path: value for path, value in values.items() if value is not None}
+
+
+def _degrees(entry: Nanotron, base: Document) -> dict[str, int]:
+    """A file is not given an optional key that it does without: it may be for a nanotron that has no such key."""
+    degrees = entry.parallel.model_dump(exclude_unset=bool(entry.config), exclude_none=True)
+    if entry.config:
+        implied = {key for key, usual in keys.USUAL.items() if degrees.get(key) == usual}
+        degrees = {key: n for key, n in degrees.items() if key not in implied or lookup(base, keys.PARALLEL[key])}
+    return {keys.PARALLEL[key]: degree for key, degree in degrees.items()}
+
+
+def _with_data(config: Document, entry: Nanotron, given: set[str]) -> Document:
+    found = stages(config)
+    if dataset := _dataset(entry):
+        data = {"dataset": dataset, "seed": lookup(config, "general.seed", entry.seed)}
+        found = [{"name": "training", "start_training_step": 1, "data": data}]
+    if "seed" in given:
+        found = [with_values(each, {"data.seed": entry.seed}) if isinstance(each, dict) else each for each in found]
+    return config | {"data_stages": found} if found else config
+
+
+def _dataset(entry: Nanotron) -> Document | None:
+    if entry.dataset:
+        return {
+            "hf_dataset_or_datasets": entry.dataset,
+            "hf_dataset_splits": "train",
+            "text_column_name": entry.text_column,
+        }
+    return {"dataset_folder": list(entry.dataset_folder)} if entry.dataset_folder else None
+
+
+def _with_overrides(config: Document, overrides: Document) -> Document:
+    """Two sections take one of several forms, and a blend of two forms matches none."""
+    start, optimizer = "model.init_method", "optimizer.optimizer_factory"
+    if lookup(overrides, f"{start}.path") or lookup(overrides, f"{start}.use_mup"):
+        config = with_values(config, {start: None})
+    if lookup(overrides, f"{optimizer}.name") not in (None, lookup(config, f"{optimizer}.name")):
+        config = with_values(config, {optimizer: None})
+    return merged(config, overrides)

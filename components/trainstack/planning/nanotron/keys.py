@@ -1,0 +1,72 @@
+"""Where our keys lie in nanotron's config, and what a config made from a preset holds besides."""
+
+from typing import Any
+
+from trainstack.spec.nanotron import DEGREES
+
+MODEL = "model.model_config"
+SCHEDULE = "optimizer.learning_rate_scheduler"
+
+SHAPE = {
+    "layers": f"{MODEL}.num_hidden_layers",
+    "hidden": f"{MODEL}.hidden_size",
+    "heads": f"{MODEL}.num_attention_heads",
+    "kv_heads": f"{MODEL}.num_key_value_heads",
+    "ffn": f"{MODEL}.intermediate_size",
+    "vocab": f"{MODEL}.vocab_size",
+    "tied": f"{MODEL}.tie_word_embeddings",
+}
+PARALLEL = {ours: f"parallelism.{theirs}" for ours, theirs in DEGREES.items()} | {"zero": "optimizer.zero_stage"}
+SIZES = {
+    "sequence_length": "tokens.sequence_length",
+    "micro_batch": "tokens.micro_batch_size",
+    "accumulation": "tokens.batch_accumulation_per_replica",
+    "steps": "tokens.train_steps",
+}
+PLAIN = SIZES | {
+    "lr": f"{SCHEDULE}.learning_rate",
+    "min_lr": f"{SCHEDULE}.min_decay_lr",
+    "warmup_steps": f"{SCHEDULE}.lr_warmup_steps",
+    "weight_decay": "optimizer.weight_decay",
+    "clip_grad": "optimizer.clip_grad",
+    "seed": "general.seed",
+    "recompute": "parallelism.recompute_layer",
+    "tokenizer": "tokenizer.tokenizer_name_or_path",
+    "checkpoint_every": "checkpoints.checkpoint_interval",
+    "checkpoint_path": "checkpoints.checkpoints_path",
+    "save_initial_state": "checkpoints.save_initial_state",
+    "project": "general.project",
+    "log_level": "logging.log_level",
+    "profiler_path": "profiler.profiler_export_path",
+    "benchmark_csv": "general.benchmark_csv_path",
+}
+USUAL = {"layers": 32, "hidden": 4096, "heads": 32, "ffn": 11008, "vocab": 32000, "cp": 1, "ep": 1, "zero": 0}
+"""What a config that leaves these out is taken to mean."""
+SECTIONS = (
+    *("general", "parallelism", "model", "tokens", "optimizer", "data_stages", "checkpoints", "tokenizer"),
+    *("logging", "metrics_logging", "lighteval", "s3_upload", "profiler"),
+)
+
+FIXED: dict[str, Any] = {
+    "parallelism.pp_engine": "1f1b",
+    "parallelism.tp_mode": "REDUCE_SCATTER",
+    "parallelism.tp_linear_async_communication": True,
+    "model.dtype": "bfloat16",
+    # nanotron tells the model's family by this key.
+    f"{MODEL}.is_llama_config": True,
+    f"{MODEL}.rms_norm_eps": 1e-5,
+    "optimizer.accumulate_grad_in_fp32": True,
+    f"{SCHEDULE}.lr_warmup_style": "linear",
+    f"{SCHEDULE}.lr_decay_style": "cosine",
+    "checkpoints.save_final_state": True,
+    "tokenizer.tokenizer_name_or_path": "robot-test/dummy-tokenizer-wordlevel",
+    "logging.iteration_step_info_interval": 1,
+    "model.init_method": {"std": 0.025},
+    "optimizer.optimizer_factory": {
+        "name": "adamW",
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.95,
+        "adam_eps": 1e-8,
+        "torch_adam_is_fused": True,
+    },
+}

@@ -1,0 +1,41 @@
+"""Reads a run's sizes from a nanotron config, and leaves every other key alone."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from trainstack.errors import shorten
+from trainstack.planning.llama import LlamaRun, Shape
+from trainstack.planning.nanotron import keys
+from trainstack.planning.nanotron.document import Document, lookup, stages
+from trainstack.spec.llama import Parallel
+
+_PATHS = {key: path for key, path in (keys.SHAPE | keys.PARALLEL | keys.SIZES).items() if key != "tied"}
+_LARGEST = 2**31 - 1
+
+
+def read_run(config: Document) -> tuple[LlamaRun | None, list[str]]:
+    """The run, or else what is wrong with its sizes."""
+    found = {key: lookup(config, path, keys.USUAL.get(key)) for key, path in _PATHS.items()}
+    found["kv_heads"] = lookup(config, _PATHS["kv_heads"], found["heads"])
+    if adopts := found["vocab"] == -1:
+        found["vocab"] = lookup(next(iter(stages(config)), None), "data.dataset.vocab_size", 0)
+    ranges = {"zero": (0, 3), "vocab": (0 if adopts else 1, _LARGEST)}
+    faults = [fault for key, path in _PATHS.items() for fault in whole(path, found[key], *ranges.get(key, ()))]
+    if faults:
+        return None, faults
+    tied = bool(lookup(config, keys.SHAPE["tied"]))
+    return LlamaRun(
+        shape=Shape(tied=tied, **{key: found[key] for key in keys.SHAPE if key != "tied"}),
+        parallel=Parallel(**{key: found[key] for key in keys.PARALLEL}),
+        recompute=bool(lookup(config, keys.PLAIN["recompute"])),
+        **{key: found[key] for key in keys.SIZES},
+    ), []
+
+
+def whole(path: str, value: Any, least: int = 1, most: int = _LARGEST) -> Iterator[str]:
+    if value is None:
+        yield f"`{path}` is missing. Add it."
+    elif type(value) is not int or not least <= value <= most:
+        bounds = f"of {least} or more" if most == _LARGEST else f"from {least} to {most}"
+        yield f"`{path}` is {shorten(json.dumps(value))}. Make it a whole number {bounds}."

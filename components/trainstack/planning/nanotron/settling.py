@@ -1,0 +1,57 @@
+"""Settles a nanotron run's ranks once its config is known, and gathers what is wrong with it."""
+
+from collections.abc import Iterator
+
+from trainstack.errors import Problem, count
+from trainstack.planning.identity import Shipment
+from trainstack.planning.nanotron import rules
+from trainstack.planning.nanotron.config import nanotron_config
+from trainstack.planning.nanotron.reading import read_run
+from trainstack.spec.llama import Parallel
+from trainstack.spec.nanotron import Nanotron
+from trainstack.spec.run import MAX_NODES, RunSpec
+
+
+def settle(spec: RunSpec, shipment: Shipment) -> tuple[RunSpec, list[Problem]]:
+    """The spec with its config file's degrees, from which its nodes follow. Any other run comes back as it is."""
+    entry, config = spec.nanotron, nanotron_config(spec, shipment)
+    if entry is None or not config:
+        return spec, []
+    place = ("nanotron", "config") if entry.config else ("nanotron",)
+    run, faults = read_run(config)
+    faults += rules.malformed(config)
+    if run is None or faults:
+        return spec, [Problem(place, fault, entry.config) for fault in dict.fromkeys(faults)]
+    if entry.config:
+        spec = spec.model_copy(update={"nanotron": entry.model_copy(update={"parallel": run.parallel})})
+    return spec, [
+        *_rank_problems(spec, run.parallel),
+        *(Problem(place, error, entry.config) for error in rules.errors(run, config)),
+        *(Problem(place, doubt, entry.config, warning=True) for doubt in rules.warnings(run, config)),
+        *_doubts(spec, entry, shipment),
+    ]
+
+
+def _rank_problems(spec: RunSpec, degrees: Parallel) -> Iterator[Problem]:
+    def problem(message: str) -> Problem:
+        return Problem(("nanotron", "parallel"), f"{degrees.product()} ranks, {message}")
+
+    if spec.node_count > MAX_NODES:
+        yield problem(f"which is more than {MAX_NODES} nodes hold. Lower the degrees.")
+    elif degrees.ranks != spec.world_size:
+        layout = f"{count(spec.node_count, 'node')} x {spec.node_processes} = {spec.world_size}"
+        yield problem(f"but the run has {layout}. Change the degrees, `nodes` or `gpus_per_node` until they agree.")
+    elif 0 < spec.node_gpus < spec.node_processes:
+        yield Problem(("processes_per_node",), f"each rank needs a GPU of its own, and a node has {spec.node_gpus}.")
+    if degrees.tp > 1 and (value := spec.env.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")) != "1":
+        yield Problem(("env", "CUDA_DEVICE_MAX_CONNECTIONS"), f"tp {degrees.tp} needs it to be 1. Remove it.", value)
+
+
+def _doubts(spec: RunSpec, entry: Nanotron, shipment: Shipment) -> Iterator[Problem]:
+    for message in rules.unknown_sections(entry.overrides):
+        yield Problem(("nanotron", "overrides"), message, warning=True)
+    if not spec.node_gpus:
+        yield Problem(("nanotron",), "nanotron trains only on GPUs, and the run has none. Ask for some.", warning=True)
+    if shipment.script and not (shipment.code or spec.workdir or shipment.script.startswith("/")):
+        fix = "Unless `setup` fetches it, set `code` or `workdir` to a checkout of nanotron."
+        yield Problem(("nanotron", "script"), f"the node will not find {entry.script}. {fix}", warning=True)

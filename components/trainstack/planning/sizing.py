@@ -1,0 +1,18 @@
+"""One view of either kind of Llama run."""
+
+from trainstack.planning.identity import Shipment
+from trainstack.planning.llama import LlamaRun, Shape
+from trainstack.planning.nanotron.config import nanotron_config
+from trainstack.planning.nanotron.reading import read_run
+from trainstack.spec.llama import Parallel
+from trainstack.spec.run import RunSpec
+from trainstack.spec.trainer import Llama
+
+
+def llama_run(spec: RunSpec, shipment: Shipment | None = None) -> LlamaRun | None:
+    """None for any other entry, and for a nanotron config that is unread or malformed, which planning reports."""
+    if isinstance(trainer := spec.trainer, Llama):
+        sizes = trainer.sequence_length, trainer.micro_batch, trainer.accumulation, trainer.steps
+        return LlamaRun(Shape(**trainer.model.shape()), *sizes, Parallel(dp=spec.world_size))
+    config = nanotron_config(spec, shipment or Shipment())
+    return read_run(config)[0] if config else None

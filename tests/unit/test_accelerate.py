@@ -1,0 +1,48 @@
+import pytest
+
+from trainstack.planner import Planner
+from trainstack.planning.manifest import manifest
+from trainstack.planning.names import Scope
+from trainstack.stackfile.stack import plan_stack
+
+RUN = {"module": "train", "launcher": "accelerate", "accelerate": {"config_file": "own.yaml"}}
+
+
+def plan(folder, text, defaults=None, **keys):
+    (folder / "own.yaml").write_text(text)
+    config = {"target": {"kind": "slurm", "root": "/runs"}, "defaults": defaults, "runs": {"a": RUN | keys}}
+    return plan_stack(config, Planner(Scope("p", "s", folder)))
+
+
+def test_the_file_s_values_travel_and_are_in_the_fingerprint(tmp_path):
+    first = plan(tmp_path, "distributed_type: NO\ndebug: true").runs["a"]
+    assert manifest(first, variables={}, code={})["accelerate"]["config"]["debug"] is True
+    assert plan(tmp_path, "debug: true # a\ndistributed_type: NO").runs["a"].fingerprint == first.fingerprint
+    assert plan(tmp_path, "distributed_type: NO\ndebug: false").runs["a"].fingerprint != first.fingerprint
+    precise = [plan(tmp_path, "", accelerate={"mixed_precision": kind}).runs["a"] for kind in ("bf16", False)]
+    assert precise[0].fingerprint != precise[1].fingerprint
+
+
+def test_default_options_leave_another_launcher_alone(tmp_path):
+    defaults = {"launcher": "accelerate", "accelerate": {"mixed_precision": "bf16"}}
+    runs = {"a": {"module": "a"}, "b": {"module": "b", "launcher": "direct"}}
+    stack = plan_stack({"defaults": defaults, "runs": runs}, Planner(Scope("p", "s", tmp_path)))
+    assert not stack.problems
+    assert [run.spec.accelerate.mixed_precision for run in stack.runs.values()] == ["bf16", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        ("debug: true", {"launcher": "torchrun"}, "need `launcher: accelerate`"),
+        ("debug: true", {"module": None, "trainer": "mlp"}, "does not read these options"),
+        ("", {"accelerate": {"config_file": "gone.yaml"}}, "there is no file"),
+        ("", {"accelerate": {"mixed_precision": "bf17"}}, "Did you mean `bf16`?"),
+        ("distributed_type: XLA", {}, "XLA cannot be started here"),
+        ("distributed_type: FSDP", {}, "FSDP needs GPUs"),
+        ("compute_environment: AMAZON_SAGEMAKER", {}, "submits a job of its own"),
+    ],
+)
+def test_each_mistake_gets_one_message(tmp_path, text, keys, message):
+    (problem,) = plan(tmp_path, text, **keys).problems
+    assert message in str(problem)
