@@ -1,0 +1,308 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainstack import RunSpec
+from trainstack.planner import Planner
+from trainstack.planning.manifest import manifest
+from trainstack.planning.names import Scope
+from trainstack.planning.nanotron.document import lookup
+from trainstack.planning.sizing import llama_run
+from trainstack.spec.parsing import parse
+from trainstack.stackfile.document import Project
+from trainstack.stackfile.stack import plan_stack
+from trainstack_trainer.node.errors import Failure
+from trainstack_trainer.node.nanotron import write_config
+from trainstack_trainer.node.yaml_text import yaml_text
+
+ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT.parent / "shared" / "data" / "nanotron"
+OWN = """
+general: {project: own, note: "${{ output }} é", since: 2026-01-01}
+parallelism: {dp: 8, tp: 2, pp: 1}
+model:
+  init_method: {std: 0.02}
+  model_config: {hidden_size: 64, num_attention_heads: &heads 4, num_key_value_heads: *heads, num_hidden_layers: 2}
+tokens: {sequence_length: 128, micro_batch_size: 3, batch_accumulation_per_replica: 1, train_steps: 1e3}
+optimizer:
+  optimizer_factory: {name: sgd}
+  learning_rate_scheduler: {learning_rate: 1e-4, lr_warmup_style: linear}
+checkpoints: {checkpoints_path: saved, checkpoint_interval: 10, resume_checkpoint_path: /base, load_optimizer: false}
+data_stages:
+- &first {name: a, start_training_step: 1, data: {dataset: null, seed: 1}}
+- {<<: *first, name: b, start_training_step: 500}
+"""
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.output = folder, folder / "out"
+        self.output.mkdir()
+
+    def stack(self, entry, **keys):
+        run = {"nanotron": entry, "workdir": "/nanotron", **keys}
+        config = {"target": {"kind": "slurm", "root": "/runs"}, "runs": {"a": run}}
+        return plan_stack(config, Planner(Scope("p", "s", self.folder)))
+
+    def plan(self, entry, **keys):
+        stack = self.stack(entry, **keys)
+        assert [str(problem) for problem in stack.problems if not problem.warning] == []
+        return stack.runs["a"]
+
+    def file(self, text=OWN):
+        (self.folder / "own.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return {"config": "own.yaml"}
+
+    def written(self, entry):
+        """The config as nanotron's reader gets it."""
+        sent = json.loads(json.dumps(manifest(self.plan(entry), variables={}, code={})))
+        path = write_config(sent["entry"]["config"], {"output": str(self.output), "node_rank": "0"}, self.folder)
+        assert (self.output / "nanotron.yaml").read_text() == path.read_text()
+        return yaml.safe_load(path.read_text())
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+def sample(name):
+    if not (SAMPLES / name).exists():
+        pytest.skip("nanotron's sample configs are not beside the repository")
+    return SAMPLES / name
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list) or not value:
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {place: leaf for key, item in items for place, leaf in leaves(item, (*path, key)).items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters"),
+    [
+        ("custom", 32_248_512),
+        ("160m", 213_928_704),
+        ("70B", 69_526_102_016),
+        ({"size": "7b", "kv_heads": 8, "ffn": 14336, "vocab": 128256}, 8_030_261_248),
+        (
+            {"layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "ffn": 1536, "vocab": 49152, "tied": True},
+            134_515_008,
+        ),
+    ],
+)
+def test_both_entries_count_the_same_parameters(model, parameters):
+    assert llama_run(RunSpec(nanotron={"model": model})).parameters == parameters
+    assert llama_run(RunSpec(trainer={"workload": "llama", "model": model})).parameters == parameters
+
+
+def test_only_replicas_add_tokens():
+    run = llama_run(RunSpec(nanotron={"model": "1b", "parallel": {"dp": 8, "tp": 2, "cp": 2}, "recompute": True}))
+    assert (run.batch, run.tokens_per_step, run.tokens, run.recompute) == (128, 524_288, 5_242_880_000, True)
+    assert llama_run(RunSpec(trainer="llama", gpus=4)).batch == 32
+    assert llama_run(RunSpec(trainer="mlp")) is None
+
+
+def test_the_built_in_trainer_has_only_dp():
+    for workload in ("llama", "mlp"):
+        (problem,) = parse(RunSpec, {"trainer": {"workload": workload, "parallel": {"tp": 2}}}, ())[1]
+        assert "supports only `dp`. Remove tp" in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "keys", "layout"),
+    [
+        ({}, {}, (1, 1, 1)),
+        ({"dp": 2, "tp": 2}, {}, (1, 4, 2)),
+        ({"dp": 4, "tp": 2, "pp": 4}, {}, (4, 8, 4)),
+        ({"dp": 8}, {"gpus_per_node": 4}, (2, 4, 8)),
+        ({"dp": 8}, {"nodes": 4}, (4, 2, 8)),
+        ({"tp": 2}, {"nodes": 2}, (2, 8, 8)),
+        ({"tp": 2}, {"gpus": 32}, (4, 8, 16)),
+        ({"tp": 8, "pp": 2}, {"gpus_per_node": 8}, (2, 8, 1)),
+        ({"dp": 2}, {"gpus": 0}, (2, 0, 2)),
+    ],
+)
+def test_nodes_follow_from_the_degrees(bench, parallel, keys, layout):
+    spec = bench.plan({"model": "1b", "parallel": parallel}, **keys).spec
+    assert (spec.node_count, spec.node_gpus, llama_run(spec).dp) == layout
+
+
+@pytest.mark.parametrize(
+    ("entry", "keys", "message"),
+    [
+        ({"model": None}, {}, "name a `model`"),
+        ({"model": "2b"}, {}, "unknown choice"),
+        ({"parallel": {"dp": 4}}, {"gpus": 8}, "dp 4 = 4 ranks, but the run has 1 node x 8 = 8"),
+        ({"parallel": {"dp": 11}}, {}, "dp 11 = 11 ranks, but the run has 2 nodes"),
+        ({"parallel": {"dp": 2**30}}, {}, "more than 10000 nodes"),
+        ({"parallel": {"zero": 4}}, {}, "at most 3"),
+        ({"parallel": {"tp": 16}, "model": "70b"}, {}, "tp 16 does not divide kv_heads 8"),
+        ({"parallel": {"tp": 2}, "model": {"ffn": 191}}, {}, "does not divide ffn 191"),
+        ({"parallel": {"tp": 2}, "sequence_length": 99}, {}, "does not divide sequence_length 99"),
+        ({"parallel": {"tp": 2}}, {"env": {"CUDA_DEVICE_MAX_CONNECTIONS": 8}}, "tp 2 needs it to be 1"),
+        ({"parallel": {"pp": 4}, "model": "tiny"}, {}, "more than the 2 layers"),
+        ({"parallel": {"pp": 4}, "accumulation": 2}, {}, "accumulation of at least 3"),
+        ({"steps": 100, "warmup_steps": 1000}, {}, "longer than the 100 steps"),
+        ({"steps": 5, "profiler_path": "p"}, {}, "profiling takes 6 steps"),
+        ({"dataset": "a"}, {}, "Add `tokenizer`"),
+        ({"dataset": "a", "dataset_folder": "b", "tokenizer": "t"}, {}, "Keep one"),
+        ({"dataset": "a", "tokenizer": "t", "model": {"vocab": 257}, "parallel": {"tp": 2}}, {}, "padded to 258"),
+        ({"dataset_folder": "${{ storage.d }}", "tokenizer": "t"}, {}, "is not mounted"),
+        ({"overrides": {"parallelism": {"tp_mode": "ALL_REDUCE"}}}, {}, "needs `tp_mode: REDUCE_SCATTER`"),
+        ({"overrides": {"parallelism": {"tp": 2}}}, {}, "Set `parallel.tp` instead"),
+        ({"overrides": {"model": {"model_config": {"hidden_size": 2000}}}}, {}, "head's size must be even"),
+        ({"overrides": {"tokens": {"train_steps": 0}}}, {}, "`tokens.train_steps` is 0"),
+        ({"script": "gone.py"}, {"workdir": None}, 'nanotron.script = "gone.py": there is no file'),
+        ({}, {"launcher": "none"}, "Use torchrun or direct"),
+    ],
+)
+def test_each_mistake_gets_one_error(bench, entry, keys, message):
+    (error,) = [each for each in bench.stack({"model": "1b", **entry}, **keys).problems if not each.warning]
+    assert message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("entry", "keys", "message"),
+    [
+        ({"parallel": {"ep": 2}}, {}, "not to start with ep 2"),
+        ({"parallel": {"cp": 2}}, {}, "only for a Qwen2"),
+        ({"parallel": {"dp": 2, "zero": 1}}, {}, "accumulate_grad_in_fp32: false"),
+        ({"parallel": {"zero": 2}}, {}, "no ZeRO stage 2"),
+        ({"overrides": {"optimiser": {}}}, {}, "Did you mean `optimizer`?"),
+        ({}, {"gpus": 0}, "only on GPUs"),
+        ({}, {"workdir": None}, "will not find run_train.py"),
+    ],
+)
+def test_what_nanotron_is_known_not_to_run_gets_a_warning(bench, entry, keys, message):
+    (problem,) = bench.stack({"model": "1b", **entry}, **keys).problems
+    assert problem.warning and message in str(problem)
+
+
+def test_options_reach_the_config_and_the_environment(bench):
+    entry = {"model": "1b", "dataset": "wiki", "text_column": "body", "tokenizer": "gpt2", "seed": 7, "steps": 50}
+    entry |= {"lr": "1e-5", "sanity_checks": False, "recompute": True, "benchmark_csv": "${{ output }}/b.csv"}
+    entry["overrides"] = {"optimizer": {"optimizer_factory": {"name": "sgd"}}, "model": {"init_method": {"path": "/m"}}}
+    config = bench.written(entry)
+    dataset = {"hf_dataset_or_datasets": "wiki", "hf_dataset_splits": "train", "text_column_name": "body"}
+    assert config["data_stages"][0]["data"] == {"dataset": dataset, "seed": 7}
+    general = {"project": "nanotron", "run": "a", "seed": 7, "ignore_sanity_checks": True}
+    assert config["general"] == general | {"benchmark_csv_path": f"{bench.output}/b.csv"}
+    schedule = config["optimizer"]["learning_rate_scheduler"]
+    assert (schedule["learning_rate"], schedule["min_decay_lr"], schedule["lr_warmup_steps"]) == (1e-5, 1e-6, 5)
+    assert config["parallelism"]["recompute_layer"] is True
+    assert (config["optimizer"]["optimizer_factory"], config["model"]["init_method"]) == (
+        {"name": "sgd"},
+        {"path": "/m"},
+    )
+    sent = manifest(bench.plan(entry | {"wandb": True}), variables={}, code={})
+    assert sent["env"] == {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NANOTRON_BENCHMARK": "1"}
+
+
+def test_a_preset_writes_only_what_nanotron_s_own_launcher_writes(bench):
+    theirs = leaves(yaml.safe_load(sample("launcher_default.yaml").read_text()))
+    data = {"dataset_folder": "ds", "tokenizer": "robot-test/dummy-tokenizer-wordlevel"}
+    ours = leaves(bench.written({"model": "custom", "parallel": {"dp": 8, "tp": 2}, **data}))
+    different = {path[-1] for path, value in ours.items() if (theirs[path], type(theirs[path])) != (value, type(value))}
+    assert different == {"run", "name", "checkpoints_path"}
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("launcher_default", 16), ("config_qwen", 4), ("config_tiny_llama", 8)])
+def test_nanotron_s_own_configs_run_as_they_are(bench, name, gpus):
+    path = sample(f"{name}.yaml")
+    assert bench.plan({"config": str(path)}).spec.gpu_count == gpus
+    expected = yaml.safe_load(path.read_text())
+    expected["checkpoints"]["checkpoints_path"] = str(bench.output / expected["checkpoints"]["checkpoints_path"])
+    assert bench.written({"config": str(path)}) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_is_read_as_it_was_meant(bench, encoding):
+    entry = bench.file(OWN.replace("\n", "\r\n").encode(encoding))
+    config, plan = bench.written(entry), bench.plan(entry)
+    assert config["general"] == {"project": "own", "note": "${{ output }} é", "since": "2026-01-01", "run": "a"}
+    assert lookup(config, "optimizer.learning_rate_scheduler.learning_rate") == 1e-4
+    assert config["parallelism"] == {"dp": 8, "tp": 2, "pp": 1}
+    assert repr(config["tokens"]["train_steps"]) == "1000"
+    assert config["data_stages"][1]["data"] == {"dataset": None, "seed": 1}
+    assert (plan.spec.node_count, plan.spec.node_gpus, llama_run(plan.spec, plan.shipment).batch) == (2, 8, 24)
+
+
+def test_a_file_s_values_and_the_keys_over_it_are_in_the_fingerprint(bench):
+    first = bench.plan(bench.file()).fingerprint
+    assert bench.plan(bench.file(f"# A comment\n{OWN}")).fingerprint == first
+    assert bench.plan(bench.file(OWN.replace("project: own", "project: new"))).fingerprint != first
+    assert bench.plan(bench.file() | {"micro_batch": 2}).fingerprint != first
+    assert bench.plan({"model": "1b"}).fingerprint == bench.plan({"model": "1b", "micro_batch": 2}).fingerprint
+
+
+def test_keys_change_a_file_only_where_they_are_given(bench):
+    before = leaves(bench.written(bench.file()))
+    after = leaves(bench.written(bench.file() | {"micro_batch": 2, "parallel": {"dp": 2}, "model": {"layers": 4}}))
+    changed = {path[-1]: value for path, value in after.items() if before.get(path) != value}
+    assert changed == {"micro_batch_size": 2, "dp": 2, "num_hidden_layers": 4}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must hold keys"),
+        ("a: [", "not valid YAML"),
+        (b"a: \xff", "not valid YAML"),
+        ("a: &a [*a]", "cannot be sent"),
+        (OWN.replace("dp: 8, ", ""), "`parallelism.dp` is missing"),
+        (OWN.replace("tp: 2", "tp: two"), '`parallelism.tp` is "two"'),
+        (OWN.replace("1e-4", "'1e-4'"), "without quotes"),
+        (OWN.replace("name: b", "name: a"), "Give each stage one of its own"),
+        (OWN.replace("step: 1,", "step: 2,"), "starts at step 1"),
+        (OWN.replace("data_stages:", "data:"), "nanotron 0.4"),
+        (OWN.replace("dataset: null", "dataset: {dataset_folder: a, vocab_size: 9}"), "is 9, but the model's is 32000"),
+        (OWN.replace("dataset: null", "dataset: {dataset_folder: [a], dataset_weights: [1, 2]}"), "one for each"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_bad_file_is_explained(bench, text, message):
+    (problem,) = set(map(str, bench.stack(bench.file(text)).problems))
+    assert problem.startswith('runs.a.nanotron.config = "own.yaml": ') and message in problem
+
+
+def test_a_frozen_run_outlives_its_file(bench):
+    plan = bench.plan({"config": "gone.yaml"}, frozen=True)
+    assert "there is no file" in plan.shipment.error
+    assert manifest(plan, variables={}, code={})["entry"]["kind"] == "nanotron"
+
+
+def test_a_run_s_own_checkpoint_wins_over_the_one_that_it_started_from(bench):
+    entry, saved = bench.file(), bench.output / "saved"
+    assert bench.written(entry)["checkpoints"]["resume_checkpoint_path"] == "/base"
+    (saved / "10").mkdir(parents=True)
+    (saved / "latest.txt").write_text("10")
+    resumed = bench.written(entry)["checkpoints"]
+    assert (resumed["resume_checkpoint_path"], resumed["load_optimizer"]) == (str(saved), True)
+    (saved / "10").rmdir()
+    with pytest.raises(Failure, match="which is no checkpoint"):
+        bench.written(entry)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+KEYS = st.text(max_size=20) | st.sampled_from(["no", "Null", "<<", "1e3"])
+
+
+@given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=10))
+def test_pyyaml_reads_back_what_the_node_writes(value):
+    document = {"value": value, "floats": [1e-8, 1e22, -1e-5, 3.0]}
+    assert repr(yaml.safe_load(yaml_text(document))) == repr(document)
+
+
+@pytest.mark.parametrize("name", ["nanotron", "accelerate"])
+def test_the_example_stacks_plan_cleanly(name):
+    project = Project.find(ROOT)
+    config, pitfalls = project.read(name)
+    stack = plan_stack(config, Planner(Scope(project.name, name, project.root)))
+    assert pitfalls + stack.problems == []
+    assert [(run.spec.node_count, run.spec.node_gpus) for run in stack.runs.values()] == [(2, 8)]
