@@ -73,6 +73,8 @@ class Agent:
 
     def finish(self) -> None:
         """Let the agent wait for the other nodes, whose workers may still need the store that it hosts."""
+        # The workers have succeeded. If the first node's agent leaves first, the others print a harmless traceback.
+        self._process.stream.muted = True
         os.write(self._release, b"\n" * len(self._reports))
         self._children.wait(lambda: self.ended or self._children.told_to_stop)
 

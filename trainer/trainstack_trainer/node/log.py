@@ -60,6 +60,7 @@ class Stream:
 
     def __init__(self, log: Log, prefix: str = "") -> None:
         self.last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+        self.muted = False
         self._log = log
         self._prefix = prefix
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -79,7 +80,7 @@ class Stream:
         if not chunk and (self._line or self._unwritten_progress):
             lines += self._end_line()
         self.last_lines.extend(line[:_LAST_LINE_CHARACTERS] for line in lines[-_LAST_LINES:])
-        if lines:
+        if lines and not self.muted:
             self._log.write("".join(f"{self._prefix}{line}\n" for line in lines))
 
     def _split(self, text: str) -> list[str]:
