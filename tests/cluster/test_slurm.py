@@ -201,3 +201,47 @@ def test_from_a_laptop_over_one_ssh_connection_with_awkward_text(project, tmp_pa
     project.destroy()
     assert not project.is_alive("a")
     assert log.read_text().count("Accepted publickey") - before == 1
+
+
+def test_limits_of_the_qos_and_of_the_accounts_above_are_checked_at_preview(project, gpu_run):
+    name = f"t{project.bed.owner}"
+    for change in (
+        f"add qos {name} MaxTRESPerNode=gres/gpu=1 MaxTRES=mem=1G",
+        f"add account {name} MaxWall=30:00 GrpTRES=node=1",
+        f"add account {name}-child Parent={name}",
+        f"add user root Account={name}-child QOS={name},normal",
+    ):
+        slurm("sacctmgr", "--immediate", *change.split())
+    limited = {"account": f"{name}-child", "qos": name}
+    runs = {
+        "a": project.probe("a", gpus=2, slurm=limited),
+        "b": project.probe("b", memory_per_node="2Gi", slurm=limited),
+        "c": project.probe("c", nodes=2, slurm=limited),
+        "d": gpu_run("d", time_limit="2h", slurm={"account": f"{name}-child"}),
+    }
+    for run, amount in zip(runs, ("2 GPUs on each node", "2Gi of memory", "2 nodes", "2h"), strict=True):
+        project.write({run: runs[run]}, queues={"q": {"gpus": 1}})
+        assert f"needs {amount} and could never start" in project.preview(ok=False)
+
+
+def test_other_resources_are_asked_for_beside_the_gpus_and_never_instead(project):
+    project.write({"a": project.probe("a", gpus=2, slurm={"directives": {"gres": "tmpdisk:100"}})})
+    assert "--gres=gpu:2,tmpdisk:100" in project.trainstack("render")
+    options = {"directives": {"gres": "none"}}
+    project.write({"a": project.probe("a", gpus=2, slurm=options)})
+    assert "ask for 0 of the run's 2 GPUs" in project.trainstack("render", ok=False)
+    options = {"continuations": 1, "directives": {"no-requeue": True}}
+    project.write({"a": project.probe("a", time_limit="1h", slurm=options)})
+    assert "by being requeued" in project.trainstack("render", ok=False)
+
+
+def test_a_failure_before_the_launcher_shows_its_cause_and_more_continuations_resume_it(project):
+    run = project.probe("a", time_limit="1h", wait="completed", slurm={"modules": ["cuda"]})
+    project.write({"a": run})
+    assert "module: command not found" in project.up(ok=False)
+    assert "module: command not found" in project.trainstack("logs", "a", ok=False)
+    project.finish("a")
+    project.write({"a": run | {"slurm": {"continuations": 1, "checkpoint_before": "5m"}}})
+    project.up()
+    (told,) = Path(project.starts("a")[0]["output"]).glob("slurm/*/manifest.json")
+    assert json.loads(told.read_text())["stop_grace_seconds"] == 290

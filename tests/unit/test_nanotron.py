@@ -175,6 +175,7 @@ def test_each_mistake_gets_one_error(bench, entry, keys, message):
         ({"parallel": {"dp": 2, "zero": 1}}, {}, "accumulate_grad_in_fp32: false"),
         ({"parallel": {"zero": 2}}, {}, "no ZeRO stage 2"),
         ({"overrides": {"optimiser": {}}}, {}, "Did you mean `optimizer`?"),
+        ({"overrides": {"optimizer": {"weight_decy": 0}}}, {}, "Did you mean `weight_decay`?"),
         ({}, {"gpus": 0}, "only on GPUs"),
         ({}, {"workdir": None}, "will not find run_train.py"),
     ],
@@ -306,3 +307,9 @@ def test_the_example_stacks_plan_cleanly(name):
     stack = plan_stack(config, Planner(Scope(project.name, name, project.root)))
     assert pitfalls + stack.problems == []
     assert [(run.spec.node_count, run.spec.node_gpus) for run in stack.runs.values()] == [(2, 8)]
+
+
+@pytest.mark.parametrize("overrides", [{"parallelism": {"pp_engine": "1F1B"}}, {"model": {"dtype": "flaot32"}}])
+def test_a_word_that_nanotron_does_not_know_is_refused(bench, overrides):
+    (problem,) = bench.stack({"model": "1b", "overrides": overrides}).problems
+    assert not problem.warning and "Choose one of" in str(problem)

@@ -77,7 +77,7 @@ def test_mistakes_are_found_offline(run, message, warning):
 
 def test_our_marks_fit_a_description_and_other_text_is_not_taken_for_them():
     marks = Marks(
-        "n" * 35, "f" * 32, "d" * 8, "l" * 16, "c" * 16, 999, "r" * 8, 99, "3650d23h59m59s", 9999, 99999, "/" * 197
+        "n" * 35, "f" * 32, "d" * 8, "l" * 16, "c" * 16, 999, "r" * 8, 99, "3650d23h59m59s", 999, 9999, 99999, "/" * 197
     )
     assert len(marks.text()) <= 500 and Marks.parse(marks.text()) == marks
     assert [Marks.parse(text) for text in (None, "a job", "{}", "[]")] == [None] * 4

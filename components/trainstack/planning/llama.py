@@ -67,5 +67,5 @@ class LlamaRun:
     def summary(self) -> str:
         return (
             f"{self.parameters:,} parameters; {self.batch:,} sequences and {self.tokens_per_step:,} tokens a step; "
-            f"{self.tokens:,} tokens in {self.steps:,} steps; {self.parallel.product()} ranks"
+            f"{self.tokens:,} tokens in {self.steps:,} steps; ranks: {self.parallel.product()}"
         )

@@ -189,7 +189,9 @@ class Client(ABC):
             return None
 
     def no_log(self, handle: Handle, path: Path) -> str:
-        return f"There is no log at {path}. The run is {self.observe(handle).summary()}."
+        status = self.observe(handle)
+        last_lines = status.reason.splitlines()[1:]
+        return "\n".join([f"There is no log at {path}. The run is {status.summary().rstrip('.')}.", *last_lines])
 
 
 def connect(site: Mapping[str, Any]) -> Client:

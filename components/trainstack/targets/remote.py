@@ -13,7 +13,7 @@ from typing import Any, Self
 from trainstack.errors import TrainstackError, Unreachable
 from trainstack.planning.names import digest
 from trainstack.targets.client import Handle, Occupant, State, Status
-from trainstack.targets.submission import Submission, SubmittingClient, should_resume
+from trainstack.targets.submission import Submission, SubmittingClient, continuations, should_resume
 
 _STOP_SECONDS = 600
 
@@ -31,6 +31,7 @@ class Marks:
     revision: str
     retries: int
     time_limit: str
+    continuations: int
     nodes: int
     gpus: int
     output: str
@@ -41,7 +42,12 @@ class Marks:
     def of(cls, job: Submission, turn: int) -> Self:
         handle, scheduling = job.handle, job.scheduling
         identity = handle.name, handle.fingerprint, digest(handle.output)[:8], job.ledger, job.claim
-        limits = digest(scheduling)[:8], scheduling["retries"], scheduling.get("time_limit", "")
+        limits = (
+            digest(scheduling)[:8],
+            scheduling["retries"],
+            scheduling.get("time_limit", ""),
+            continuations(scheduling),
+        )
         output = handle.output if len(json.dumps(handle.output)) < 200 else ""
         return cls(*identity, turn, *limits, handle.nodes, handle.gpus, output)
 
@@ -198,5 +204,6 @@ def _starts(status: Status, known: Known | None, job: Submission, previous: Subm
         return previous is None or should_resume(status, previous.scheduling, job.scheduling)
     # Its own marks count too, or an `up` that was killed after resuming it would resume it twice.
     had: dict[str, Any] = {"suspend": False, "retries": known.marks.retries}
+    had["slurm"] = {"continuations": known.marks.continuations}
     had |= {"time_limit": known.marks.time_limit} if known.marks.time_limit else {}
     return should_resume(status, had, job.scheduling)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from trainstack.targets.client import Client, Handle, State, Status
@@ -36,9 +37,13 @@ def time_limit(scheduling: Mapping[str, Any]) -> float:
     return parse_duration(scheduling["time_limit"]) if "time_limit" in scheduling else float("inf")
 
 
+def continuations(scheduling: Mapping[str, Any]) -> int:
+    return int(scheduling.get("slurm", {}).get("continuations", 0))
+
+
 def should_resume(status: Status, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
     """A run that ended badly stays so until it is given more to work with."""
     if status.withdrawn or status.state is State.SUSPENDED or (before["suspend"] and status.state.unsuccessful):
         return True
-    more = after["retries"] > before["retries"] or time_limit(after) > time_limit(before)
+    more = any(measure(after) > measure(before) for measure in (itemgetter("retries"), time_limit, continuations))
     return status.state.unsuccessful and more

@@ -42,10 +42,32 @@ PLAIN = SIZES | {
 }
 USUAL = {"layers": 32, "hidden": 4096, "heads": 32, "ffn": 11008, "vocab": 32000, "cp": 1, "ep": 1, "zero": 0}
 """What a config that leaves these out is taken to mean."""
-SECTIONS = (
-    *("general", "parallelism", "model", "tokens", "optimizer", "data_stages", "checkpoints", "tokenizer"),
-    *("logging", "metrics_logging", "lighteval", "s3_upload", "profiler"),
-)
+KNOWN = {
+    "": "general parallelism model tokens optimizer data_stages checkpoints tokenizer logging metrics_logging "
+    "lighteval s3_upload profiler",
+    "general": "project run seed step consumed_train_samples benchmark_csv_path ignore_sanity_checks",
+    "parallelism": "dp pp tp context_parallel_size expert_parallel_size pp_engine tp_mode recompute_layer "
+    "tp_linear_async_communication tp_recompute_allgather",
+    "model": "dtype make_vocab_size_divisible_by ddp_bucket_cap_mb init_method model_config",
+    "tokens": "sequence_length train_steps micro_batch_size batch_accumulation_per_replica val_check_interval "
+    "limit_val_batches limit_test_batches",
+    "optimizer": "zero_stage weight_decay clip_grad accumulate_grad_in_fp32 weight_decay_exclude_named_params "
+    "optimizer_factory learning_rate_scheduler",
+    SCHEDULE: "learning_rate lr_warmup_steps lr_warmup_style lr_decay_style lr_decay_steps lr_decay_starting_step "
+    "min_decay_lr",
+    "checkpoints": "checkpoints_path checkpoint_interval resume_checkpoint_path save_final_state load_optimizer "
+    "load_lr_scheduler save_initial_state checkpoints_path_is_shared_file_system",
+    "tokenizer": "tokenizer_name_or_path tokenizer_revision tokenizer_max_length",
+    "logging": "log_level log_level_replica iteration_step_info_interval",
+}
+"""The keys of the sections that have one form. A fork may have more."""
+CHOICES = {
+    "parallelism.pp_engine": ("afab", "1f1b"),
+    "parallelism.tp_mode": ("ALL_REDUCE", "REDUCE_SCATTER"),
+    "model.dtype": ("bfloat16", "float16", "float32", "float64"),
+    f"{SCHEDULE}.lr_warmup_style": ("linear", "constant"),
+    f"{SCHEDULE}.lr_decay_style": ("linear", "cosine", "1-sqrt"),
+}
 
 FIXED: dict[str, Any] = {
     "parallelism.pp_engine": "1f1b",

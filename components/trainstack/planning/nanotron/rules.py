@@ -34,6 +34,11 @@ def malformed(config: Document) -> Iterator[str]:
     for path in (keys.PLAIN["lr"], keys.PLAIN["checkpoint_every"]):
         if lookup(config, path) is None:
             yield f"`{path}` is missing. Add it."
+    for path, choices in keys.CHOICES.items():
+        # nanotron reads `tp_mode` in any case.
+        value = lookup(config, path, choices[0])
+        if (str(value).upper() if path.endswith("tp_mode") else value) not in choices:
+            yield f"`{path}` is {value!r}. Choose one of: {', '.join(choices)}."
     for path, least in _COUNTS.items():
         yield from whole(path, lookup(config, path, least), least)
     for path in _AMOUNTS:
@@ -65,10 +70,12 @@ def warnings(run: LlamaRun, config: Document) -> Iterator[str]:
         yield "the parameter count is that of a dense model, and leaves out the experts."
 
 
-def unknown_sections(overrides: Document) -> Iterator[str]:
-    for name in overrides:
-        if name not in keys.SECTIONS:
-            yield f"nanotron refuses unknown keys, and has no `{name}`. {suggest(name, keys.SECTIONS, 'sections')}"
+def unknown_keys(overrides: Document) -> Iterator[str]:
+    for section, text in keys.KNOWN.items():
+        given, known = lookup(overrides, section) if section else overrides, text.split()
+        for name in sorted(given.keys() - known) if isinstance(given, dict) else ():
+            path = f"{section}.{name}".lstrip(".")
+            yield f"nanotron refuses unknown keys, and has no `{path}`. {suggest(name, known, 'keys')}"
 
 
 def _shape(run: LlamaRun, config: Document) -> Iterator[str]:

@@ -48,7 +48,7 @@ def _rank_problems(spec: RunSpec, degrees: Parallel) -> Iterator[Problem]:
 
 
 def _doubts(spec: RunSpec, entry: Nanotron, shipment: Shipment) -> Iterator[Problem]:
-    for message in rules.unknown_sections(entry.overrides):
+    for message in rules.unknown_keys(entry.overrides):
         yield Problem(("nanotron", "overrides"), message, warning=True)
     if not spec.node_gpus:
         yield Problem(("nanotron",), "nanotron trains only on GPUs, and the run has none. Ask for some.", warning=True)

@@ -118,6 +118,8 @@ def survey() -> dict[str, Any]:
         entry["found"] = evidence(entry["output"], entry["fingerprint"])
         with contextlib.suppress(OSError, ValueError):
             entry["stopped_after"] = int(Path(entry["files"], f"stopped-{entry.get('id')}").read_text())
+        if entry["job"] and entry["job"]["state"] == "FAILED":
+            entry["last_lines"] = _last_lines(Path(entry["files"], f"slurm-{entry['job']['id']}.log"))
     known = {entry["job"]["id"] for entry in entries if entry["job"]}
     return {
         "entries": entries,
@@ -134,6 +136,16 @@ def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
     if "comment" in job:
         return bool(job["comment"] == entry["marks"])
     return job["submitted"].isdigit() and int(job["submitted"]) >= int(entry["time"])
+
+
+def _last_lines(log: Path) -> list[str]:
+    """All that there is to go by if the job failed before our launcher started."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 2000))
+            return file.read().decode(errors="replace").strip().splitlines()[-10:]
+    except OSError:
+        return []
 
 
 def evidence(output: str, fingerprint: str) -> dict[str, Any]:

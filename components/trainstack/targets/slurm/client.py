@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,10 +15,10 @@ from trainstack.code.runtime import runtime_zip
 from trainstack.errors import TrainstackError, Unreachable
 from trainstack.targets.client import INTERRUPTED, Handle, State, Status, judge_records
 from trainstack.targets.remote import Known, Marks, RemoteClient
-from trainstack.targets.slurm.accounting import check_limits
 from trainstack.targets.slurm.demand import script_directives
+from trainstack.targets.slurm.limits import check_limits
 from trainstack.targets.slurm.shell import Shell
-from trainstack.targets.submission import Submission
+from trainstack.targets.submission import Submission, time_limit
 from trainstack.units import parse_duration
 from trainstack_trainer.node.records import Record
 
@@ -30,13 +31,8 @@ _FAILED = {
     "BOOT_FAIL": "",
     "DEADLINE": "",
 }
-_HOPELESS = (
-    "PartitionNodeLimit",
-    "PartitionTimeLimit",
-    "PartitionConfig",
-    "BadConstraints",
-    "InvalidQOS",
-    "InvalidAccount",
+_HOPELESS = re.compile(
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(QOS|Account)|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
 )
 _WORDS = {"GRES": "its GPU limit is in use", "Resources": "no nodes are free", "Priority": "other jobs come first"}
 
@@ -111,8 +107,9 @@ class SlurmClient(RemoteClient):
             code, _, errors = self.shell.run("sbatch", "--test-only", script=script)
             if code:
                 raise _refusal(errors)
-            if not request["own_queue"]:
-                check_limits(self.shell, script_directives(script))
+            check_limits(self.shell, script_directives(script), request["own_queue"])
+            if previewing and any(_would_extend(known, job) for known in self.jobs(job.handle.name)):
+                warn("Only Slurm's operators may give a running job more time. For others it stops, and queues again.")
         except Unreachable as error:
             if not previewing:
                 raise
@@ -157,6 +154,7 @@ class SlurmClient(RemoteClient):
             if limit + nice and self.shell.run("scontrol", "update", f"JobId={known.id}", *limit, *nice)[0]:
                 return False
             self.shell.call("write", path=f"{folder}/retries", text=str(marks.retries))
+            self.shell.call("write", path=f"{folder}/job.sbatch", text=job.extras["script"])
         self.shell.call("note", key=_key(marks), changes={"marks": marks.text(), "id": known.id})
         self._changed()
         return True
@@ -183,9 +181,15 @@ def _key(marks: Marks) -> str:
     return f"{marks.name}-{marks.fingerprint[:8]}-{marks.turn}"
 
 
+def _would_extend(known: Known, job: Submission) -> bool:
+    running = known.status.state is State.RUNNING and known.marks.is_for(job.handle)
+    return running and bool(had := known.marks.time_limit) and time_limit(job.scheduling) > parse_duration(had)
+
+
 def _refusal(errors: str) -> TrainstackError:
     said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in errors.splitlines())
-    return TrainstackError(f"Slurm refuses the job: {said}. Compare `trainstack render` with what `sinfo` offers.")
+    lister = "sacctmgr show associations" if re.search("qos|account", said, re.IGNORECASE) else "sinfo"
+    return TrainstackError(f"Slurm refuses the job: {said}. Compare `trainstack render` with what `{lister}` shows.")
 
 
 def _status(entry: Mapping[str, Any], marks: Marks) -> Status:
@@ -194,7 +198,9 @@ def _status(entry: Mapping[str, Any], marks: Marks) -> Status:
     if state in _WAITING:
         reason = job.get("reason", state)
         words = next((f" ({text})" for sign, text in _WORDS.items() if reason.endswith(sign)), "")
-        return Status(State.QUEUED, f"job {number} is {state.lower()}: {reason}{words}", stuck=reason in _HOPELESS)
+        return Status(
+            State.QUEUED, f"job {number} is {state.lower()}: {reason}{words}", stuck=bool(_HOPELESS.fullmatch(reason))
+        )
     if state == "COMPLETED":
         return Status(State.COMPLETED)
     if state and state not in (*_FAILED, "TIMEOUT", "CANCELLED", "PREEMPTED", "REVOKED"):
@@ -206,10 +212,9 @@ def _status(entry: Mapping[str, Any], marks: Marks) -> Status:
     if state == "TIMEOUT" or (overdue and not state):
         return Status(State.FAILED, f"it reached its time limit of {marks.time_limit or 'the partition'}")
     if state in _FAILED:
-        return Status(
-            State.FAILED,
-            f"job {number} ended as {state}: {_FAILED[state] or 'see its log in ' + entry.get('files', '')}",
-        )
+        last_lines = entry.get("last_lines", [])
+        cause = _FAILED[state] or next(reversed(last_lines), f"see its log on the cluster, in {entry.get('files')}")
+        return Status(State.FAILED, "\n    ".join([f"job {number} ended as {state}: {cause}", *last_lines]))
     return Status(State.CANCELLED, f"job {number} was {job['state'].lower()}") if state else Status(State.LOST)
 
 

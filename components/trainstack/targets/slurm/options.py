@@ -40,7 +40,7 @@ class Cluster(Target, Placement):
     python: Name = Field("python3", description="Python 3.9 or later, on the login node and for the node launcher.")
     container: Literal["pyxis", "apptainer"] | None = Field(None, description="What starts a run's `image`.")
     gpu_flag: Literal["gres", "gpus-per-node"] = Field(
-        "gres", description="How GPUs are asked for: that or `gpus-per-node`."
+        "gres", description="How GPUs are asked for: `gres` or `gpus-per-node`."
     )
 
     def site(self) -> dict[str, Any]:
@@ -68,7 +68,15 @@ class RunOptions(Placement):
         {}, description="Any other option of sbatch, as in `{switches: 1, contiguous: true}`."
     )
 
+    @property
+    def warning_seconds(self) -> int:
+        return int(self.checkpoint_before.total_seconds()) if self.checkpoint_before else 120
+
     def conflicts(self) -> Iterator[Conflict]:
+        if self.continuations and ("no-requeue" in self.directives or self.directives.get("requeue") == "false"):
+            yield Conflict(
+                ("continuations", "directives"), "a run goes on by being requeued. Allow that, or remove this."
+            )
         for key in ("exclude", "nodelist"):
             if not all(re.fullmatch(r"[\w.,\[\]/-]+", name) for name in getattr(self, key)):
                 yield Conflict((key,), "expected names of nodes, as in [gpu1, gpu2] or `gpu[1-4]`.")
@@ -81,6 +89,6 @@ class RunOptions(Placement):
 
 
 class QueueOptions(Model):
-    kind: Literal["qos", "account"] = Field("qos", description="What the queue is to Slurm: that or `account`.")
+    kind: Literal["qos", "account"] = Field("qos", description="What the queue is to Slurm: `qos` or `account`.")
     users: Names = Field((), description="Who may use it. Default: you.")
     parent: Word | None = Field(None, description="An account's parent. Default: root.")

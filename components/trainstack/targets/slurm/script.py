@@ -48,7 +48,6 @@ def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
     if run.queue:
         placed[options(QueueOptions, run.queue.spec.slurm).kind] = run.queue.name
     gpus = ":".join(filter(None, ["gpu" if cluster.gpu_flag == "gres" else "", run.gpu_type, str(spec.node_gpus)]))
-    warning = int(chosen.checkpoint_before.total_seconds()) if chosen.checkpoint_before else 120
     limit = spec.time_limit and minutes(spec.time_limit.total_seconds())
     found = {
         **placed,
@@ -66,11 +65,14 @@ def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
         "exclusive": chosen.exclusive,
         "mail-user": chosen.mail,
         "mail-type": chosen.mail and chosen.mail_on,
-        "signal": chosen.continuations and f"B:USR1@{warning}",
+        "signal": chosen.continuations and f"B:USR1@{chosen.warning_seconds}",
         "requeue": "no-requeue" not in chosen.directives,
         "open-mode": "append",
         **{name: {"true": True, "false": False}.get(value, value) for name, value in chosen.directives.items()},
     }
+    other = chosen.directives.get("gres", "none")
+    if cluster.gpu_flag == "gres" and spec.node_gpus and other != "none" and not re.search(r"\bgpu\b", other):
+        found["gres"] = f"{gpus},{other}"
     return {name: "" if value is True else str(value) for name, value in found.items() if value}
 
 

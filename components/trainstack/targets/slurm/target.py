@@ -13,9 +13,11 @@ from trainstack.planning.names import Scope, digest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.storage import StorageSpec
+from trainstack.targets.slurm.demand import gpus_of
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
-from trainstack.targets.slurm.script import host_path, script
+from trainstack.targets.slurm.script import directives, host_path, script
 
+_REQUEUE_SECONDS = 10
 _VARIABLES = {
     "node_rank": "SLURM_NODEID",
     "master_addr": "TRAINSTACK_MASTER_ADDR",
@@ -54,10 +56,14 @@ class SlurmTarget(Cluster):
 
     def job_request(self, run: RunPlan, scope: Scope) -> dict[str, Any]:
         own = run.queue and not run.queue.spec.existing
+        chosen = options(RunOptions, run.spec.slurm)
+        told = manifest(run, variables=_VARIABLES, code={"archive": self.snapshot_address(run, scope)})
+        if chosen.continuations:
+            told["stop_grace_seconds"] = max(1, chosen.warning_seconds - _REQUEUE_SECONDS)
         return {
-            "manifest": manifest(run, variables=_VARIABLES, code={"archive": self.snapshot_address(run, scope)}),
+            "manifest": told,
             "own_queue": options(QueueOptions, run.queue.spec.slurm).kind if run.queue and own else None,
-            "continuations": options(RunOptions, run.spec.slurm).continuations,
+            "continuations": chosen.continuations,
         }
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
@@ -98,7 +104,11 @@ class SlurmTarget(Cluster):
             yield Problem(("gpu_type",), "expected a type as `sinfo -o %G` shows it.", run.gpu_type)
         if run.queue and getattr(chosen, kind := options(QueueOptions, run.queue.spec.slurm).kind):
             yield Problem(("slurm", kind), f"queue `{run.queue.key}` is the run's {kind}. Remove one of the two.")
-        before = chosen.checkpoint_before.total_seconds() if chosen.checkpoint_before else 120
+        if (asked := gpus_of(directives(self, run))[0]) < spec.gpu_count:
+            yield Problem(
+                ("slurm", "directives"), f"these ask for {asked} of the run's {spec.gpu_count} GPUs. Remove them."
+            )
+        before = chosen.warning_seconds
         if chosen.continuations and not (spec.time_limit and before < min(spec.time_limit.total_seconds(), 65536)):
             yield Problem(
                 ("slurm", "continuations"), "this needs a `time_limit` that is longer than `checkpoint_before`."
