@@ -100,7 +100,7 @@ class KubernetesClient(Client):
     def warning(self, name: str) -> str:
         return self.latest_event(name, ",type=Warning")
 
-    def latest_event(self, name: str, condition: str = "") -> str:
+    def latest_event(self, name: str, condition: str) -> str:
         """Of the objects of that name."""
         with contextlib.suppress(Forbidden):
             path = self.path(("v1", "events"))

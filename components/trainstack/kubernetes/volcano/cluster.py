@@ -24,9 +24,13 @@ def held_gang(client: KubernetesClient, name: str) -> Status | None:
             conditions = status.get("conditions", [])
             said = [each.get("message", "") for each in conditions if each["type"] == "Unschedulable"][-1:]
             # A full queue shows only in the events, whose type is Normal.
-            causes = dict.fromkeys(filter(None, [client.latest_event(name), *said]))
+            causes = dict.fromkeys(filter(None, [client.latest_event(name, ",type=Normal"), *said]))
             cause = "; ".join(causes) or "Volcano has not looked at it yet"
-            return Status(State.QUEUED, f"waiting in queue {group['spec'].get('queue', 'default')}: {cause}")
+            least = group["spec"].get("minResources", {})
+            names = [each for each in sorted(least) if not each.startswith(("requests.", "limits.", "count/", "pods"))]
+            needs = f" for {', '.join(f'{least[each]} {each}' for each in names)}" if names else ""
+            queue = group["spec"].get("queue", "default")
+            return Status(State.QUEUED, f"waiting in queue {queue}{needs}: {cause}")
     return None
 
 
