@@ -1,12 +1,18 @@
+from pathlib import Path
+
 import pytest
 import torch
 
+from tests.harness.mishaps import hide_gpus
+from trainstack_trainer.data.text import read_text
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.models.llama import Llama, Rotation
 from trainstack_trainer.options import LlamaOptions, LlamaShape, MlpOptions
 from trainstack_trainer.ranks import choose_device
-from trainstack_trainer.workloads import Share, create_workload
-from trainstack_trainer.workloads.text import read_text
+from trainstack_trainer.run import Run
+from trainstack_trainer.workloads import Setting, Share, create_workload
+
+ALONE = Setting(replicas=1, cache=Path("unused"))
 
 
 @pytest.mark.parametrize(
@@ -33,15 +39,15 @@ def test_a_token_does_not_change_the_logits_before_it():
 
 def test_rotary_scores_depend_only_on_distance():
     rotate = Rotation(length=6, head_size=8, device=torch.device("cpu"))
-    query, key = torch.randn(2, 1, 8, generator=torch.Generator().manual_seed(0)).expand(2, 6, 8)
-    scores = rotate(query) @ rotate(key).T
+    query, key = torch.randn(2, 1, 1, 8, generator=torch.Generator().manual_seed(0)).expand(2, 6, 1, 8)
+    scores = rotate(query)[:, 0] @ rotate(key)[:, 0].T
     torch.testing.assert_close(scores[1:, 1:], scores[:-1, :-1])
     assert not torch.isclose(scores[0, 0], scores[0, 1])
 
 
 @pytest.mark.parametrize("options", [LlamaOptions(), MlpOptions()], ids=["llama", "mlp"])
 def test_ranks_get_different_parts_of_one_global_batch(options):
-    workload = create_workload(options)
+    workload = create_workload(options, ALONE)
     first, second = (workload.batch(3, Share(rank, parts=2, size=4))[0] for rank in range(2))
     assert not torch.equal(first, second)
     assert torch.equal(torch.cat([first, second]), workload.batch(3, Share(0, parts=1, size=8))[0])
@@ -57,7 +63,7 @@ def test_ranks_get_different_parts_of_one_global_batch(options):
     ],
 )
 def test_warm_up_and_cosine_decay(keys, expected):
-    workload = create_workload(LlamaOptions(steps=100, lr=1.0, **keys))
+    workload = create_workload(LlamaOptions(steps=100, lr=1.0, **keys), ALONE)
     assert {step: workload.learning_rate(step) for step in expected} == pytest.approx(expected)
 
 
@@ -83,10 +89,10 @@ def test_folders_are_read_in_order_without_hidden_files(tmp_path):
 def test_data_that_is_missing_or_too_short_is_refused(tmp_path):
     options = LlamaOptions(data=(str(tmp_path / "text"),))
     with pytest.raises(TrainerError, match="cannot read the data"):
-        create_workload(options)
+        create_workload(options, ALONE)
     (tmp_path / "text").write_text("x" * 128)
     with pytest.raises(TrainerError, match="has 128 bytes, and one sequence needs 129"):
-        create_workload(options)
+        create_workload(options, ALONE)
 
 
 def test_a_run_with_gpus_never_falls_back_to_the_cpu(monkeypatch):
@@ -94,3 +100,17 @@ def test_a_run_with_gpus_never_falls_back_to_the_cpu(monkeypatch):
     assert choose_device("auto", gpus_per_node=0) == choose_device("cpu", gpus_per_node=8) == torch.device("cpu")
     with pytest.raises(TrainerError, match=r"given 8 GPU.*sees no GPU"):
         choose_device("auto", gpus_per_node=8)
+
+
+def test_a_run_that_was_given_gpus_fails_without_them_unless_it_asks_for_the_cpu(folder):
+    blind = {"TRAINSTACK_GPUS_PER_NODE": "1", "prepare": hide_gpus}
+    ((code, error),) = folder.fork({"workload": "mlp", "steps": 1}, ranks=1, **blind)
+    assert code == 1 and "sees no GPU" in error
+    assert list(folder.complete({"workload": "mlp", "steps": 1, "device": "cpu"}, ranks=1, **blind)) == [1]
+
+
+def test_a_run_started_by_hand_keeps_its_identity(monkeypatch):
+    monkeypatch.setenv("TRAINSTACK_OUTPUT", "unused")
+    monkeypatch.delenv("TRAINSTACK_FINGERPRINT", raising=False)
+    assert Run.from_environment(LlamaOptions(recompute=True)).fingerprint == "4ec54fa1b872760a"
+    assert Run.from_environment(LlamaOptions(dtype="bfloat16")).fingerprint != "4ec54fa1b872760a"

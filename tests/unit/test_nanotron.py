@@ -12,7 +12,6 @@ from trainstack.planning.manifest import manifest
 from trainstack.planning.names import Scope
 from trainstack.planning.nanotron.document import lookup
 from trainstack.planning.sizing import llama_run
-from trainstack.spec.parsing import parse
 from trainstack.stackfile.document import Project
 from trainstack.stackfile.stack import plan_stack
 from trainstack_trainer.node.errors import Failure
@@ -106,12 +105,6 @@ def test_only_replicas_add_tokens():
     assert (run.batch, run.tokens_per_step, run.tokens, run.recompute) == (128, 524_288, 5_242_880_000, True)
     assert llama_run(RunSpec(trainer="llama", gpus=4)).batch == 32
     assert llama_run(RunSpec(trainer="mlp")) is None
-
-
-def test_the_built_in_trainer_has_only_dp():
-    for workload in ("llama", "mlp"):
-        (problem,) = parse(RunSpec, {"trainer": {"workload": workload, "parallel": {"tp": 2}}}, ())[1]
-        assert "supports only `dp`. Remove tp" in str(problem)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ class Checkpoint:
     path: Path
     step: int
     loss: float
+    scores: dict[str, float]
 
 
 class Checkpoints:
@@ -47,8 +48,10 @@ class Checkpoints:
         self._options = options
         self._ranks = ranks
 
-    def save(self, model: nn.Module, optimizer: Optimizer, step: int, loss: float) -> Checkpoint:
-        checkpoint = Checkpoint(self._folder / f"step-{step:08d}", step, loss)
+    def save(
+        self, model: nn.Module, optimizer: Optimizer, step: int, loss: float, scores: dict[str, float]
+    ) -> Checkpoint:
+        checkpoint = Checkpoint(self._folder / f"step-{step:08d}", step, loss, scores)
         if self._ranks.is_first:
             self._clear_scratch()
             self._scratch.mkdir(parents=True)
@@ -83,6 +86,7 @@ class Checkpoints:
             "fingerprint": self._fingerprint,
             "step": checkpoint.step,
             "loss": checkpoint.loss,
+            "scores": checkpoint.scores,
             "ranks": self._ranks.count,
             "options": asdict(self._options),
         }
@@ -115,7 +119,7 @@ def _read_manifest(path: Path) -> Checkpoint:
                 f"the checkpoint {path} has format {manifest['format']}, and this trainstack reads format {FORMAT}; "
                 "use the version that wrote it, or raise the run's attempt to start again"
             )
-        return Checkpoint(path, manifest["step"], manifest["loss"])
+        return Checkpoint(path, manifest["step"], manifest["loss"], manifest.get("scores", {}))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise TrainerError(
             f"the checkpoint {path} has no readable {MANIFEST} ({error}); move it away to resume from the one before"

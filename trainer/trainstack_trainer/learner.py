@@ -1,37 +1,56 @@
-"""One optimizer step, shared among the ranks. All that is parallel about a model is here."""
+"""One optimizer step, shared among the ranks."""
 
 from __future__ import annotations
-
-from contextlib import nullcontext
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from trainstack_trainer.feed import Feed
+from trainstack_trainer.layout import create_layout, whole
 from trainstack_trainer.ranks import Ranks
 from trainstack_trainer.workloads import Share, Workload
 
 
 class Learner:
     def __init__(self, workload: Workload, ranks: Ranks) -> None:
+        options = workload.options
         self._workload = workload
         self._ranks = ranks
-        torch.manual_seed(workload.options.seed)
-        with ranks.device:
-            model = workload.build_model()
-        self.model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        self.optimizer = workload.build_optimizer(model)
-        self._settle_buckets()
+        self._layout = create_layout(options, ranks)
+        tp = options.parallel.tp
+        self.share = Share(ranks.rank // tp, ranks.count // tp, options.micro_batch * options.accumulation)
+        self._feed = Feed(workload, self.share, ranks.device)
+        torch.manual_seed(options.seed)
+        self._module = workload.build_model(self._layout)
+        self.model = self._layout.finish(self._module)
+        self.optimizer = workload.build_optimizer(self._module)
+        self._parameters = list(self._module.parameters())
+        if isinstance(self.model, DistributedDataParallel):
+            self._settle_buckets()
 
     def step(self, step: int) -> torch.Tensor:
         """Train on the batch of ``step``, counted from 1. Returns this rank's loss, still on its device."""
         loss = self._accumulate_gradients(step)
         if self._workload.clip_grad:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._workload.clip_grad)
+            self._clip_gradients(self._workload.clip_grad)
         for group in self.optimizer.param_groups:
             group["lr"] = self._workload.learning_rate(step)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss
+
+    def evaluate(self) -> dict[str, float]:
+        """The workload's scores, as means over its held-out samples."""
+        device = self._ranks.device
+        sums: dict[str, torch.Tensor] = {}
+        samples = 0
+        with torch.no_grad(), self._layout.precision():
+            for inputs, targets in self._workload.held_out(self.share):
+                samples += len(targets)
+                for name, score in self._workload.scores(self._module(inputs.to(device)), targets.to(device)).items():
+                    sums[name] = sums.get(name, 0) + score.sum()
+        total = self._ranks.sum(torch.tensor(samples)).item()
+        return {name: self._ranks.sum(value).item() / total for name, value in sums.items()}
 
     def _settle_buckets(self) -> None:
         """Run a backward pass and discard it.
@@ -43,13 +62,17 @@ class Learner:
         self.optimizer.zero_grad()
 
     def _accumulate_gradients(self, step: int) -> torch.Tensor:
-        options, device = self._workload.options, self._ranks.device
-        share = Share(self._ranks.rank, self._ranks.count, options.micro_batch * options.accumulation)
-        inputs, targets = (tensor.to(device).split(options.micro_batch) for tensor in self._workload.batch(step, share))
-        total = torch.zeros((), device=device)
+        options = self._workload.options
+        inputs, targets = (tensor.split(options.micro_batch) for tensor in self._feed.batch(step))
+        total = torch.zeros((), device=self._ranks.device)
         for index in range(options.accumulation):
-            with nullcontext() if index == options.accumulation - 1 else self.model.no_sync():
-                loss = self._workload.loss(self.model(inputs[index]), targets[index]) / options.accumulation
+            with self._layout.micro_batch(self.model, last=index == options.accumulation - 1):
+                with self._layout.precision():
+                    loss = self._workload.loss(self.model(inputs[index]), targets[index]) / options.accumulation
                 loss.backward()
-            total += loss.detach()
+            total += whole(loss.detach())
         return total
+
+    def _clip_gradients(self, limit: float) -> None:
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, whole(torch.nn.utils.get_total_norm(gradients)))

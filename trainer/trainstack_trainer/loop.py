@@ -3,44 +3,64 @@
 from __future__ import annotations
 
 import math
+from collections import deque
+from contextlib import ExitStack
 
 import torch
 
+from trainstack_trainer.allocator import keep_freed_memory
 from trainstack_trainer.checkpoints import Checkpoints
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.learner import Learner
 from trainstack_trainer.options import Options
+from trainstack_trainer.profiling import profiled
 from trainstack_trainer.progress import Progress
-from trainstack_trainer.ranks import Ranks, choose_device, join_ranks
+from trainstack_trainer.ranks import Ranks, choose_device, count_replicas, join_ranks
+from trainstack_trainer.readings import Reading
 from trainstack_trainer.run import Run
 from trainstack_trainer.stop import StopRequest
-from trainstack_trainer.workloads import Workload, create_workload
+from trainstack_trainer.trackers import trackers
+from trainstack_trainer.workloads import Setting, Workload, create_workload
 
 
 def train(options: Options, run: Run, stop: StopRequest) -> bool:
     """Train as one rank of the run, from its latest checkpoint. Returns False if it was stopped before the end."""
     device = choose_device(options.device, run.gpus_per_node)
-    workload = create_workload(options)
-    with join_ranks(device) as ranks:
-        return _Loop(workload, run, ranks).run(stop)
+    workload = create_workload(options, Setting(count_replicas(options.parallel.tp), run.output / "data"))
+    if device.type == "cpu":
+        keep_freed_memory()
+    with join_ranks(device, options.peer_timeout_seconds) as ranks:
+        return Loop(workload, run, ranks).run(stop)
 
 
-class _Loop:
+class Loop:
     def __init__(self, workload: Workload, run: Run, ranks: Ranks) -> None:
+        self._workload = workload
         self._options = workload.options
+        self._run = run
         self._ranks = ranks
         self._learner = Learner(workload, ranks)
         self._checkpoints = Checkpoints(run, workload.options, ranks)
-        self._progress = Progress(workload, ranks)
+        self._progress = Progress(workload, ranks, self._learner.share.global_size)
+        self._unread: deque[Reading] = deque()
 
     def run(self, stop: StopRequest) -> bool:
-        for step in range(self._resume() + 1, self._options.steps + 1):
-            loss = self._learner.step(step)
-            stopping = self._ranks.any(stop.received) and step < self._options.steps
-            self._record(step, loss, final=stopping or step == self._options.steps)
-            if stopping:
-                self._progress.stopped(step)
-                return False
+        options = self._options
+        steps = range(self._resume() + 1, options.steps + 1)
+        trace_folder = self._run.output / options.profiler_path if options.profiler_path else None
+        with ExitStack() as stack:
+            if self._ranks.is_first and steps:
+                self._progress.track([stack.enter_context(each) for each in trackers(options, self._run, steps[0])])
+            tell_profiler = stack.enter_context(profiled(trace_folder, len(steps), self._ranks))
+            self._progress.restart_clock(steps.start - 1)
+            for step in steps:
+                loss = self._learner.step(step)
+                stopping = self._ranks.any(stop.received) and step < options.steps
+                self._record(step, loss, final=stopping or step == options.steps)
+                if stopping:
+                    self._progress.stopped(step)
+                    return False
+                tell_profiler()
         return True
 
     def _resume(self) -> int:
@@ -54,18 +74,29 @@ class _Loop:
         return checkpoint.step
 
     def _record(self, step: int, rank_loss: torch.Tensor, final: bool) -> None:
-        logging = final or _is_due(step, self._options.log_every)
         saving = final or _is_due(step, self._options.checkpoint_every)
-        # Reading a loss waits for the GPU. One that is not finite spoils the weights, so a later step shows it too.
+        evaluating = self._workload.evaluates_after(step)
+        logging = final or evaluating or _is_due(step, self._options.log_every)
+        # A loss that is not finite spoils the weights, so a later step shows it too.
         if not (logging or saving):
             return
-        loss = self._ranks.mean(rank_loss)
-        if not math.isfinite(loss):
-            raise TrainerError(f"the loss is {loss} at step {step}; try an lr below {self._options.lr:g}")
+        reading = Reading(step, rank_loss, self._ranks)
         if logging:
-            self._progress.stepped(step, loss)
+            self._unread.append(reading)
+        while self._unread and (saving or evaluating or self._unread[0].arrived):
+            oldest = self._unread.popleft()
+            self._progress.stepped(oldest.step, self._finite_loss(oldest), oldest.taken_at)
+        scores = self._learner.evaluate() if evaluating else {}
+        if scores:
+            self._progress.evaluated(step, scores)
         if saving:
-            self._progress.saved(self._checkpoints.save(self._learner.model, self._learner.optimizer, step, loss))
+            model, optimizer = self._learner.model, self._learner.optimizer
+            self._progress.saved(self._checkpoints.save(model, optimizer, step, self._finite_loss(reading), scores))
+
+    def _finite_loss(self, reading: Reading) -> float:
+        if not math.isfinite(loss := reading.loss()):
+            raise TrainerError(f"the loss is {loss} at step {reading.step}; try an lr below {self._options.lr:g}")
+        return loss
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -8,6 +8,26 @@ from typing import Any, TypeVar
 
 from trainstack_trainer.errors import TrainerError
 
+FASHION_MNIST_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """The ranks that ``tp`` leaves over are data-parallel replicas."""
+
+    tp: int = 1
+    zero: int = 0
+
+    def __post_init__(self) -> None:
+        _check_count("parallel.tp", self.tp)
+        if self.zero not in (0, 1, 3):
+            raise TrainerError(f"parallel.zero is {self.zero!r}; choose 0, 1 or 3")
+
+
+def _check_count(key: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or value < least:
+        raise TrainerError(f"{key} is {value!r}; give a whole number of at least {least}")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -23,12 +43,23 @@ class Options:
     keep_checkpoints: int = 2
     log_every: int = 1
     device: str = "auto"
+    dtype: str = "float32"
+    compile: bool = False
+    parallel: Parallel = Parallel()
+    peer_timeout_seconds: float = 900
+    tensorboard: bool = False
+    wandb: bool = False
+    project: str = "trainstack"
+    profiler_path: str | None = None
 
     def __post_init__(self) -> None:
-        for key in ("steps", "micro_batch", "accumulation", "keep_checkpoints", "log_every"):
-            value = getattr(self, key)
-            if not isinstance(value, int) or value < 1:
-                raise TrainerError(f"{key} is {value!r}; give a whole number of at least 1")
+        _check_count("steps", self.steps, least=0 if isinstance(self, FashionOptions) else 1)
+        for key in ("micro_batch", "accumulation", "keep_checkpoints", "log_every"):
+            _check_count(key, getattr(self, key))
+        if self.dtype not in ("float32", "bfloat16"):
+            raise TrainerError(f"dtype is {self.dtype!r}; choose float32 or bfloat16")
+        if self.parallel != Parallel() and not isinstance(self, LlamaOptions):
+            raise TrainerError(f"{self.workload} is only data-parallel; remove parallel")
         if self.device not in ("auto", "cpu", "cuda"):
             raise TrainerError(f"device is {self.device!r}; choose auto, cpu or cuda")
 
@@ -39,6 +70,23 @@ class MlpOptions(Options):
     steps: int = 50
     micro_batch: int = 32
     lr: float = 0.001
+
+
+@dataclass(frozen=True)
+class FashionOptions(Options):
+    workload: str = "fashion-mnist"
+    steps: int = 0
+    """With 0, as many as ``epochs`` take."""
+    micro_batch: int = 100
+    lr: float = 0.1
+    log_every: int = 10
+    epochs: int = 3
+    data: tuple[str, ...] = ()
+    download_url: str = FASHION_MNIST_URL
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_count("epochs", self.epochs)
 
 
 @dataclass(frozen=True)
@@ -79,11 +127,21 @@ class LlamaOptions(Options):
     min_lr: float | None = None
     weight_decay: float = 0.01
     clip_grad: float = 1.0
+    recompute: bool = False
     data: tuple[str, ...] = ()
+    tokenizer: str | None = None
+    text_column: str = "text"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        divided = {f"model.{key}": getattr(self.model, key) for key in ("kv_heads", "ffn", "vocab")}
+        for key, size in {**divided, "sequence_length": self.sequence_length}.items():
+            if size % self.parallel.tp:
+                raise TrainerError(f"{key} is {size}; make it a multiple of parallel.tp, {self.parallel.tp}")
 
 
-_OPTIONS: dict[str, type[Options]] = {"llama": LlamaOptions, "mlp": MlpOptions}
-_Built = TypeVar("_Built", Options, LlamaShape)
+_OPTIONS: dict[str, type[Options]] = {"llama": LlamaOptions, "mlp": MlpOptions, "fashion-mnist": FashionOptions}
+_Built = TypeVar("_Built", Options, LlamaShape, Parallel)
 
 
 def parse_options(text: str) -> Options:
@@ -96,6 +154,8 @@ def parse_options(text: str) -> Options:
         raise TrainerError(f"the options are {text}; give an object whose workload is one of {', '.join(_OPTIONS)}")
     if "model" in values:
         values["model"] = _build(LlamaShape, values["model"], "model")
+    if "parallel" in values:
+        values["parallel"] = _build(Parallel, values["parallel"], "parallel")
     if "data" in values:
         values["data"] = (values["data"],) if isinstance(values["data"], str) else tuple(values["data"])
     return _build(_OPTIONS[values["workload"]], values, values["workload"])

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
 from trainstack_trainer.checkpoints import Checkpoint
 from trainstack_trainer.metrics import report
 from trainstack_trainer.ranks import Ranks
+from trainstack_trainer.trackers import Tracker
 from trainstack_trainer.workloads import Workload
 
 
 class Progress:
-    def __init__(self, workload: Workload, ranks: Ranks) -> None:
+    def __init__(self, workload: Workload, ranks: Ranks, global_batch: int) -> None:
         self._workload = workload
         self._options = workload.options
         self._ranks = ranks
-        self._global_batch = self._options.micro_batch * self._options.accumulation * ranks.count
-        self._restart_clock(0)
+        self._global_batch = global_batch
+        self._trackers: Sequence[Tracker] = ()
+        self.restart_clock(0)
+
+    def track(self, trackers: Sequence[Tracker]) -> None:
+        self._trackers = trackers
 
     def started(self, model: nn.Module, resumed: Checkpoint | None) -> None:
         parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -28,15 +34,22 @@ class Progress:
         )
         if resumed:
             self._say(f"resumed at step {resumed.step} from {resumed.path}")
-        self._restart_clock(resumed.step if resumed else 0)
 
-    def stepped(self, step: int, loss: float) -> None:
+    def stepped(self, step: int, loss: float, at: float) -> None:
+        """``at`` is when the step was done, by ``time.perf_counter``."""
         unit, lr = self._workload.unit, self._workload.learning_rate(step)
         done = (step - self._timed_step) * self._global_batch * self._workload.units_per_sample
-        rate = done / (time.perf_counter() - self._timed_at)
+        rate = done / (at - self._timed_at)
         self._say(f"step {step}/{self._options.steps}  loss {loss:.4f}  lr {lr:.2e}  {rate:,.0f} {unit}/s")
-        report(step=step, steps=self._options.steps, loss=loss, lr=lr, **{f"{unit}_per_second": round(rate, 1)})
-        self._restart_clock(step)
+        metrics = {"loss": loss, "lr": lr, f"{unit}_per_second": round(rate, 1)}
+        report(step=step, steps=self._options.steps, **metrics)
+        self._tell_trackers(step, metrics)
+        self._timed_step, self._timed_at = step, at
+
+    def evaluated(self, step: int, scores: Mapping[str, float]) -> None:
+        self._say(f"step {step}/{self._options.steps}" + "".join(f"  {name} {scores[name]:.4f}" for name in scores))
+        report(step=step, **scores)
+        self._tell_trackers(step, scores)
 
     def saved(self, checkpoint: Checkpoint) -> None:
         self._say(f"saved {checkpoint.path}")
@@ -46,14 +59,18 @@ class Progress:
         """Repeat the result, because another run may have written to the metrics file since."""
         step = checkpoint.step
         report(step=step, steps=self._options.steps, loss=checkpoint.loss, lr=self._workload.learning_rate(step))
-        report(step=step, checkpoint=str(checkpoint.path))
+        report(step=step, **checkpoint.scores, checkpoint=str(checkpoint.path))
 
     def stopped(self, step: int) -> None:
         self._say(f"stopped by SIGTERM after step {step}")
 
-    def _restart_clock(self, step: int) -> None:
+    def restart_clock(self, step: int) -> None:
         self._timed_step = step
         self._timed_at = time.perf_counter()
+
+    def _tell_trackers(self, step: int, metrics: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker(step, metrics)
 
     def _say(self, line: str) -> None:
         if self._ranks.is_first:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from trainstack_trainer.errors import TrainerError
+from trainstack_trainer.roll_call import meet
 
 T = TypeVar("T")
 
@@ -37,10 +38,10 @@ class Ranks:
     def wait(self) -> None:
         self.any(False)
 
-    def mean(self, value: torch.Tensor) -> float:
+    def sum(self, value: torch.Tensor) -> torch.Tensor:
         total = value.clone()
         dist.all_reduce(total)
-        return total.item() / self.count
+        return total
 
     def from_first(self, value: T) -> T:
         box = [value]
@@ -48,10 +49,20 @@ class Ranks:
         return box[0]
 
 
+def count_replicas(tp: int) -> int:
+    if _count_ranks() % tp:
+        raise TrainerError(f"parallel.tp is {tp}, but the run has {_count_ranks()} rank(s); start a multiple of {tp}")
+    return _count_ranks() // tp
+
+
+def _count_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
 @contextmanager
-def join_ranks(device: torch.device) -> Iterator[Ranks]:
+def join_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
     """Meet the ranks that the environment names; without ``WORLD_SIZE`` this process is the only one."""
-    count = int(os.environ.get("WORLD_SIZE") or 1)
+    count = _count_ranks()
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -62,7 +73,10 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
         if "OMP_NUM_THREADS" not in os.environ:
             # As torchrun does: ranks that share a host would each start a thread for every core.
             torch.set_num_threads(1)
-        dist.init_process_group(backend)
+        if not os.environ.get("RANK", "").isdigit():
+            raise TrainerError("WORLD_SIZE is above 1, but RANK is not set; start the ranks with torchrun, or set it")
+        rank = int(os.environ["RANK"])
+        dist.init_process_group(backend, store=meet(rank, count, timeout_seconds), rank=rank, world_size=count)
     try:
         ranks = Ranks(dist.get_rank(), count, device)
         yield ranks

@@ -11,7 +11,12 @@ from pathlib import Path
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.options import Options
 
-_WITHOUT_EFFECT_ON_WEIGHTS = ("checkpoint_every", "keep_checkpoints", "log_every", "device")
+_WITHOUT_EFFECT_ON_WEIGHTS = (
+    *("checkpoint_every", "keep_checkpoints", "log_every", "device", "compile", "recompute", "parallel"),
+    *("peer_timeout_seconds", "tensorboard", "wandb", "project", "profiler_path", "download_url"),
+)
+# Checkpoints exist whose identity was computed without these keys.
+_COUNTED_ONLY_IF_CHANGED = {"dtype": "float32", "tokenizer": None, "text_column": "text"}
 
 
 @dataclass(frozen=True)
@@ -35,4 +40,7 @@ class Run:
 def _fingerprint(options: Options) -> str:
     """An identity for a run that is started by hand, so that it never resumes from other options' weights."""
     computed = {key: value for key, value in asdict(options).items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
+    for key, default in _COUNTED_ONLY_IF_CHANGED.items():
+        if computed.get(key, default) == default:
+            computed.pop(key, None)
     return hashlib.sha256(json.dumps(computed, sort_keys=True).encode()).hexdigest()[:16]

@@ -39,6 +39,7 @@ def manifest(
         "packages": list(spec.packages),
         "stop_grace_seconds": STOP_GRACE_SECONDS,
         "variables": dict(variables),
+        **({"peer_timeout_seconds": spec.trainer.peer_timeout.total_seconds()} if spec.trainer else {}),
         **_launcher_options(plan),
     }
 
@@ -60,6 +61,8 @@ def _entry(plan: RunPlan, known: Mapping[str, str]) -> dict[str, Any]:
     if spec.trainer:
         options = spec.trainer.options()
         data = {"data": [plan.paths.get(path, path) for path in options["data"]]} if "data" in options else {}
+        if tokenizer := options.get("tokenizer"):
+            options["tokenizer"] = plan.paths.get(tokenizer, tokenizer)
         return {"kind": "trainer", "options": substitute(options | data, known)}
     if spec.nanotron:
         config = nanotron_config(spec, plan.shipment)

@@ -47,7 +47,7 @@ class RunPlan:
     output: str
     workdir: str | None
     paths: Mapping[str, str]
-    """The node's view of `python` and `trainer.data`, where that differs from what was written."""
+    """The node's view of `python` and the trainer's paths, where that differs from what was written."""
 
     @property
     def storage(self) -> dict[str, StorageSpec]:

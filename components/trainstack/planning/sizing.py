@@ -4,7 +4,6 @@ from trainstack.planning.identity import Shipment
 from trainstack.planning.llama import LlamaRun, Shape
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.nanotron.reading import read_run
-from trainstack.spec.llama import Parallel
 from trainstack.spec.run import RunSpec
 from trainstack.spec.trainer import Llama
 
@@ -13,6 +12,7 @@ def llama_run(spec: RunSpec, shipment: Shipment | None = None) -> LlamaRun | Non
     """None for any other entry, and for a nanotron config that is unread or malformed, which planning reports."""
     if isinstance(trainer := spec.trainer, Llama):
         sizes = trainer.sequence_length, trainer.micro_batch, trainer.accumulation, trainer.steps
-        return LlamaRun(Shape(**trainer.model.shape()), *sizes, Parallel(dp=spec.world_size))
+        parallel = trainer.parallel.model_copy(update={"dp": spec.world_size // trainer.parallel.tp})
+        return LlamaRun(Shape(**trainer.model.shape()), *sizes, parallel, trainer.recompute)
     config = nanotron_config(spec, shipment or Shipment())
     return read_run(config)[0] if config else None

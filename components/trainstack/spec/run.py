@@ -191,9 +191,13 @@ class RunSpec(Model):
             product = f"{self.node_count} nodes x {self.node_gpus} gpus_per_node = {self.gpu_count}"
             yield Conflict(ranks, f"{product}, not {self.gpus}. Every node gets as many GPUs: make them multiply.")
         elif self.trainer:
-            if self.trainer.parallel.dp not in (None, self.world_size):
-                message = f"parallel.dp is {self.trainer.parallel.dp}, but the run has {self.world_size} ranks."
+            parallel = self.trainer.parallel
+            if parallel.dp and parallel.ranks != self.world_size:
+                message = f"`parallel` needs {parallel.product()} ranks, but the run has {self.world_size} ranks."
                 yield Conflict(("trainer", *ranks), f"{message} Make them equal, or leave `dp` out.")
+            elif self.world_size % parallel.tp:
+                message = f"parallel.tp is {parallel.tp}, but the run has {self.world_size} ranks."
+                yield Conflict(("trainer", *ranks), f"{message} Give it a multiple of {parallel.tp}.")
             if 0 < self.node_gpus < self.node_processes:
                 yield Conflict(ranks[::-1], f"each rank needs a GPU of its own, and a node has {self.node_gpus}.")
             if self.started_by == "none" and self.world_size > 1:

@@ -1,14 +1,19 @@
 """The `trainer` entry: a built-in workload."""
 
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, SerializeAsAny
+from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny
 
 from trainstack.errors import suggest
+from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.llama import LlamaModel, ModelOrPreset, Parallel
-from trainstack.spec.values import Amount, Count, Positive, Templates
+from trainstack.spec.values import Amount, Count, Duration, Name, Positive, Templates
+from trainstack_trainer.options import FASHION_MNIST_URL
+
+Place = Annotated[Name, AfterValidator(template.check)]
 
 
 class Workload(Model):
@@ -22,16 +27,36 @@ class Workload(Model):
     keep_checkpoints: Positive = Field(2, description="How many of the newest checkpoints are kept.")
     log_every: Positive = Field(1, description="Steps between metrics.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`: CUDA if the run has real GPUs.")
-    parallel: Parallel = Field(default_factory=Parallel, description="Degrees of parallelism.")
+    dtype: Literal["float32", "bfloat16"] = Field(
+        "float32", description="`bfloat16` computes in that type. Weights and optimizer stay in `float32`."
+    )
+    compile: bool = Field(False, description="Use `torch.compile`. The nodes need a C++ compiler.")
+    parallel: Parallel = Field(default_factory=Parallel, description="`dp`, and for `llama` also `tp` and `zero`.")
+    peer_timeout: Duration = Field(
+        timedelta(minutes=15), description="How long the ranks wait for each other at the start. Default: 15m."
+    )
+    tensorboard: bool = Field(False, description="Also write the metrics to `tensorboard/` in the output folder.")
+    wandb: bool = Field(False, description="Also log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`.")
+    project: Name = Field("trainstack", description="The project in Weights & Biases.")
+    profiler_path: Place | None = Field(
+        None, description="Trace steps 3 to 5 of each try into this folder. If relative, it is in the output folder."
+    )
 
     def options(self) -> dict[str, Any]:
         """What the workload is started with: every key, with presets resolved."""
-        return self.model_dump(mode="json", exclude={"parallel"})
+        return self.model_dump(mode="json", exclude={"parallel", "peer_timeout"}) | {
+            "parallel": self.parallel.model_dump(include={"tp", "zero"}),
+            "peer_timeout_seconds": self.peer_timeout.total_seconds(),
+        }
+
+    def paths(self) -> tuple[str, ...]:
+        """The files and folders that it reads."""
+        return ()
 
     def conflicts(self) -> Iterator[Conflict]:
         if others := self.parallel.model_dump(exclude={"dp"}, exclude_defaults=True):
-            message = f"a built-in workload supports only `dp`. Remove {' and '.join(others)}, or use `nanotron`."
-            yield Conflict(("parallel",), message)
+            message = f"`{self.workload}` supports only `dp`. Remove {' and '.join(others)}."
+            yield Conflict(("parallel",), f"{message} `llama` has tp and zero, and the `nanotron` entry pp, cp and ep.")
 
 
 class Mlp(Workload):
@@ -39,6 +64,27 @@ class Mlp(Workload):
     steps: Positive = Field(50, description="Optimizer steps.")
     micro_batch: Positive = Field(32, description="Samples per rank and forward pass.")
     lr: Amount = Field(0.001, description="Learning rate.")
+
+
+class FashionMnist(Workload):
+    workload: Literal["fashion-mnist"]
+    epochs: Positive = Field(3, description="Passes over the 60,000 training images.")
+    steps: Count = Field(0, description="Optimizer steps. 0: as many as `epochs` take.")
+    micro_batch: Positive = Field(100, description="Images per rank and forward pass.")
+    lr: Amount = Field(0.1, description="Learning rate.")
+    log_every: Positive = Field(10, description="Steps between metrics.")
+    data: Templates = Field((), description="A folder with the four IDX files, gzipped or not.")
+    download_url: Name = Field(FASHION_MNIST_URL, description="Where the files are fetched if the node has none.")
+
+    def paths(self) -> tuple[str, ...]:
+        return self.data
+
+    def conflicts(self) -> Iterator[Conflict]:
+        yield from super().conflicts()
+        if len(self.data) > 1:
+            yield Conflict(("data",), "the four files must be in one folder. Name only that.")
+        if self.steps and "epochs" in self.model_fields_set:
+            yield Conflict(("steps", "epochs"), "`steps` and `epochs` both say how long to train. Keep one.")
 
 
 class Llama(Workload):
@@ -51,21 +97,45 @@ class Llama(Workload):
     warmup_steps: Count | None = Field(None, description="Steps of linear warm-up. Default: a tenth of `steps`.")
     min_lr: Amount | None = Field(None, description="Where the cosine decay ends. Default: a tenth of `lr`.")
     weight_decay: Amount = Field(0.01, description="AdamW's weight decay.")
-    clip_grad: Amount = Field(1.0, description="Largest gradient norm.")
-    data: Templates = Field((), description="Text files or folders. Default: Python's standard library.")
+    clip_grad: Amount = Field(1.0, description="Largest gradient norm. 0: no clipping.")
+    recompute: bool = Field(False, description="Recompute each layer in the backward pass, to save memory.")
+    data: Templates = Field(
+        (), description="Files or folders of text, JSON Lines or `.ds` tokens. Default: Python's standard library."
+    )
+    tokenizer: Place | None = Field(
+        None, description="A `tokenizer.json`, its folder as `./folder`, or a Hugging Face name. Default: bytes."
+    )
+    text_column: Name = Field("text", description="The key of the text in JSON Lines.")
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"model": self.model.shape()}
 
+    def paths(self) -> tuple[str, ...]:
+        name = self.tokenizer or ""
+        return (*self.data, name) if name.startswith((".", "/", "~")) or name.endswith(".json") else self.data
+
     def conflicts(self) -> Iterator[Conflict]:
-        yield from super().conflicts()
+        yield from self._parallel_conflicts()
         if self.warmup_steps is not None and self.warmup_steps > self.steps:
             yield Conflict(("warmup_steps", "steps"), f"the warm-up is longer than the {self.steps} steps. Shorten it.")
-        if self.model.shape()["vocab"] < 256:
+        # A folder may hold token files, which only the nodes can see.
+        if self.model.shape()["vocab"] < 256 and not (self.tokenizer or self.data):
             yield Conflict(("model",), "text is read as bytes, so `vocab` must be at least 256.")
 
+    def _parallel_conflicts(self) -> Iterator[Conflict]:
+        if others := self.parallel.model_dump(include={"pp", "cp", "ep"}, exclude_defaults=True):
+            fix = f"Remove {' and '.join(others)}, or use the `nanotron` entry."
+            yield Conflict(("parallel",), f"the built-in Llama has only dp, tp and zero. {fix}")
+        if self.parallel.zero == 2:
+            yield Conflict(("parallel",), "there is no ZeRO stage 2 here. Choose 1, or 3 to shard gradients too.")
+        tp, shape = self.parallel.tp, self.model.shape()
+        sizes = {key: shape[key] for key in ("kv_heads", "ffn", "vocab")} | {"sequence_length": self.sequence_length}
+        if uneven := [f"{key} {size}" for key, size in sizes.items() if size % tp]:
+            message = f"tp {tp} does not divide {' or '.join(uneven)}. Change `tp`, or use multiples of it."
+            yield Conflict(("parallel", "model", "sequence_length"), message)
 
-_WORKLOADS: dict[str, type[Workload]] = {"llama": Llama, "mlp": Mlp}
+
+_WORKLOADS: dict[str, type[Workload]] = {"llama": Llama, "mlp": Mlp, "fashion-mnist": FashionMnist}
 
 
 def _workload(value: Any) -> Workload:
@@ -79,4 +149,6 @@ def _workload(value: Any) -> Workload:
     return _WORKLOADS[name].model_validate(keys)
 
 
-Trainer = Annotated[SerializeAsAny[Workload], PlainValidator(_workload, json_schema_input_type=Llama | Mlp)]
+Trainer = Annotated[
+    SerializeAsAny[Workload], PlainValidator(_workload, json_schema_input_type=Llama | Mlp | FashionMnist)
+]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainstack_trainer.models import operations
 from trainstack_trainer.options import LlamaShape
 
 _NORM_EPSILON = 1e-5
@@ -22,13 +23,21 @@ class Rotation:
 
     def __init__(self, length: int, head_size: int, device: torch.device) -> None:
         frequencies = _ROTARY_BASE ** (-torch.arange(0, head_size, 2, device=device) / head_size)
-        angles_SK = torch.outer(torch.arange(length, device=device), frequencies).repeat(1, 2)
-        self._cos_SK, self._sin_SK = angles_SK.cos(), angles_SK.sin()
+        angles = torch.outer(torch.arange(length, device=device), frequencies).unsqueeze(1)
+        self._cos_S1K = angles.cos().repeat(1, 1, 2)
+        self._sin_S1K = torch.cat((-angles.sin(), angles.sin()), dim=-1)
 
-    def __call__(self, x_BHSK: Tensor) -> Tensor:
-        first, second = x_BHSK.chunk(2, dim=-1)
-        turned_BHSK = torch.cat((-second, first), dim=-1)
-        return (x_BHSK * self._cos_SK + turned_BHSK * self._sin_SK).type_as(x_BHSK)
+    def __call__(self, x_BSHK: Tensor) -> Tensor:
+        return operations.rotate(x_BSHK, self._cos_S1K, self._sin_S1K)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x_BSD: Tensor) -> Tensor:
+        return operations.rms_norm(x_BSD, self.weight, _NORM_EPSILON)
 
 
 class Attention(nn.Module):
@@ -42,12 +51,10 @@ class Attention(nn.Module):
 
     def forward(self, x_BSD: Tensor, rotate: Rotation) -> Tensor:
         queries, keys, values = (
-            project(x_BSD).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            project(x_BSD).unflatten(-1, (-1, self.head_size)) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed_BHSK = functional.scaled_dot_product_attention(
-            rotate(queries), rotate(keys), values, is_causal=True, enable_gqa=True
-        )
+        queries, keys, values = (each.transpose(1, 2) for each in (rotate(queries), rotate(keys), values))
+        mixed_BHSK = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         out_BSD: Tensor = self.o_proj(mixed_BHSK.transpose(1, 2).flatten(2))
         return out_BSD
 
@@ -67,9 +74,9 @@ class SwiGlu(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(shape.hidden, eps=_NORM_EPSILON)
+        self.input_layernorm = RmsNorm(shape.hidden)
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = nn.RMSNorm(shape.hidden, eps=_NORM_EPSILON)
+        self.post_attention_layernorm = RmsNorm(shape.hidden)
         self.mlp = SwiGlu(shape)
 
     def forward(self, x_BSD: Tensor, rotate: Rotation) -> Tensor:
@@ -84,18 +91,33 @@ class Llama(nn.Module):
         self.head_size = shape.head_size
         self.embed_tokens = nn.Embedding(shape.vocab, shape.hidden)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.hidden, eps=_NORM_EPSILON)
+        self.norm = RmsNorm(shape.hidden)
         self.lm_head = nn.Linear(shape.hidden, shape.vocab, bias=False)
-        if shape.tied:
+        self._tied = shape.tied
+        self.tie()
+        initialize(self)
+
+    def tie(self) -> None:
+        """Share the embeddings, if the shape says so. Call it again after replacing either parameter."""
+        if self._tied:
             self.lm_head.weight = self.embed_tokens.weight
-        for parameter in self.parameters():
-            if parameter.ndim > 1:
-                nn.init.normal_(parameter, std=_INITIAL_DEVIATION)
 
     def forward(self, tokens_BS: Tensor) -> Tensor:
         rotate = Rotation(tokens_BS.shape[1], self.head_size, tokens_BS.device)
         x_BSD = self.embed_tokens(tokens_BS)
+        if torch.is_autocast_enabled(x_BSD.device.type):
+            # Autocast leaves embeddings, and with them the whole residual stream, in float32.
+            x_BSD = x_BSD.to(torch.get_autocast_dtype(x_BSD.device.type))
         for layer in self.layers:
             x_BSD = layer(x_BSD, rotate)
         logits_BSV: Tensor = self.lm_head(self.norm(x_BSD))
         return logits_BSV
+
+
+def initialize(module: nn.Module) -> None:
+    """Give a Llama, or any part of one, its first weights."""
+    for parameter in module.parameters():
+        if parameter.ndim > 1:
+            nn.init.normal_(parameter, std=_INITIAL_DEVIATION)
+        else:
+            nn.init.ones_(parameter)

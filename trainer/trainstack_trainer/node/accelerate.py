@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .agent import rendezvous_options
 from .manifest import Manifest
 
 PLAIN_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
@@ -37,6 +38,7 @@ def accelerate_command(manifest: Manifest, python: str, values: Mapping[str, str
         *("--main_process_ip", values["master_addr"]),
         *("--main_process_port", values["master_port"]),
         *(("--mixed_precision", precision) if precision else ()),
+        *("--rdzv_conf", rendezvous_options(manifest.peer_timeout_seconds)),
         *("--rdzv_backend", "static", "--max_restarts", "0", "--same_network", "--no_python"),
     ]
 

@@ -8,17 +8,24 @@ reported only once their peers have ended, or not at all if a signal comes first
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from .absence import PROBE_SECONDS
 from .children import Children
 from .errors import Failure, Stopped
 from .shell import EnvironmentReport, open_fifo, report_command
 
 
-def torchrun_command(python: str, values: Mapping[str, str]) -> list[str]:
+def rendezvous_options(peer_timeout_seconds: float) -> str:
+    """The agent must outwait the launcher, which asks its store who is missing."""
+    return f"timeout={math.ceil(peer_timeout_seconds) + PROBE_SECONDS}"
+
+
+def torchrun_command(python: str, values: Mapping[str, str], peer_timeout_seconds: float) -> list[str]:
     """torchrun up to the program that it starts. Static ranks spare the head node from recognising its own name."""
     return [
         *(python, "-m", "torch.distributed.run"),
@@ -27,6 +34,7 @@ def torchrun_command(python: str, values: Mapping[str, str]) -> list[str]:
         f"--node-rank={values['node_rank']}",
         f"--master-addr={values['master_addr']}",
         f"--master-port={values['master_port']}",
+        f"--rdzv-conf={rendezvous_options(peer_timeout_seconds)}",
         *("--rdzv-backend=static", "--max-restarts=0", "--no-python"),
     ]
 
@@ -58,14 +66,23 @@ class Agent:
     def ended(self) -> bool:
         return self._process.status is not None
 
-    def rendezvous(self) -> list[dict[str, str]]:
+    def rendezvous(self, timeout_seconds: float, explain: Callable[[], Failure]) -> list[dict[str, str]]:
         """Wait for the other nodes, and return each local rank's environment."""
         reports, children = self._reports, self._children
-        children.wait(lambda: children.told_to_stop or self.ended or all(report.arrived for report in reports))
+
+        def all_arrived() -> bool:
+            return all(report.arrived for report in reports)
+
+        children.wait(lambda: children.told_to_stop or self.ended or all_arrived(), timeout_seconds)
         if children.told_to_stop or (self.ended and children.stop_follows()):
             raise Stopped
         if self.ended:
             raise self.failure()
+        if not all_arrived():
+            failure = explain()
+            # The last node may have come while the store was being asked.
+            if not all_arrived():
+                raise failure
         return [{**self._hidden, **report.environment(self._env)} for report in reports]
 
     def failure(self) -> Failure:

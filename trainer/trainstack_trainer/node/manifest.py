@@ -35,6 +35,7 @@ class Manifest:
     setup: Sequence[str] = ()
     packages: Sequence[str] = ()
     stop_grace_seconds: float = 30
+    peer_timeout_seconds: float = 900
     limits: Mapping[str, Any] | None = None
     relay_metrics: bool = False
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .absence import absence
 from .accelerate import accelerate_command, device_variables, uses_torchrun
 from .agent import Agent, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
@@ -29,13 +32,16 @@ def run_workers(
     first = int(values["node_rank"]) * count
     agent = None
     ranks: Sequence[int | None] = range(first, first + count)
+    patience = manifest.peer_timeout_seconds if manifest.nodes > 1 else math.inf
+    explain = functools.partial(absence, python, values, env, children, patience)
     if manifest.launcher == "torchrun":
-        agent = Agent("torchrun", torchrun_command(python, values), count, env, children, scratch)
-        environments = agent.rendezvous()
+        launch = torchrun_command(python, values, manifest.peer_timeout_seconds)
+        agent = Agent("torchrun", launch, count, env, children, scratch)
+        environments = agent.rendezvous(patience, explain)
     elif manifest.launcher == "accelerate":
         launch = accelerate_command(manifest, python, values, scratch)
         agent = Agent("accelerate launch", launch, count, env, children, scratch, uses_torchrun(manifest))
-        environments = [{**environment, **device_variables(manifest)} for environment in agent.rendezvous()]
+        environments = [{**each, **device_variables(manifest)} for each in agent.rendezvous(patience, explain)]
     elif manifest.launcher == "direct":
         environments = [{**env, **_rank_variables(manifest, values, index)} for index in range(count)]
     elif manifest.launcher == "none":

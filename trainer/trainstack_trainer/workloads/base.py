@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import random
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainstack_trainer.layout import Layout
 from trainstack_trainer.options import Options
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a workload may know of its run."""
+
+    replicas: int
+    cache: Path
+    """A folder for what it downloads or derives."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +46,13 @@ class Workload(ABC):
     units_per_sample = 1
     clip_grad = 0.0
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, setting: Setting) -> None:
         self.options = options
+        self.setting = setting
 
     @abstractmethod
-    def build_model(self) -> nn.Module: ...
+    def build_model(self, layout: Layout) -> nn.Module:
+        """On ``layout.device``, with weights from PyTorch's global generator, which is seeded."""
 
     @abstractmethod
     def build_optimizer(self, model: nn.Module) -> Optimizer: ...
@@ -57,6 +71,17 @@ class Workload(ABC):
 
     def learning_rate(self, step: int) -> float:
         return self.options.lr
+
+    def evaluates_after(self, step: int) -> bool:
+        return False
+
+    def held_out(self, share: Share) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """One replica's part of the test data, in at least one batch."""
+        return iter(())
+
+    def scores(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, torch.Tensor]:
+        """For each metric, a value for every held-out sample."""
+        return {}
 
     def generator(self, step: int) -> torch.Generator:
         """The random numbers of one step."""

@@ -1,4 +1,4 @@
-"""Next-byte prediction with a Llama."""
+"""Next-token prediction with a Llama."""
 
 from __future__ import annotations
 
@@ -9,27 +9,38 @@ import torch
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from trainstack_trainer.errors import TrainerError
-from trainstack_trainer.models.llama import Llama
+from trainstack_trainer.layout import Layout
+from trainstack_trainer.models.llama import Llama, initialize
+from trainstack_trainer.models.operations import cross_entropy
 from trainstack_trainer.options import LlamaOptions
-from trainstack_trainer.workloads.base import Share, Workload
-from trainstack_trainer.workloads.text import read_text
-
-_BYTE_VALUES = 256
+from trainstack_trainer.workloads.base import Setting, Share, Workload
+from trainstack_trainer.workloads.llama_plan import block_plan, outer_plan
+from trainstack_trainer.workloads.sequences import open_sequences
 
 
 class LlamaWorkload(Workload):
     options: LlamaOptions
     unit = "tokens"
 
-    def __init__(self, options: LlamaOptions) -> None:
-        super().__init__(options)
+    def __init__(self, options: LlamaOptions, setting: Setting) -> None:
+        super().__init__(options, setting)
         self.units_per_sample = options.sequence_length
         self.clip_grad = options.clip_grad
-        self._tokens = _read_tokens(options)
+        self._sequences = open_sequences(options, setting.cache)
 
-    def build_model(self) -> nn.Module:
-        return Llama(self.options.model)
+    def build_model(self, layout: Layout) -> nn.Module:
+        """Part by part, so that a rank never holds all of a sharded model, and every layout gets the same weights."""
+        with torch.device("meta"):
+            model = Llama(self.options.model)
+        for index, block in enumerate(model.layers):
+            initialize(block.to_empty(device=layout.device))
+            layout.split(block, block_plan())
+            model.layers[index] = layout.block(block, self.options.recompute)
+        for part in (model.embed_tokens, model.norm, model.lm_head):
+            initialize(part.to_empty(device=layout.device))
+        layout.split(model, outer_plan())
+        model.tie()
+        return model
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
         matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
@@ -41,13 +52,11 @@ class LlamaWorkload(Workload):
         return AdamW(groups, lr=self.options.lr, betas=(0.9, 0.95), fused=True)
 
     def batch(self, step: int, share: Share) -> tuple[torch.Tensor, torch.Tensor]:
-        windows = self._tokens.unfold(0, self.options.sequence_length + 1, 1)
-        starts = torch.randint(len(windows), (share.global_size,), generator=self.generator(step))
-        tokens = windows[share.of(starts)].long()
+        tokens = self._sequences.take(step, share, self.generator(step))
         return tokens[:, :-1], tokens[:, 1:]
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+        return cross_entropy(outputs.flatten(0, 1), targets.flatten())
 
     def learning_rate(self, step: int) -> float:
         """A straight line up to ``lr``, then half a cosine that reaches ``min_lr`` at the last step."""
@@ -58,15 +67,3 @@ class LlamaWorkload(Workload):
             return options.lr * step / warmup
         decayed = (step - warmup) / (options.steps - warmup)
         return floor + (options.lr - floor) * (1 + math.cos(math.pi * decayed)) / 2
-
-
-def _read_tokens(options: LlamaOptions) -> torch.Tensor:
-    if options.model.vocab < _BYTE_VALUES:
-        raise TrainerError(f"model.vocab is {options.model.vocab}; text read as bytes needs at least {_BYTE_VALUES}")
-    text = read_text(options.data)
-    if len(text) <= options.sequence_length:
-        raise TrainerError(
-            f"the data has {len(text)} bytes, and one sequence needs {options.sequence_length + 1}; "
-            "add text to data, or lower sequence_length"
-        )
-    return torch.frombuffer(text, dtype=torch.uint8)

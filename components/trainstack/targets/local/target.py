@@ -116,7 +116,8 @@ def _check_folders(run: RunPlan) -> Iterator[Problem]:
     if not spec.setup:  # Which may yet make them.
         for written, path in run.paths.items():
             if not os.path.exists(path):
-                key = ("python",) if written == spec.python else ("trainer", "data")
+                inside = "tokenizer" if written == getattr(spec.trainer, "tokenizer", None) else "data"
+                key = ("python",) if written == spec.python else ("trainer", inside)
                 yield Problem(key, f"there is no {path}. Paths are taken from the folder of Pulumi.yaml.", written)
         search = os.pathsep.join([os.path.dirname(sys.executable), spec.env.get("PATH", os.environ.get("PATH", ""))])
         if spec.python and "/" not in spec.python and not shutil.which(spec.python, path=search):

@@ -1,0 +1,10 @@
+"""One small Llama run, in any layout."""
+
+LLAMA = {"workload": "llama", "steps": 6, "sequence_length": 16, "accumulation": 2, "lr": 0.01}
+_GLOBAL_BATCH = 8
+
+
+def on(ranks, tp=1, zero=0, **keys):
+    """The options that keep the global batch on so many ranks, and the ranks."""
+    micro_batch = _GLOBAL_BATCH // (ranks // tp) // LLAMA["accumulation"]
+    return {**LLAMA, "micro_batch": micro_batch, "parallel": {"tp": tp, "zero": zero}, **keys}, ranks

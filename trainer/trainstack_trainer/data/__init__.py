@@ -1,0 +1,1 @@
+"""Readers of training data. They know nothing of ranks or models."""

@@ -1,0 +1,105 @@
+"""How a model is spread over the ranks. All that is parallel about a model is here.
+
+Plain replicas use DistributedDataParallel. With ``zero`` or ``tp`` every parameter is a DTensor under ``fully_shard``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ParallelStyle, loss_parallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from trainstack_trainer.options import Options
+from trainstack_trainer.ranks import Ranks
+
+
+class Layout:
+    """Whole replicas. A workload builds its model through ``split`` and ``block``, and the learner calls the rest."""
+
+    def __init__(self, options: Options, ranks: Ranks) -> None:
+        self.device = ranks.device
+        self._options = options
+        self._ranks = ranks
+        self._dtype: torch.dtype = getattr(torch, options.dtype)
+
+    def split(self, module: nn.Module, plan: Mapping[str, ParallelStyle]) -> None:
+        """Divide the named submodules among the tensor-parallel ranks."""
+
+    def block(self, module: nn.Module, recompute: bool = False) -> nn.Module:
+        """Make the module a unit of recomputing, compiling and sharding. Use what is returned in its place."""
+        if recompute:
+            module = checkpoint_wrapper(module, preserve_rng_state=False)
+        if self._options.compile:
+            module.compile()
+        return module
+
+    def finish(self, model: nn.Module) -> nn.Module:
+        return DistributedDataParallel(model, gradient_as_bucket_view=True) if self._ranks.count > 1 else model
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """For a forward pass."""
+        return torch.autocast(self.device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
+
+    def micro_batch(self, model: Any, last: bool) -> AbstractContextManager[Any]:
+        """For a forward and a backward pass. The ranks need to add their gradients only after a step's last."""
+        return nullcontext() if last or self._ranks.count == 1 else model.no_sync()
+
+
+class ShardedLayout(Layout):
+    def __init__(self, options: Options, ranks: Ranks) -> None:
+        super().__init__(options, ranks)
+        tp, zero = options.parallel.tp, options.parallel.zero
+        replicas = ranks.count // tp
+        # Tensor parallelism talks most, so its ranks are neighbours, on one node.
+        shape = {"shard": replicas} if zero else {"replicate": replicas, "shard": 1}
+        mesh = init_device_mesh(self.device.type, (*shape.values(), tp), mesh_dim_names=(*shape, "tensor"))
+        self._data_mesh, self._tensor_mesh = mesh[tuple(shape)], mesh["tensor"]
+        self._keeps_whole_weights = zero < 3
+
+    def split(self, module: nn.Module, plan: Mapping[str, ParallelStyle]) -> None:
+        if self._options.parallel.tp > 1:
+            parallelize_module(module, self._tensor_mesh, dict(plan))
+
+    def block(self, module: nn.Module, recompute: bool = False) -> nn.Module:
+        return self._shard(super().block(module, recompute), reshard=not self._keeps_whole_weights)
+
+    def finish(self, model: nn.Module) -> nn.Module:
+        # What is in no block is needed again as soon as the backward pass begins.
+        return self._shard(model, reshard=False)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """The weights are gathered in the lower precision, so there is nothing left to cast."""
+        return nullcontext()
+
+    @contextmanager
+    def micro_batch(self, model: Any, last: bool) -> Iterator[None]:
+        if self._keeps_whole_weights:
+            # One gathering and one reduction a step, however many micro-batches it has.
+            model.set_requires_gradient_sync(last)
+            model.set_reshard_after_backward(last)
+        with loss_parallel() if self._options.parallel.tp > 1 else nullcontext():
+            yield
+
+    def _shard(self, module: nn.Module, reshard: bool) -> nn.Module:
+        policy = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32)
+        fully_shard(module, mesh=self._data_mesh, mp_policy=policy, reshard_after_forward=reshard)
+        return module
+
+
+def create_layout(options: Options, ranks: Ranks) -> Layout:
+    sharded = options.parallel.zero > 0 or options.parallel.tp > 1
+    return ShardedLayout(options, ranks) if sharded else Layout(options, ranks)
+
+
+def whole(value: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, from one of which the ranks may hold parts."""
+    return value.full_tensor() if isinstance(value, DTensor) else value

@@ -1,0 +1,61 @@
+"""Where metrics go besides the metrics file: TensorBoard, and Weights & Biases."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
+
+from trainstack_trainer.errors import TrainerError, require
+from trainstack_trainer.options import Options
+from trainstack_trainer.run import Run
+
+Tracker = Callable[[int, Mapping[str, float]], None]
+
+
+def trackers(options: Options, run: Run, first_step: int) -> Iterator[AbstractContextManager[Tracker]]:
+    """For the first rank to enter."""
+    if options.tensorboard:
+        yield _tensorboard(run, first_step)
+    if options.wandb:
+        yield _wandb(options, run)
+
+
+@contextmanager
+def _tensorboard(run: Run, first_step: int) -> Iterator[Tracker]:
+    require("tensorboard", "tensorboard")
+    from torch.utils.tensorboard import SummaryWriter
+
+    def track(step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+
+    # What an earlier try logged after its last checkpoint is about to be logged again.
+    with SummaryWriter(str(run.output / "tensorboard"), purge_step=first_step) as writer:
+        yield track
+
+
+@contextmanager
+def _wandb(options: Options, run: Run) -> Iterator[Tracker]:
+    wandb = require("wandb", "wandb")
+    run.output.mkdir(parents=True, exist_ok=True)
+    try:
+        session = wandb.init(
+            project=options.project,
+            name=os.environ.get("WANDB_NAME") or os.environ.get("TRAINSTACK_RUN"),
+            id=hashlib.sha256(os.fsencode(run.output / run.fingerprint)).hexdigest()[:16],
+            resume="allow",
+            dir=str(run.output),
+            config=asdict(options),
+        )
+    except wandb.Error as error:
+        raise TrainerError(
+            f"Weights & Biases did not start: {' '.join(str(error).split())}; "
+            "put WANDB_API_KEY in the run's secrets, or WANDB_MODE: offline in its env"
+        ) from None
+    with session:
+        # Its own step may never go back, as ours does after a crash.
+        session.define_metric("*", step_metric="step")
+        yield lambda step, metrics: session.log({"step": step, **metrics})
