@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test test-cluster test-kubernetes test-slurm lint bench bench-cluster docs lock
+.PHONY: setup run test test-training test-cluster test-kubernetes test-slurm lint bench bench-cluster docs lock
 
 setup: .venv/.ready
 
@@ -25,7 +25,10 @@ run: setup stacks/Pulumi.dev.yaml
 	pulumi stack select --create dev && pulumi up --yes --policy-pack policy --policy-pack-config policy/limits.json
 
 test: setup
-	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster
+	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster --ignore tests/training
+
+test-training: setup
+	$(PYTEST) tests/training
 
 TARGET_TESTS := $(PYTEST) --dist worksteal tests/contract tests/policy/test_enforcement.py tests/cluster
 
@@ -47,6 +50,8 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.preview
 	$(BIN)/python -m benchmarks.policies
+	$(BIN)/python -m benchmarks.token_memory
+	$(BIN)/python -m benchmarks.training
 
 bench-cluster: setup
 	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.kubeflow_launch

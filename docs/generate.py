@@ -9,11 +9,14 @@ import trainstack
 
 
 def table(reference: str) -> str:
+    """`spec.trainer.Llama without Workload` leaves out the keys that the first inherits unchanged."""
+    reference, _, base = reference.partition(" without ")
     module, _, name = reference.rpartition(".")
-    model = getattr(import_module(f"trainstack.{module}") if module else trainstack, name)
+    source = import_module(f"trainstack.{module}") if module else trainstack
+    model, inherited = getattr(source, name), getattr(source, base).model_fields if base else {}
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in model.model_fields.items():
-        if field.description:
+        if field.description and (key not in inherited or key in model.__annotations__):
             plain = isinstance(field.default, str | int | float)
             default = f"`{json.dumps(field.default).strip(chr(34))}`" if plain else ""
             rows.append(f"| `{key}` | {default} | {field.description.removesuffix('.')} |")
@@ -21,7 +24,7 @@ def table(reference: str) -> str:
 
 
 def filled(text: str) -> str:
-    pattern = r"<!-- ([\w.]+) -->\n.*?<!-- end -->"
+    pattern = r"<!-- ([\w.]+(?: without \w+)?) -->\n.*?<!-- end -->"
     return re.sub(pattern, lambda found: f"<!-- {found[1]} -->\n{table(found[1])}\n<!-- end -->", text, flags=re.DOTALL)
 
 

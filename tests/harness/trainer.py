@@ -22,7 +22,7 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
-    # Else it looks for a cloud's metadata service and for GPUs.
+    # Nor may it probe the machine that it runs on.
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_X_DISABLE_META": "true",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",

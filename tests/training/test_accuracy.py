@@ -2,14 +2,13 @@
 
 import gzip
 import hashlib
-import os
 
 import pytest
 
 from trainstack_trainer.data.fashion_mnist import DEBIAN_FOLDER, SHA256
 
 pytestmark = pytest.mark.skipif(
-    not DEBIAN_FOLDER.exists() and not os.environ.get("CI"), reason="needs Debian's dataset-fashion-mnist"
+    not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist"
 )
 
 

@@ -21,7 +21,8 @@ class Progress:
         self._ranks = ranks
         self._global_batch = global_batch
         self._trackers: Sequence[Tracker] = ()
-        self.restart_clock(0)
+        self._timed_step = 0
+        self._timed_at = time.perf_counter()
 
     def track(self, trackers: Sequence[Tracker]) -> None:
         self._trackers = trackers

@@ -7,7 +7,7 @@ import socket
 import time
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from trainstack_trainer.errors import TrainerError
 
@@ -16,7 +16,7 @@ _STORE_TIMEOUT = timedelta(minutes=30)
 _MOST_NAMED = 16
 
 
-def meet(rank: int, count: int, timeout_seconds: float) -> dist.Store:
+def meet(rank: int, count: int, timeout_seconds: float) -> Store:
     """Return the run's store, once every rank has reached it."""
     host, port = _variable("MASTER_ADDR"), int(_variable("MASTER_PORT"))
     deadline = time.monotonic() + timeout_seconds
@@ -24,11 +24,11 @@ def meet(rank: int, count: int, timeout_seconds: float) -> dist.Store:
     hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if hosting or _is_listening(host, port, deadline):
         try:
-            server = dist.TCPStore(host, port, is_master=hosting, timeout=_STORE_TIMEOUT, wait_for_workers=False)
-        except dist.DistError as error:
+            server = TCPStore(host, port, is_master=hosting, timeout=_STORE_TIMEOUT, wait_for_workers=False)
+        except DistError as error:
             cause = str(error).splitlines()[0]
             raise TrainerError(f"cannot open the ranks' store at {host}:{port}: {cause}; check the port") from None
-        store = dist.PrefixStore(f"trainstack/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+        store = PrefixStore(f"trainstack/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
         if not (missing := _absent(store, rank, count, deadline)):
             return store
     named = ", ".join(map(str, missing[:_MOST_NAMED])) + (", ..." if len(missing) > _MOST_NAMED else "")
@@ -55,7 +55,7 @@ def _is_listening(host: str, port: int, deadline: float) -> bool:
             time.sleep(_POLL_SECONDS)
 
 
-def _absent(store: dist.Store, rank: int, count: int, deadline: float) -> list[int]:
+def _absent(store: Store, rank: int, count: int, deadline: float) -> list[int]:
     missing = [0]
     try:
         store.append("arrived", f"{rank} ")
@@ -65,6 +65,6 @@ def _absent(store: dist.Store, rank: int, count: int, deadline: float) -> list[i
             if not missing or time.monotonic() >= deadline:
                 return missing
             time.sleep(_POLL_SECONDS)
-    except dist.DistError:
+    except DistError:
         # Rank 0 began to wait earlier, and has given up on the same ranks.
         return missing

@@ -17,7 +17,7 @@ Place = Annotated[Name, AfterValidator(template.check)]
 
 
 class Workload(Model):
-    workload: str
+    workload: str = Field(description="`llama`, `fashion-mnist` or `mlp`.")
     steps: Positive
     micro_batch: Positive
     lr: Amount

@@ -56,7 +56,7 @@ class _RmsNorm(Function):
         return normed * gain
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         normed, scale, gain = ctx.saved_tensors
         work = grad * normed
         grad_gain = work.flatten(0, -2).sum(0)
@@ -72,7 +72,7 @@ class _Rotate(Function):
         return _swap_halves(x).mul_(sin).addcmul_(x, cos)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return (grad * cos).addcmul_(_swap_halves(grad), sin, value=-1), None, None
 
@@ -87,7 +87,7 @@ class _CrossEntropy(Function):
         return functional.nll_loss(log_probabilities_NV, targets_N)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         log_probabilities_NV, targets_N = ctx.saved_tensors
         weight = grad / len(targets_N)
         grad_NV = log_probabilities_NV.exp_().mul_(weight)
