@@ -1,9 +1,11 @@
 """The derivatives that are written out, against autograd's."""
 
+import pytest
 import torch
 from torch.nn import functional
 
 from trainstack_trainer.models import operations
+from trainstack_trainer.models.linear import Linear
 
 
 def assert_same(ours, theirs, *shapes):
@@ -27,3 +29,11 @@ def test_rms_norm():
 def test_cross_entropy():
     targets = torch.tensor([0, 4, 4])
     assert_same(lambda x: operations.cross_entropy(x, targets), lambda x: functional.cross_entropy(x, targets), (3, 5))
+
+
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [((2, 3), 4, 9), ((5,), 9, 4), ((1,), 1, 3), ((), 3, 1)])
+def test_linear(batch, inputs, outputs):
+    def ours(x, weight, bias):
+        return torch.func.functional_call(Linear(inputs, outputs), {"weight": weight, "bias": bias}, x)
+
+    assert_same(ours, functional.linear, (*batch, inputs), (outputs, inputs), (outputs,))

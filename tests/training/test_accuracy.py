@@ -7,9 +7,7 @@ import pytest
 
 from trainstack_trainer.data.fashion_mnist import DEBIAN_FOLDER, SHA256
 
-pytestmark = pytest.mark.skipif(
-    not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist"
-)
+pytestmark = pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
 
 
 def test_the_checksums_are_those_of_the_real_files():

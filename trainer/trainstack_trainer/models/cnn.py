@@ -5,14 +5,16 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainstack_trainer.models.linear import Linear
+
 
 class Cnn(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(1, 20, 5)
         self.conv2 = nn.Conv2d(20, 50, 5)
-        self.fc1 = nn.Linear(4 * 4 * 50, 500)
-        self.fc2 = nn.Linear(500, 10)
+        self.fc1 = Linear(4 * 4 * 50, 500)
+        self.fc2 = Linear(500, 10)
 
     def forward(self, images_BHW: Tensor) -> Tensor:
         # With the channels last in memory, convolution and pooling take their vectorised paths.

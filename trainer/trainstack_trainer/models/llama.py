@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainstack_trainer.models import operations
+from trainstack_trainer.models.linear import Linear
 from trainstack_trainer.options import LlamaShape
 
 _NORM_EPSILON = 1e-5
@@ -44,10 +45,10 @@ class Attention(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
         self.head_size = shape.head_size
-        self.q_proj = nn.Linear(shape.hidden, shape.hidden, bias=False)
-        self.k_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_size, bias=False)
-        self.v_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_size, bias=False)
-        self.o_proj = nn.Linear(shape.hidden, shape.hidden, bias=False)
+        self.q_proj = Linear(shape.hidden, shape.hidden, bias=False)
+        self.k_proj = Linear(shape.hidden, shape.kv_heads * shape.head_size, bias=False)
+        self.v_proj = Linear(shape.hidden, shape.kv_heads * shape.head_size, bias=False)
+        self.o_proj = Linear(shape.hidden, shape.hidden, bias=False)
 
     def forward(self, x_BSD: Tensor, rotate: Rotation) -> Tensor:
         queries, keys, values = (
@@ -62,9 +63,9 @@ class Attention(nn.Module):
 class SwiGlu(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
-        self.up_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
-        self.down_proj = nn.Linear(shape.ffn, shape.hidden, bias=False)
+        self.gate_proj = Linear(shape.hidden, shape.ffn, bias=False)
+        self.up_proj = Linear(shape.hidden, shape.ffn, bias=False)
+        self.down_proj = Linear(shape.ffn, shape.hidden, bias=False)
 
     def forward(self, x_BSD: Tensor) -> Tensor:
         out_BSD: Tensor = self.down_proj(functional.silu(self.gate_proj(x_BSD)) * self.up_proj(x_BSD))
@@ -92,7 +93,7 @@ class Llama(nn.Module):
         self.embed_tokens = nn.Embedding(shape.vocab, shape.hidden)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RmsNorm(shape.hidden)
-        self.lm_head = nn.Linear(shape.hidden, shape.vocab, bias=False)
+        self.lm_head = Linear(shape.hidden, shape.vocab, bias=False)
         self._tied = shape.tied
         self.tie()
         initialize(self)

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     out: Tensor
-    if _is_eager_on_cpu(x):
+    if is_eager_on_cpu(x):
         out = _RmsNorm.apply(x, gain, epsilon)
     else:
         out = functional.rms_norm(x, gain.shape, gain.type_as(x), epsilon).type_as(x)
@@ -25,7 +25,7 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each channel with the one half a head further. ``sin`` is negated in its first half."""
-    turned: Tensor = _Rotate.apply(x, cos, sin) if _is_eager_on_cpu(x) else x * cos + _swap_halves(x) * sin
+    turned: Tensor = _Rotate.apply(x, cos, sin) if is_eager_on_cpu(x) else x * cos + _swap_halves(x) * sin
     return turned.type_as(x)
 
 
@@ -38,7 +38,7 @@ def cross_entropy(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
     return loss
 
 
-def _is_eager_on_cpu(x: Tensor) -> bool:
+def is_eager_on_cpu(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
 
 
