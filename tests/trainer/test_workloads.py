@@ -6,6 +6,7 @@ import torch
 from tests.harness.mishaps import hide_gpus
 from trainstack_trainer.data.text import read_text
 from trainstack_trainer.errors import TrainerError
+from trainstack_trainer.feed import Feed
 from trainstack_trainer.models.llama import Llama, Rotation
 from trainstack_trainer.options import LlamaOptions, LlamaShape, MlpOptions
 from trainstack_trainer.ranks import choose_device
@@ -114,3 +115,10 @@ def test_a_run_started_by_hand_keeps_its_identity(monkeypatch):
     monkeypatch.delenv("TRAINSTACK_FINGERPRINT", raising=False)
     assert Run.from_environment(LlamaOptions(recompute=True)).fingerprint == "4ec54fa1b872760a"
     assert Run.from_environment(LlamaOptions(dtype="bfloat16")).fingerprint != "4ec54fa1b872760a"
+
+
+def test_prefetching_gives_each_step_its_own_batch():
+    workload, share = create_workload(MlpOptions(), ALONE), Share(0, parts=1, size=4)
+    feed = Feed(workload, share, torch.device("cpu"), prefetch=True)
+    for step in [1, 1, 2, 3, 9, 10]:
+        torch.testing.assert_close(feed.batch(step), list(workload.batch(step, share)), rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""Batches on the device. The next is prepared in a thread while this one trains."""
+"""Batches on the device. With ``prefetch``, a thread prepares the next while this one trains."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from trainstack_trainer.workloads import Share, Workload
 
 
 class Feed:
-    def __init__(self, workload: Workload, share: Share, device: torch.device) -> None:
+    def __init__(self, workload: Workload, share: Share, device: torch.device, prefetch: bool) -> None:
         self._workload, self._share, self._device = workload, share, device
-        self._thread = ThreadPoolExecutor(1, "feed")
+        self._thread = ThreadPoolExecutor(1, "feed") if prefetch else None
         self._ahead: dict[int, Future[list[torch.Tensor]]] = {}
 
     def batch(self, step: int) -> list[torch.Tensor]:
         """Inputs and targets."""
-        prepared = self._ahead.get(step) or self._thread.submit(self._prepare, step)
-        self._ahead = {step + 1: self._thread.submit(self._prepare, step + 1)}
-        return [tensor.to(self._device, non_blocking=True) for tensor in prepared.result()]
+        prepared = self._ahead[step].result() if step in self._ahead else self._prepare(step)
+        if self._thread:
+            self._ahead = {step + 1: self._thread.submit(self._prepare, step + 1)}
+        return [tensor.to(self._device, non_blocking=True) for tensor in prepared]
 
     def _prepare(self, step: int) -> list[torch.Tensor]:
         batch = [tensor.contiguous() for tensor in self._workload.batch(step, self._share)]

@@ -19,7 +19,8 @@ class Learner:
         self._layout = create_layout(options, ranks)
         tp = options.parallel.tp
         self.share = Share(ranks.rank // tp, ranks.count // tp, options.micro_batch * options.accumulation)
-        self._feed = Feed(workload, self.share, ranks.device)
+        # On the CPU a second thread would only take its time from the training.
+        self._feed = Feed(workload, self.share, ranks.device, prefetch=ranks.device.type == "cuda")
         torch.manual_seed(options.seed)
         self._module = workload.build_model(self._layout)
         self.model = self._layout.finish(self._module)

@@ -68,6 +68,8 @@ class _RmsNorm(Function):
 class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        # Broadcast over the heads, they would cut the vectorised loops down to the length of one head.
+        cos, sin = (table.expand(x.shape[-3:]).contiguous() for table in (cos, sin))
         ctx.save_for_backward(cos, sin)
         return _swap_halves(x).mul_(sin).addcmul_(x, cos)
 

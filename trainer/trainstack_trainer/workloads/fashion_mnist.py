@@ -42,9 +42,11 @@ class FashionWorkload(Workload):
 
     def batch(self, step: int, share: Share) -> tuple[torch.Tensor, torch.Tensor]:
         epoch, done = divmod(step - 1, self._epoch_steps)
-        if epoch not in self._orders:
-            self._orders = {epoch: torch.randperm(len(self._labels), generator=self.generator(epoch))}
-        chosen = share.of(self._orders[epoch][done * share.global_size :])
+        order = self._orders.get(epoch)
+        if order is None:
+            order = torch.randperm(len(self._labels), generator=self.generator(epoch))
+            self._orders = {epoch: order}
+        chosen = share.of(order[done * share.global_size :])
         return self._images.index_select(0, chosen) / 255, self._labels[chosen]
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
