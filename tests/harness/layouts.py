@@ -1,6 +1,7 @@
 """One small Llama run, in any layout."""
 
-LLAMA = {"workload": "llama", "steps": 6, "sequence_length": 16, "accumulation": 2, "lr": 0.01}
+LLAMA = {"workload": "llama", "steps": 6, "sequence_length": 16, "accumulation": 2, "lr": 0.01, "clip_grad": 1e-4}
+"""Adam undoes any scaling of gradients that are far above its epsilon, and would hide a wrong norm."""
 _GLOBAL_BATCH = 8
 
 

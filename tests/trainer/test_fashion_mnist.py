@@ -93,7 +93,8 @@ def test_two_ranks_report_the_losses_and_accuracy_of_one_and_a_finished_run_repe
     options = {"workload": "fashion-mnist", "data": str(files), "epochs": 2, "log_every": 1}
     one, two = new_folder(), new_folder()
     one.train({**options, "micro_batch": 14})
-    assert two.complete({**options, "micro_batch": 7}, ranks=2) == pytest.approx(dict(one.losses()), abs=1e-4)
+    assert two.fork({**options, "micro_batch": 7}, ranks=2) == [(0, ""), (0, "")]
+    assert dict(two.losses()) == pytest.approx(dict(one.losses()), abs=1e-4)
     scores = [[line for line in each.metrics() if "accuracy" in line] for each in (one, two)]
     assert scores[0] == scores[1] and [line["step"] for line in scores[0]] == [3, 6]
     one.metrics_file.unlink()

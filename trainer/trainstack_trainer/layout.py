@@ -5,6 +5,7 @@ Plain replicas use DistributedDataParallel. With ``zero`` or ``tp`` every parame
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -53,6 +54,10 @@ class Layout:
         """For a forward and a backward pass. The ranks need to add their gradients only after a step's last."""
         return nullcontext() if last or self._ranks.count == 1 else model.no_sync()
 
+    def norm(self, gradients: list[Any]) -> torch.Tensor:
+        """Of the whole model's gradient."""
+        return torch.nn.utils.get_total_norm(gradients)
+
 
 class ShardedLayout(Layout):
     def __init__(self, options: Options, ranks: Ranks) -> None:
@@ -89,10 +94,19 @@ class ShardedLayout(Layout):
         with loss_parallel() if self._options.parallel.tp > 1 else nullcontext():
             yield
 
+    def norm(self, gradients: list[Any]) -> torch.Tensor:
+        # One reduction, where DTensor would make one for each dimension of the mesh.
+        squares = [torch.linalg.vector_norm(each.to_local()).square() / _count_copies(each) for each in gradients]
+        return self._ranks.sum(torch.stack(squares).sum()).sqrt()
+
     def _shard(self, module: nn.Module, reshard: bool) -> nn.Module:
         policy = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32)
         fully_shard(module, mesh=self._data_mesh, mp_policy=policy, reshard_after_forward=reshard)
         return module
+
+
+def _count_copies(tensor: DTensor) -> int:
+    return math.prod(size for size, how in zip(tensor.device_mesh.shape, tensor.placements) if how.is_replicate())
 
 
 def create_layout(options: Options, ranks: Ranks) -> Layout:

@@ -76,4 +76,4 @@ class Learner:
 
     def _clip_gradients(self, limit: float) -> None:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, whole(torch.nn.utils.get_total_norm(gradients)))
+        torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, self._layout.norm(gradients))

@@ -58,7 +58,7 @@ def _is_listening(host: str, port: int, deadline: float) -> bool:
 def _absent(store: Store, rank: int, count: int, deadline: float) -> list[int]:
     missing = [0]
     try:
-        store.append("arrived", f"{rank} ")
+        store.append("arrived", f"{rank} ")  # type: ignore[attr-defined]
         while True:
             arrived = set(map(int, store.get("arrived").split()))
             missing = [other for other in range(count) if other not in arrived]

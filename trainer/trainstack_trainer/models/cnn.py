@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -12,6 +13,8 @@ class Cnn(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(1, 20, 5)
+        # With one channel both orders are the same in memory, but DDP warns unless the strides equal the gradient's.
+        self.conv1.weight = nn.Parameter(self.conv1.weight.detach().to(memory_format=torch.channels_last))
         self.conv2 = nn.Conv2d(20, 50, 5)
         self.fc1 = Linear(4 * 4 * 50, 500)
         self.fc2 = Linear(500, 10)
