@@ -26,6 +26,10 @@ def test_rms_norm():
     )
 
 
+def test_swiglu():
+    assert_same(operations.swiglu, lambda gate, up: functional.silu(gate) * up, (2, 3, 8), (2, 3, 8))
+
+
 def test_cross_entropy():
     targets = torch.tensor([0, 4, 4])
     assert_same(lambda x: operations.cross_entropy(x, targets), lambda x: functional.cross_entropy(x, targets), (3, 5))

@@ -22,30 +22,51 @@ _FASTER = (
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not (_FASTER and is_eager_on_cpu(input)) or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
-        out: Tensor = _Product.apply(input, self.weight)
-        return out if self.bias is None else out + self.bias
+        return project(input, self)[0] if _suits(input) else super().forward(input)
 
 
-def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right.T``. It copies ``left`` unless that is contiguous."""
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+def project(x: Tensor, *layers: Linear) -> list[Tensor]:
+    """Each layer's output for the same input. Their backward passes then share work."""
+    if not _suits(x):
+        return [layer(x) for layer in layers]
+    products = _Products.apply(x, *(layer.weight for layer in layers))
+    return [out if layer.bias is None else out + layer.bias for out, layer in zip(products, layers)]
+
+
+def _suits(x: Tensor) -> bool:
+    return is_eager_on_cpu(x) and _FASTER and not torch.is_autocast_enabled("cpu")
+
+
+def _times_transposed(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
+    """``left @ right.T + plus``. It copies ``left`` unless that is contiguous."""
+    linear = torch.ops.mkldnn._linear_pointwise
+    product: Tensor
+    if plus is None:
+        product = linear.default(left, right, None, "none", [], "")
+    else:
+        product = linear.binary(left, plus, right, None, "add")
     return product
 
 
-class _Product(Function):
+class _Products(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _times_transposed(x, weight)
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)
+        return tuple(_times_transposed(x, weight) for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        grad = grad.contiguous()
-        inputs, outputs = x.reshape(-1, x.shape[-1]).contiguous().T, grad.view(-1, len(weight)).T
-        # The narrower of the two is the one to copy.
-        narrow_inputs = len(inputs) < len(outputs)
-        grad_weight = _times_transposed(inputs, outputs).T if narrow_inputs else _times_transposed(outputs, inputs)
-        return _times_transposed(grad, weight.T), grad_weight
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        inputs = x.reshape(-1, x.shape[-1]).contiguous().T
+        # One side of each weight's gradient must be copied: the input once, or every output's gradient.
+        copy_inputs = len(inputs) < sum(map(len, weights))
+        if copy_inputs:
+            inputs = inputs.contiguous()
+        grad_x, grad_weights = None, []
+        for grad, weight in zip(grads, weights):
+            rows = grad.reshape(-1, len(weight)).contiguous()
+            grad_x = _times_transposed(rows, weight.T, plus=grad_x)
+            grad_weights.append(
+                _times_transposed(inputs, rows.T).T if copy_inputs else _times_transposed(rows.T, inputs)
+            )
+        return None if grad_x is None else grad_x.view(x.shape), *grad_weights

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainstack_trainer.models import operations
-from trainstack_trainer.models.linear import Linear
+from trainstack_trainer.models.linear import Linear, project
 from trainstack_trainer.options import LlamaShape
 
 _NORM_EPSILON = 1e-5
@@ -52,7 +52,7 @@ class Attention(nn.Module):
 
     def forward(self, x_BSD: Tensor, rotate: Rotation) -> Tensor:
         queries, keys, values = (
-            project(x_BSD).unflatten(-1, (-1, self.head_size)) for project in (self.q_proj, self.k_proj, self.v_proj)
+            each.unflatten(-1, (-1, self.head_size)) for each in project(x_BSD, self.q_proj, self.k_proj, self.v_proj)
         )
         queries, keys, values = (each.transpose(1, 2) for each in (rotate(queries), rotate(keys), values))
         mixed_BHSK = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
@@ -68,7 +68,7 @@ class SwiGlu(nn.Module):
         self.down_proj = Linear(shape.ffn, shape.hidden, bias=False)
 
     def forward(self, x_BSD: Tensor) -> Tensor:
-        out_BSD: Tensor = self.down_proj(functional.silu(self.gate_proj(x_BSD)) * self.up_proj(x_BSD))
+        out_BSD: Tensor = self.down_proj(operations.swiglu(*project(x_BSD, self.gate_proj, self.up_proj)))
         return out_BSD
 
 

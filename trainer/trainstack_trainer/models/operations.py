@@ -29,6 +29,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return turned.type_as(x)
 
 
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    out: Tensor = _SwiGlu.apply(gate, up) if is_eager_on_cpu(gate) else functional.silu(gate) * up
+    return out
+
+
 def cross_entropy(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
     """The mean, in float32."""
     logits_NV = logits_NV.float()
@@ -77,6 +82,22 @@ class _Rotate(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return (grad * cos).addcmul_(_swap_halves(grad), sin, value=-1), None, None
+
+
+class _SwiGlu(Function):
+    """Writes its gradients over tensors that are no longer needed, and so stays in the cache."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        opened = functional.silu(gate)
+        ctx.save_for_backward(gate, up, opened)
+        return opened * up
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up, opened = ctx.saved_tensors
+        grad_up, grad_gate = opened.mul_(grad), grad * up
+        return torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate), grad_up
 
 
 class _CrossEntropy(Function):
