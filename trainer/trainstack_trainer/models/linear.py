@@ -40,11 +40,11 @@ def _suits(x: Tensor) -> bool:
 def _times_transposed(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
     """``left @ right.T + plus``. It copies ``left`` unless that is contiguous."""
     linear = torch.ops.mkldnn._linear_pointwise
-    product: Tensor
-    if plus is None:
-        product = linear.default(left, right, None, "none", [], "")
-    else:
-        product = linear.binary(left, plus, right, None, "add")
+    product: Tensor = (
+        linear.default(left, right, None, "none", [], "")
+        if plus is None
+        else linear.binary(left, plus, right, None, "add")
+    )
     return product
 
 
