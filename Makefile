@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test test-training test-cluster test-kubernetes test-slurm lint bench bench-cluster docs lock
+.PHONY: setup run test test-training test-cluster test-kubernetes test-slurm test-airflow lint bench bench-cluster docs lock
 
 setup: .venv/.ready
 
@@ -32,7 +32,7 @@ test-training: setup
 
 TARGET_TESTS := $(PYTEST) --dist worksteal tests/contract tests/policy/test_enforcement.py tests/cluster
 
-test-cluster: test-kubernetes test-slurm
+test-cluster: test-slurm test-airflow test-kubernetes
 
 # Volcengine's stand-in needs no cluster, but one of its tests uses the S3 server that comes with this one.
 test-kubernetes: setup
@@ -40,6 +40,9 @@ test-kubernetes: setup
 
 test-slurm: setup
 	tests/testbed/slurm/run.sh $(TARGET_TESTS) --numprocesses 4 --targets slurm -k slurm
+
+test-airflow: setup
+	tests/testbed/airflow/run.sh $(TARGET_TESTS) --numprocesses 4 --targets airflow -k airflow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -33,7 +33,8 @@ class Problem:
     def __str__(self) -> str:
         shown = ""
         if self.value is not None and not holds_secret(self.path):
-            shown = f" = {shorten(json.dumps(self.value, ensure_ascii=False, default=str))}"
+            text = json.dumps(self.value, ensure_ascii=False, default=str)
+            shown = f" = {shorten(re.sub('://[^/ ]*@', '://[secret]@', text))}"
         return f"{format_path(self.path)}{shown}: {self.message}" if self.path else self.message
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 from trainstack import targets
 from trainstack.demand.model import ANY_TYPE, Capacity, Demand
-from trainstack.planning.gpus import same_gpu_type
 from trainstack.planning.names import resource_name
 from trainstack.provider.wire import UNKNOWN, Properties
 from trainstack_policy.workloads import NOT_KNOWN, RUNTIMES, UNREADABLE, queue_gpus, workload_demand
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
 @dataclass(frozen=True)

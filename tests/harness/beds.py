@@ -1,3 +1,4 @@
+from tests.harness.airflow_bed import AirflowBed
 from tests.harness.kubernetes_bed import KubeflowBed, VolcanoBed
 from tests.harness.local_bed import LocalBed
 from tests.harness.slurm_bed import SlurmBed
@@ -9,4 +10,5 @@ BEDS = {
     "volcano": VolcanoBed,
     "volcengine": VolcengineBed,
     "slurm": SlurmBed,
+    "airflow": AirflowBed,
 }

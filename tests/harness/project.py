@@ -24,6 +24,7 @@ def isolated_environment(folder):
         "TRAINSTACK_",
         "AWS_",
         "VOLC",
+        "AIRFLOW_",
         "KUBECONFIG",
         "PYTHONDONTWRITEBYTECODE",
         "CUDA_VISIBLE_DEVICES",

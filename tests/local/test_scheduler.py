@@ -18,9 +18,9 @@ from trainstack.planner import Planner
 from trainstack.planning.names import Scope
 from trainstack.stackfile.stack import plan_stack
 from trainstack.targets.client import Handle, connect
-from trainstack.targets.local import devices
 from trainstack.targets.local.render import job_request, queue_request
 from trainstack.targets.submission import Submission
+from trainstack_trainer.node import devices
 
 GPUS = "0, GPU-aa, NVIDIA H100 80GB HBM3\n1, GPU-bb, NVIDIA H100 80GB HBM3\n2, GPU-cc, NVIDIA A10\n"
 

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from trainstack import RunSpec, StorageSpec
 from trainstack.planner import Planner
-from trainstack.planning.gpus import same_gpu_type
 from trainstack.planning.identity import Shipment, fingerprint
 from trainstack.planning.manifest import manifest
 from trainstack.planning.names import Scope, folder_name
 from trainstack.stackfile.stack import plan_stack
 from trainstack.targets.client import State, Status
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 SCOPE = Scope("vision", "baseline", Path("/nowhere"))
 BASE = {"module": "train", "args": ["--lr", "0.1"], "gpus": 2, "secrets": {"TOKEN": "a"}}

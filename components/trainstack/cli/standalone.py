@@ -4,15 +4,13 @@ import shlex
 
 from trainstack.code.delivery import archive
 from trainstack.code.parcel import ARCHIVE, IMPORTS, UNPACK, parcel
-from trainstack.planning.manifest import manifest
+from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import RunPlan
-
-_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "master_addr", "master_port")}
 
 
 def standalone_script(run: RunPlan) -> str:
     """It has a folder of its own, so that its result is never taken for that of the run itself."""
-    sent = manifest(run, variables=_VARIABLES, code={"archive": ARCHIVE})
+    sent = manifest(run, variables=OWN_VARIABLES, code={"archive": ARCHIVE})
     sent |= {"nodes": 1, "output": f"{run.output}-standalone"}
     text = parcel(sent, archive(run.shipment.code) if run.shipment.code else b"")
     lines = [

@@ -6,10 +6,10 @@ from pydantic import Field
 
 from trainstack.code.delivery import Courier
 from trainstack.kubernetes.options import Key, Nodes, ObjectName
-from trainstack.planning.gpus import same_gpu_type
 from trainstack.spec.code_store import CodeStore
 from trainstack.spec.values import Name
 from trainstack.targets.base import Target
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
 class Cluster(Target):

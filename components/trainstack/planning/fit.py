@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from trainstack.errors import Problem, count
-from trainstack.planning.gpus import same_gpu_type
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.units import format_size
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
 def cpu_count(run: RunSpec) -> float:

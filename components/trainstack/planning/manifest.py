@@ -10,6 +10,8 @@ from trainstack.spec.template import escape, substitute
 
 FORMAT = 1
 STOP_GRACE_SECONDS = 30
+OWN_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "master_addr", "master_port", "restart")}
+"""For a target on which it is our own code that places the nodes."""
 
 
 def manifest(

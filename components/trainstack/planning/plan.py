@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainstack.planning.identity import Shipment
-from trainstack.planning.names import job_id
+from trainstack.planning.names import digest, job_id
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
@@ -56,6 +56,12 @@ class RunPlan:
     @property
     def id(self) -> str:
         return job_id(self.name, self.fingerprint)
+
+    @property
+    def snapshot_name(self) -> str:
+        """Empty without code. Two folders with the same files have an archive each, so that either can be deleted."""
+        code = self.shipment.code
+        return f"{self.stack_id}-{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""
 
     @property
     def gpu_type(self) -> str | None:

@@ -1,4 +1,4 @@
-"""The inputs of the resource that stands for a run on every target, and of the snapshot that it uses."""
+"""The inputs of the resource that stands for a run on every target, and of its queue and its snapshot."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,8 +7,9 @@ import pulumi
 
 from trainstack import targets
 from trainstack.planning.identity import Code, computation
-from trainstack.planning.plan import RunPlan
-from trainstack.resources.plugin import Carrier, Watcher
+from trainstack.planning.plan import QueuePlan, RunPlan
+from trainstack.resources.plugin import Carrier, PluginResource, Watcher
+from trainstack.resources.queue import Queue
 from trainstack.resources.run import TrainingRun
 from trainstack.spec.code_store import CodeStore
 
@@ -43,6 +44,15 @@ def declare_job(
     run.enter_in_ledger(targets.load(run.target.kind, "demand").demand(early))
     inputs = run.planned.inputs(early, render, _LATE) | {"ledger": run.deployment.ledger.resource.mark} | more
     return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after))
+
+
+def declare_queue(queue: Queue, request: Callable[[QueuePlan], Mapping[str, Any]]) -> list[pulumi.Resource]:
+    """For a target whose queues our provider makes. `request` gives the target's own inputs."""
+    if queue.planned.early.spec.existing:
+        return []
+    inputs = {"site": queue.target.site(), "ledger": queue.deployment.ledger.resource.mark}
+    token = f"{queue.target.kind}:Queue"
+    return [PluginResource(token, queue.key, {**inputs, **request(queue.planned.early)}, queue.options())]
 
 
 def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str, **more: Any) -> Carrier:

@@ -19,6 +19,7 @@ _VERBATIM = {
     "pod_patch",
     "directives",
     "request",
+    "task",
 }  # Their keys are the user's own, so two spellings are two keys.
 _ALTERNATIVES = (set(ENTRIES), {"code", "workdir"})
 

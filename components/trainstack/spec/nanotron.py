@@ -1,6 +1,5 @@
 """The `nanotron` entry."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -9,7 +8,7 @@ from pydantic import AfterValidator, Field
 from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.llama import ModelOrPreset, Parallel
-from trainstack.spec.values import Amount, Count, Name, Options, Positive, Templates
+from trainstack.spec.values import Amount, Count, JsonOptions, Name, Positive, Templates
 
 DEFAULT_SCRIPT = "run_train.py"
 DEGREES = {"dp": "dp", "tp": "tp", "pp": "pp", "cp": "context_parallel_size", "ep": "expert_parallel_size"}
@@ -17,15 +16,11 @@ DEGREES = {"dp": "dp", "tp": "tp", "pp": "pp", "cp": "context_parallel_size", "e
 
 
 def _overrides(value: dict[str, Any]) -> dict[str, Any]:
-    try:
-        plain: dict[str, Any] = json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"overrides travel as JSON ({error}). Use text, numbers, lists and mappings.") from None
-    section = plain.get("parallelism")
+    section = value.get("parallelism")
     for ours, theirs in DEGREES.items():
         if isinstance(section, dict) and theirs in section:
             raise ValueError(f"`parallelism.{theirs}` decides the number of nodes. Set `parallel.{ours}` instead.")
-    return template.check(plain)
+    return template.check(value)
 
 
 Place = Annotated[Name, AfterValidator(template.check)]
@@ -67,7 +62,7 @@ class Nanotron(Model):
     wandb: bool = Field(False, description="Log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`.")
     profiler_path: Place | None = Field(None, description="Profile the first steps into this folder.")
     benchmark_csv: Place | None = Field(None, description="Run as a benchmark, with the result in this file.")
-    overrides: Annotated[Options, AfterValidator(_overrides)] = Field(
+    overrides: Annotated[JsonOptions, AfterValidator(_overrides)] = Field(
         {}, description="Merged into the config last, in nanotron's own keys: `{model: {dtype: float32}}`."
     )
 

@@ -1,6 +1,5 @@
 """A training run."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from trainstack.spec.values import (
     Count,
     Cpus,
     Duration,
+    JsonOptions,
     Name,
     Names,
     Options,
@@ -46,14 +46,6 @@ def _function(value: Any) -> Any:
     return value
 
 
-def _params(value: dict[str, Any]) -> dict[str, Any]:
-    try:
-        plain: dict[str, Any] = json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"params travel as JSON ({error}). Use text, numbers, lists and mappings.") from None
-    return template.check(plain)
-
-
 Function = Annotated[str | Callable[..., Any], PlainValidator(_function, json_schema_input_type=str)]
 
 
@@ -67,7 +59,9 @@ class RunSpec(Model):
     trainer: Trainer | None = Field(None, description="A built-in workload.")
     nanotron: Nanotron | None = Field(None, description="A nanotron run, from a preset or a config file.")
     args: Words = Field((), description="Arguments of the script, module or command.")
-    params: Annotated[Options, AfterValidator(_params)] = Field({}, description="Keyword arguments of the function.")
+    params: Annotated[JsonOptions, AfterValidator(template.check)] = Field(
+        {}, description="Keyword arguments of the function."
+    )
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | None = Field(
         None,
         description="`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`.",

@@ -1,5 +1,6 @@
 """The small types of which the models are made. Each reads the forms in which people write it."""
 
+import json
 import os
 import re
 import shlex
@@ -113,7 +114,15 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _json(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(value, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"this travels as JSON ({error}). Use text, numbers, lists and mappings.") from None
+
+
 Options = dict[str, Any]
+JsonOptions = Annotated[Options, AfterValidator(_json)]
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Template = Annotated[Text, AfterValidator(template.check)]

@@ -16,6 +16,7 @@ TARGETS = {
     "volcano": "trainstack.targets.volcano",
     "volcengine": "trainstack.targets.volcengine",
     "slurm": "trainstack.targets.slurm",
+    "airflow": "trainstack.targets.airflow",
 }
 
 

@@ -143,7 +143,7 @@ class RemoteClient(SubmittingClient):
         status = self.explain(handle, known) if known else self.evidence(handle)
         if handle.suspended or status.state is State.COMPLETED:
             self._stop(handle.name, found)
-        elif known and status.state.live and self._keeps(known, job, previous):
+        elif known and status.state.live and not status.withdrawn and self._keeps(known, job, previous):
             self._stop(handle.name, [other for other in found if other is not known])
         elif status.state.live or _starts(status, known, job, previous):
             self._stop(handle.name, found)

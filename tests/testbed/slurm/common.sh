@@ -23,5 +23,5 @@ obstacles() {
 require_host() {
   local reasons
   reasons=$(obstacles)
-  [ -z "$reasons" ] || die "This machine cannot host the Slurm test cluster:" "  - ${reasons//$'\n'/$'\n'  - }" "See docs/testing.md."
+  [ -z "$reasons" ] || die "This machine cannot host this test cluster:" "  - ${reasons//$'\n'/$'\n'  - }" "See docs/testing.md."
 }

@@ -9,11 +9,11 @@ from trainstack.kubernetes.options import QueueOptions, RunOptions
 from trainstack.kubernetes.queueing import Queueing
 from trainstack.kubernetes.settings import Cluster
 from trainstack.kubernetes.volumes import size
-from trainstack.planning.gpus import same_gpu_type
 from trainstack.planning.names import digest, slug
 from trainstack.planning.plan import QueuePlan, RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.kubeflow.trainjob import KUEUE
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 # Kueue admits nothing that asks for a resource which the queue does not cover, so these always are.
 _UNLIMITED = {"cpu": "1M", "memory": "1Pi", "ephemeral-storage": "1Pi"}

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainstack.errors import count
-from trainstack.targets.local import devices
-from trainstack.targets.local.locks import machine_locks
 from trainstack.targets.local.spool import Document, JobFolder, Spool
 from trainstack.units import format_size
+from trainstack_trainer.node import devices
 
 _RESOURCES = {"gpus": "GPUs", "cpus": "CPUs", "memory": "memory"}
 
@@ -83,7 +82,7 @@ def _take_gpus(spool: Spool, request: Document) -> Grant | None:
     if not request["gpus"]:
         return Grant()
     real = [] if request["emulate_gpus"] else devices.real_gpus(request["scheduling"].get("gpu_type"))
-    locks = [machine_locks() / gpu.uuid for gpu in real]
+    locks = devices.gpu_locks(real)
     locks += [spool.lock_path(f"emulated-gpu-{index}") for index in range(request["emulate_gpus"])]
     held = devices.take(locks, request["gpus"])
     return None if held is None else Grant([real[position].index for position in held if real], list(held.values()))

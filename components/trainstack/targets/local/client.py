@@ -1,7 +1,6 @@
 """Submits to, and looks into, the local scheduler."""
 
 import json
-import os
 import shutil
 import socket
 import time
@@ -14,6 +13,7 @@ from typing import Any
 from trainstack.code.output import mark_output
 from trainstack.code.runtime import runtime_zip
 from trainstack.errors import Unreachable
+from trainstack.files import link_or_copy
 from trainstack.targets.client import INTERRUPTED, Handle, Occupant, State, Status, evidence, with_metrics
 from trainstack.targets.local import processes
 from trainstack.targets.local.spool import SUBMITTING, WITHDRAWN, Document, JobFolder, Spool
@@ -143,7 +143,7 @@ class LocalClient(SubmittingClient):
         if manifest["code"]:
             own = folder.path / "code.tar.gz"
             if not own.exists():
-                _link(self.spool.path / manifest["code"]["archive"], own)
+                link_or_copy(self.spool.path / manifest["code"]["archive"], own)
             manifest["code"]["archive"] = str(own)
         queue = request["queue"] and self.spool.queue(request["queue"]).get("name", request["queue"])
         identity = {"handle": asdict(job.handle), "ledger": job.ledger, "claim": job.claim, "host": self.origin()}
@@ -158,14 +158,6 @@ class LocalClient(SubmittingClient):
 
 def _holds(request: Document, handle: Handle) -> bool:
     return bool(request) and all(request["handle"][key] == getattr(handle, key) for key in ("fingerprint", "output"))
-
-
-def _link(source: Path, destination: Path) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copyfile(source, destination.with_suffix(".part"))
-        destination.with_suffix(".part").replace(destination)
 
 
 CLIENT = LocalClient

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from trainstack.files import write_json
 from trainstack.targets.local.admission import Grant
-from trainstack.targets.local.devices import take_port
 from trainstack.targets.local.spool import JobFolder
 from trainstack_trainer.node import records
+from trainstack_trainer.node.devices import take_port
 from trainstack_trainer.node.processes import kill_children
 
 

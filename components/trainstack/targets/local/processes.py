@@ -12,8 +12,8 @@ from pathlib import Path
 
 from trainstack.errors import TrainstackError
 from trainstack.files import replacing
-from trainstack.targets.local.locks import locked
 from trainstack.targets.local.spool import SUBMITTING, JobFolder, Spool
+from trainstack_trainer.node.locks import locked
 
 _MARK = "TRAINSTACK_JOB"
 _STOP_SECONDS = 50  # The nodes' grace, and the supervisor's own on top of it.

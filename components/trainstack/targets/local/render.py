@@ -3,16 +3,9 @@
 from typing import Any
 
 from trainstack.planning.fit import cpu_count
-from trainstack.planning.manifest import manifest
+from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.names import digest
 from trainstack.planning.plan import QueuePlan, RunPlan
-
-VARIABLES = {
-    "node_rank": "TRAINSTACK_NODE_RANK",
-    "master_addr": "TRAINSTACK_MASTER_ADDR",
-    "master_port": "TRAINSTACK_MASTER_PORT",
-    "restart": "TRAINSTACK_RESTART",
-}
 
 
 def queue_request(queue: QueuePlan) -> dict[str, Any]:
@@ -31,7 +24,7 @@ def job_request(run: RunPlan, emulate_gpus: int) -> dict[str, Any]:
         "cpus": cpu_count(run.spec),
         "memory": run.spec.node_count * (run.spec.memory_per_node or 0),
         "emulate_gpus": emulate_gpus,
-        "manifest": manifest(run, variables=VARIABLES, code=code, real_gpus=not emulate_gpus),
+        "manifest": manifest(run, variables=OWN_VARIABLES, code=code, real_gpus=not emulate_gpus),
     }
 
 

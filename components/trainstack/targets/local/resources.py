@@ -6,8 +6,8 @@ from typing import Any
 import pulumi
 
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.job import declare_job, declare_snapshot
-from trainstack.resources.plugin import PluginResource, Watcher
+from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
+from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
 from trainstack.resources.run import TrainingRun
 from trainstack.resources.storage import Storage
@@ -16,15 +16,7 @@ from trainstack.targets.local.target import LocalTarget
 
 
 def queue(component: Queue) -> list[pulumi.Resource]:
-    plan = component.planned.early
-    if plan.spec.existing:
-        return []
-    inputs = {
-        "site": component.target.site(),
-        "ledger": component.deployment.ledger.resource.mark,
-        **queue_request(plan),
-    }
-    return [PluginResource("local:Queue", plan.key, inputs, component.options())]
+    return declare_queue(component, queue_request)
 
 
 def storage(component: Storage) -> list[pulumi.Resource]:

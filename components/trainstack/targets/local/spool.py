@@ -17,7 +17,7 @@ from typing import Any
 from trainstack.errors import Unreachable
 from trainstack.files import read_json, write_json
 from trainstack.formats import SPOOL_FORMAT, refuse_newer
-from trainstack.targets.local.locks import is_locked, locked
+from trainstack_trainer.node.locks import is_locked, locked
 
 Document = dict[str, Any]
 

@@ -19,9 +19,9 @@ from trainstack.spec.queue import QueueSpec
 from trainstack.spec.storage import StorageSpec
 from trainstack.spec.values import Bytes, Count
 from trainstack.targets.base import Target
-from trainstack.targets.local.devices import real_gpus
 from trainstack.targets.local.render import job_request, queue_request
 from trainstack.targets.local.spool import Spool
+from trainstack_trainer.node.devices import real_gpus
 
 MAX_PROCESSES = 256
 

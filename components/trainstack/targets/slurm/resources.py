@@ -7,8 +7,8 @@ import pulumi
 
 from trainstack.planning.plan import RunPlan
 from trainstack.resources.component import Component
-from trainstack.resources.job import declare_job, declare_snapshot
-from trainstack.resources.plugin import PluginResource, Watcher
+from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
+from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
 from trainstack.resources.run import TrainingRun
 from trainstack.resources.storage import Storage
@@ -26,15 +26,7 @@ def _cluster(component: Component[Any]) -> SlurmTarget:
 
 
 def queue(component: Queue) -> list[pulumi.Resource]:
-    plan, cluster = component.planned.early, _cluster(component)
-    if plan.spec.existing:
-        return []
-    inputs = {
-        "site": cluster.site(),
-        "ledger": component.deployment.ledger.resource.mark,
-        **cluster.queue_request(plan),
-    }
-    return [PluginResource("slurm:Queue", plan.key, inputs, component.options())]
+    return declare_queue(component, _cluster(component).queue_request)
 
 
 def storage(component: Storage) -> list[pulumi.Resource]:

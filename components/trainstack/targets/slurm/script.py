@@ -1,13 +1,12 @@
 """The sbatch script. It names no folder, so that it is the same for every checkout and needs no quoting of paths."""
 
 import math
-import posixpath
 import re
 import shlex
 
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
-from trainstack.spec.storage import StorageSpec
+from trainstack.targets.hosts import host_path
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
 
 _START = """\
@@ -103,10 +102,3 @@ def _launch(cluster: Cluster, run: RunPlan) -> str:
         return f"--container-image={shlex.quote(named)} --container-mounts={mounts} \\\n    {python}"
     source = image if image.startswith("/") or "://" in image else f"docker://{image}"
     return f"apptainer exec{' --nv' * bool(run.spec.node_gpus)} --bind {mounts} {shlex.quote(source)} \\\n    {python}"
-
-
-def host_path(storage: StorageSpec) -> str:
-    """Slurm mounts nothing, so any other kind than `host` must be mounted on the nodes already."""
-    if storage.kind == "host":
-        return posixpath.normpath(posixpath.join(storage.path or "", storage.sub_path or ""))
-    return storage.mount or storage.path or ""

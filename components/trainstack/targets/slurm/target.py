@@ -5,41 +5,30 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from trainstack.demand.model import ANY_TYPE, Capacity
 from trainstack.errors import Problem
-from trainstack.files import absolute, home
-from trainstack.planning.manifest import manifest
-from trainstack.planning.names import Scope, digest
+from trainstack.files import absolute
+from trainstack.planning.manifest import OWN_VARIABLES, manifest
+from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.storage import StorageSpec
+from trainstack.targets.hosts import HostTarget, host_path
 from trainstack.targets.slurm.demand import gpus_of
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
-from trainstack.targets.slurm.script import directives, host_path, script
+from trainstack.targets.slurm.script import directives, script
 
 _REQUEUE_SECONDS = 10
-_VARIABLES = {
-    "node_rank": "SLURM_NODEID",
-    "master_addr": "TRAINSTACK_MASTER_ADDR",
-    "master_port": "TRAINSTACK_MASTER_PORT",
-    "restart": "TRAINSTACK_RESTART",
-}
+_VARIABLES = OWN_VARIABLES | {"node_rank": "SLURM_NODEID"}
 
 
-class SlurmTarget(Cluster):
+class SlurmTarget(Cluster, HostTarget):
     kind: Literal["slurm"] = "slurm"
 
     def node_path(self, written: str, scope: Scope) -> str:
         return posixpath.normpath(written) if self.host else str(absolute(written, scope.root))
 
     def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
-        return (self.container and storage.mount) or self.node_path(host_path(storage), scope)
-
-    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
-        return self.node_path(self.root, scope) if self.root else str(home() / "runs")
-
-    def capacity(self, queue: QueuePlan) -> Capacity:
-        return Capacity({ANY_TYPE: sum(queue.spec.gpus_by_type.values())})
+        return (self.container and storage.mount) or super().mount_point(storage, scope)
 
     def queue_request(self, queue: QueuePlan) -> dict[str, Any]:
         spec, chosen = queue.spec, options(QueueOptions, queue.spec.slurm)
@@ -50,9 +39,7 @@ class SlurmTarget(Cluster):
         return {"name": queue.name, "gpus": int(self.capacity(queue).total), **limits, **chosen.model_dump(mode="json")}
 
     def snapshot_address(self, run: RunPlan, scope: Scope) -> str:
-        code = run.shipment.code
-        name = f"{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""
-        return name and f"{self.output_root((), scope)}/.snapshots/{run.stack_id}-{name}"
+        return run.snapshot_name and f"{self.output_root((), scope)}/.snapshots/{run.snapshot_name}"
 
     def job_request(self, run: RunPlan, scope: Scope) -> dict[str, Any]:
         own = run.queue and not run.queue.spec.existing
@@ -80,11 +67,8 @@ class SlurmTarget(Cluster):
         spec = storage.spec
         if (self.host or self.container) and not host_path(spec).startswith("/"):
             yield Problem(("path",), "expected an absolute path on the cluster.", spec.path)
-        elif spec.mount and spec.mount != storage.mount:
-            fix = f"Write ${{{{ storage.{storage.key} }}}} for its place, or set `target.container`."
-            yield Problem(
-                ("mount",), f"Slurm mounts nothing, so the files are at {storage.mount}. {fix}", spec.mount, True
-            )
+        else:
+            yield from super().check_storage(storage)
 
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         spec, chosen = run.spec, options(RunOptions, run.spec.slurm)

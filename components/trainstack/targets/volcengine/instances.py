@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from trainstack.planning.gpus import same_gpu_type
-from trainstack.spec.run import RunSpec
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
 @dataclass(frozen=True)
@@ -51,17 +50,3 @@ def of_type(catalogue: Mapping[str, Instance], gpu_type: str | None) -> Iterable
 
 def family(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def pick(catalogue: Mapping[str, Instance], gpu_type: str | None, run: RunSpec, preferred: str = "") -> str | None:
-    """The smallest that is enough, of the `preferred` type's family. Else one with RDMA if there are several nodes."""
-    enough = {
-        name: each
-        for name, each in of_type(catalogue, gpu_type)
-        if each.gpus >= run.node_gpus and each.holds(run.cpus_per_node or 0, run.memory_per_node or 0)
-    }
-
-    def rank(name: str) -> tuple[bool, int, bool]:
-        return family(name) != family(preferred), enough[name].gpus, (".hpc" in name) != (run.node_count > 1)
-
-    return min(enough, key=rank, default=None)

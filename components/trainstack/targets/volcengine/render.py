@@ -8,6 +8,7 @@ from trainstack.code.parcel import ARCHIVE
 from trainstack.planning.manifest import manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options
+from trainstack.spec.run import RunSpec
 from trainstack.targets.volcengine import instances
 from trainstack.targets.volcengine.api import Document
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
@@ -25,7 +26,7 @@ def instance_type(platform: Platform, run: RunPlan) -> str | None:
     if chosen.instance_type or chosen.flexible or (spec.gpu_count and not run.gpu_type):
         return chosen.instance_type
     own_queue = queue_request(platform, run.queue) if run.queue and not run.queue.spec.existing else {}
-    return instances.pick(platform.catalogue, run.gpu_type, spec, own_queue.get("instance_type", ""))
+    return _pick(platform.catalogue, run.gpu_type, spec, own_queue.get("instance_type", ""))
 
 
 def job_request(platform: Platform, run: RunPlan) -> Document:
@@ -134,3 +135,23 @@ def fileset_request(storage: StoragePlan) -> Document | None:
         "path": f"/{(storage.spec.sub_path or '').strip('/')}/",
         **limits,
     }
+
+
+def _pick(
+    catalogue: Mapping[str, instances.Instance], gpu_type: str | None, run: RunSpec, preferred: str = ""
+) -> str | None:
+    """The smallest that is enough, of the `preferred` type's family. Else one with RDMA if there are several nodes."""
+    enough = {
+        name: each
+        for name, each in instances.of_type(catalogue, gpu_type)
+        if each.gpus >= run.node_gpus and each.holds(run.cpus_per_node or 0, run.memory_per_node or 0)
+    }
+
+    def rank(name: str) -> tuple[bool, int, bool]:
+        return (
+            instances.family(name) != instances.family(preferred),
+            enough[name].gpus,
+            (".hpc" in name) != (run.node_count > 1),
+        )
+
+    return min(enough, key=rank, default=None)

@@ -7,7 +7,7 @@ import pulumi
 
 from trainstack.planning.plan import RunPlan
 from trainstack.resources.component import Component
-from trainstack.resources.job import declare_job, declare_snapshot, store_inputs
+from trainstack.resources.job import declare_job, declare_queue, declare_snapshot, store_inputs
 from trainstack.resources.plugin import PluginResource, Watcher
 from trainstack.resources.queue import Queue
 from trainstack.resources.run import TrainingRun
@@ -23,12 +23,7 @@ def _platform(component: Component[Any]) -> Platform:
 
 
 def queue(component: Queue) -> list[pulumi.Resource]:
-    plan = component.planned.early
-    if plan.spec.existing:
-        return []
-    place = {"site": component.target.site(), "ledger": component.deployment.ledger.resource.mark}
-    inputs = place | queue_request(_platform(component), plan)
-    return [PluginResource("volcengine:Queue", plan.key, inputs, component.options())]
+    return declare_queue(component, lambda plan: queue_request(_platform(component), plan))
 
 
 def storage(component: Storage) -> list[pulumi.Resource]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from trainstack.errors import Problem, count, suggest
-from trainstack.planning.gpus import same_gpu_type
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options, parse
 from trainstack.targets.containers import ContainerTarget
@@ -13,6 +12,7 @@ from trainstack.targets.volcengine.demand import gpus_of
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
 from trainstack.units import format_size
+from trainstack_trainer.node.gpu_types import same_gpu_type
 
 _MAX_STORAGES = 10
 

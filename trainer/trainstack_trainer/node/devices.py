@@ -1,5 +1,7 @@
 """This machine's GPUs and ports, and taking them so that no two runs get the same."""
 
+from __future__ import annotations
+
 import functools
 import os
 import random
@@ -10,9 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainstack.errors import TrainstackError
-from trainstack.planning.gpus import same_gpu_type
-from trainstack.targets.local.locks import machine_locks, try_lock
+from .gpu_types import same_gpu_type
+from .locks import machine_locks, try_lock
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ def real_gpus(gpu_type: str | None = None) -> list[Gpu]:
     ]
 
 
+def gpu_locks(gpus: Sequence[Gpu]) -> list[Path]:
+    return [machine_locks() / gpu.uuid for gpu in gpus]
+
+
 def take(locks: Sequence[Path], wanted: int) -> dict[int, int] | None:
     """Descriptors that hold `wanted` of the locks, by their positions; or None, and then no lock is held."""
     held: dict[int, int] = {}
@@ -77,4 +82,4 @@ def take_port() -> tuple[int, int]:
                     os.close(descriptor)
                     continue
             return port, descriptor
-    raise TrainstackError("no port is free for the ranks to meet on")
+    raise OSError("no port is free for the ranks to meet on")

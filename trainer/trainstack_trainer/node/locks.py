@@ -1,5 +1,7 @@
 """File locks. The kernel drops one when its holder dies, so they tell who is alive without process ids."""
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import os

@@ -1,0 +1,67 @@
+"""Our part of the DAGs folder. Airflow's processes may belong to another user, so everyone may read it."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from trainstack.errors import Unreachable
+from trainstack.files import link_or_copy, replacing
+
+
+class Folder:
+    def __init__(self, dags_folder: str) -> None:
+        self._dags = Path(os.path.expanduser(dags_folder))
+        self._own = self._dags / "trainstack"
+        self._files = self._own / "_files"
+
+    def require(self) -> None:
+        if not (self._dags.is_dir() and os.access(self._own if self._own.exists() else self._dags, os.W_OK)):
+            fix = "Mount Airflow's DAGs folder there, or mend `target.dags_folder`."
+            raise Unreachable(f"{self._dags} is not a folder in which you can write. {fix}")
+
+    def snapshot(self, name: str) -> Path:
+        return self._files / name
+
+    def dag(self, dag_id: str) -> Path:
+        return self._own / f"{dag_id}.py"
+
+    @contextlib.contextmanager
+    def writing(self, path: Path) -> Iterator[IO[bytes]]:
+        self.require()
+        for folder in dict.fromkeys((self._own, self._files, path.parent)):
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                folder.chmod(self._dags.stat().st_mode & 0o7777 | 0o755)  # Whoever may add DAGs may add runs.
+        if not (ignored := self._own / ".airflowignore").exists():
+            ignored.write_text("_files\n")
+            ignored.chmod(0o644)
+        with replacing(path) as stream:
+            os.fchmod(stream.fileno(), 0o644)
+            yield stream
+
+    def publish(self, dag_id: str, script: str, files: Mapping[str, bytes], snapshot: str) -> None:
+        """The run keeps its own link to the snapshot, which the stack may replace while the run waits."""
+        for name, content in files.items():
+            with self.writing(self._files / dag_id / name) as stream:
+                stream.write(content)
+        if snapshot and not (own := self._files / dag_id / "code.tar.gz").exists():
+            link_or_copy(self.snapshot(snapshot), own)
+        with self.writing(self.dag(dag_id)) as stream:
+            stream.write(script.encode())
+
+    def marks(self) -> dict[str, str]:
+        """By the ids of the DAGs, also of those that were never triggered."""
+        self.require()
+        found = {}
+        for path in self._files.glob("*/marks.json"):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                found[path.parent.name] = path.read_text()
+        return found
+
+    def remove(self, dag_id: str) -> None:
+        self.require()
+        self.dag(dag_id).unlink(missing_ok=True)
+        shutil.rmtree(self._files / dag_id, ignore_errors=True)

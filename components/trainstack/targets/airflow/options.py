@@ -1,0 +1,58 @@
+"""The target's settings, and the `airflow:` keys of a run."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.values import Duration, JsonOptions, Name, Names
+from trainstack.targets.base import Target
+
+_OURS = {
+    *("task_id", "dag", "pool", "pool_slots", "queue", "retries", "retry_delay", "execution_timeout", "owner"),
+    *("priority_weight", "weight_rule", "trigger_rule", "mode", "timeout", "soft_fail", "silent_fail", "never_fail"),
+}
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected the address of Airflow's API server, such as https://airflow.example.com.")
+    if "@" in parts.netloc:
+        raise ValueError("this would put credentials in the state. Export AIRFLOW_USERNAME and AIRFLOW_PASSWORD.")
+    return text.rstrip("/").removesuffix("/api/v2")
+
+
+class Installation(Target):
+    url: Annotated[Name, AfterValidator(_url)] = Field(description="Airflow's API server.")
+    dags_folder: Name = Field(description="The DAGs folder, as an absolute path on this machine.")
+    worker_queue: Name | None = Field(None, description="The workers that take the tasks. Default: Airflow's.")
+    parse_timeout: Duration = Field(timedelta(minutes=10), description="How long `up` waits for a DAG to be parsed.")
+
+    def site(self) -> dict[str, Any]:
+        seconds = self.parse_timeout.total_seconds()
+        return {"kind": self.kind, "url": self.url, "dags_folder": self.dags_folder, "parse_seconds": seconds}
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if not self.dags_folder.startswith(("/", "~")):
+            yield Conflict(("dags_folder",), "expected an absolute path.")
+
+
+class RunOptions(Model):
+    worker_queue: Name | None = Field(None, description="Default: the target's.")
+    retry_delay: Duration = Field(timedelta(seconds=10), description="The pause before all nodes are tried again.")
+    start_timeout: Duration = Field(timedelta(minutes=10), description="How long the nodes wait for each other.")
+    tags: Names = Field((), description="Tags of the DAG.")
+    owner: Name | None = Field(None, description="Default: the target's `owner`, or `trainstack`.")
+    task: JsonOptions = Field(
+        {}, description="Any other argument of the nodes' tasks, as in `{email: [a@example.com]}`."
+    )
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if any(len(tag) > 100 for tag in self.tags):
+            yield Conflict(("tags",), "a tag has at most 100 characters. Shorten it.")
+        for name in sorted(self.task.keys() & _OURS):
+            yield Conflict(("task",), f"trainstack decides `{name}`. Use the run's own keys.")

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Installs Airflow into an environment of its own, which has nothing of trainstack, and prints its folder.
+set -euo pipefail
+here=$(dirname "$0")
+version=3.3.2
+folder=${XDG_CACHE_HOME:-$HOME/.cache}/trainstack-testbed/airflow-$version
+uv=$here/../../../.venv/bin/uv
+
+command -v catatonit >/dev/null && command -v ip >/dev/null || "$here/../slurm/install.sh" >&2
+if [ ! -e "$folder/.whole" ]; then
+  rm -rf "$folder"
+  "$uv" venv --quiet --python "$here/../../../.venv/bin/python" "$folder" >&2
+  "$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python" "apache-airflow[postgres]==$version" >&2
+  # With SQLite, the API server deadlocks when two DAGs are triggered at once.
+  "$here/../../../.venv/bin/python" "$here/../kubernetes/conda.py" "$folder/postgres" "postgresql=17" >&2
+  touch "$folder/.whole"
+fi
+echo "$folder"

@@ -1,0 +1,42 @@
+"""What the nodes of a DAG run tell each other. Each writes its own XCom and no other, so no update can be lost."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+Entry = dict[str, Any]
+ENTRY_KEY, STOP_KEY = "node", "stop"
+
+
+def task_id(node: int) -> str:
+    return f"node_{node}"
+
+
+def secrets_key(dag_id: str, run_id: str) -> str:
+    """Airflow hides the value of a Variable whose name says `secret`."""
+    return f"{dag_id}.{run_id}.secrets"
+
+
+class Board:
+    def __init__(self, task: Any, nodes: int) -> None:
+        self.nodes = nodes
+        self._task = task
+        self._own: Entry = {}
+
+    def post(self, **changes: Any) -> None:
+        if (entry := {**self._own, **changes}) != self._own:
+            self._task.xcom_push(key=ENTRY_KEY, value=json.dumps(entry))
+            self._own = entry
+
+    def read(self, node: int) -> Entry:
+        return dict(json.loads(self._task.xcom_pull(task_ids=task_id(node), key=ENTRY_KEY) or "{}"))
+
+    def states(self) -> list[str | None]:
+        """Airflow's own word on each node's task, which it has even if the worker is gone."""
+        task = self._task
+        found = task.get_task_states(dag_id=task.dag_id, run_ids=[task.run_id])[task.run_id]
+        return [found.get(task_id(node)) for node in range(self.nodes)]
+
+    def is_withdrawn(self) -> bool:
+        return bool(self._task.xcom_pull(task_ids="prepare", key=STOP_KEY) == STOP_KEY)

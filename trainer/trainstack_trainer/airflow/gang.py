@@ -1,0 +1,107 @@
+"""How the nodes start, and end, together.
+
+Each try of node 0 makes an offer with a new token, which the others answer. Once all have, it says `go`. An offer that
+has its `go`, or has failed, is never answered, so nobody meets the address of an earlier try.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .board import Board, Entry
+
+_POLL_SECONDS = 0.5
+_LINGER_SECONDS = 10
+_OVER = ("failed", "upstream_failed", "skipped", "removed")
+
+
+class Broken(Exception):
+    """This try is over. If it is `final`, no other is to follow."""
+
+    def __init__(self, reason: str, final: bool = False) -> None:
+        super().__init__(reason)
+        self.final = final
+
+
+class Gang:
+    def __init__(self, board: Board, rank: int, timeout_seconds: float) -> None:
+        self._board, self._rank, self._timeout = board, rank, timeout_seconds
+        self._watched = range(1, board.nodes) if rank == 0 else range(1)
+        self._token = ""
+
+    def lead(self, **offer: Any) -> Entry:
+        self._token = os.urandom(8).hex()
+        self._board.post(token=self._token, **offer)
+        missing = list(self._watched)
+        for _ in self._polls(self._timeout):
+            missing = [node for node in self._watched if self._board.read(node).get("token") != self._token]
+            if not missing:
+                self._board.post(go=True)
+                return offer
+        late = ", ".join(map(str, missing))
+        raise Broken(f"node {late} did not start within {self._timeout:g} s: no worker had a free slot and its GPUs")
+
+    def is_invited(self) -> bool:
+        """False while node 0 waits for its pool, which it may do for days. The caller then frees its worker's slot."""
+        for states in self._polls(_LINGER_SECONDS):
+            if states[0] == "running" and _is_open(self._board.read(0)):
+                return True
+            if states[0] not in ("queued", "running"):
+                break
+        return False
+
+    def join(self) -> Entry | None:
+        """None if node 0 has given up."""
+        for states in self._polls(self._timeout + _LINGER_SECONDS):
+            offer = self._board.read(0)
+            if _is_open(offer):
+                self._token = offer["token"]
+                self._board.post(token=self._token)
+            elif offer.get("token") == self._token and "error" not in offer:
+                return offer
+            elif offer or states[0] != "running":
+                return None
+        raise Broken(f"node 0 did not start the run within {self._timeout:g} s")
+
+    def check(self) -> list[Entry]:
+        """Raises if another node has dropped out. Node 0 watches the others, and they watch node 0."""
+        states = self._board.states()
+        self._check_wanted(states)
+        entries = [self._board.read(node) for node in self._watched]
+        for node, entry in zip(self._watched, entries):
+            if entry.get("token") != self._token or "error" in entry:
+                raise Broken(f"node {node} has stopped", entry.get("final", False))
+        for node, state in enumerate(states):
+            if state not in ("running", "success"):
+                raise Broken(f"the task of node {node} is {state}")
+        return entries
+
+    def finish(self) -> None:
+        """Returns when every node has completed. A task that succeeded sooner could not be retried with the rest."""
+        if self._rank:
+            self._board.post(completed=True)
+        while not all(entry.get("completed") for entry in self.check()):
+            time.sleep(2 * _POLL_SECONDS)
+        self._board.post(completed=True)
+
+    def _polls(self, seconds: float) -> Iterator[list[str | None]]:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            states = self._board.states()
+            self._check_wanted(states)
+            yield states
+            time.sleep(_POLL_SECONDS)
+
+    def _check_wanted(self, states: list[str | None]) -> None:
+        if self._board.is_withdrawn():
+            raise Broken("trainstack has stopped the run", final=True)
+        for node, state in enumerate(states):
+            if state in _OVER:
+                raise Broken(f"the task of node {node} is {state}", final=True)
+
+
+def _is_open(offer: Entry) -> bool:
+    return "token" in offer and not {"go", "error"} & offer.keys()

@@ -1,0 +1,140 @@
+"""One function for each kind of task. `task` is Airflow's task instance."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import Variable
+
+from trainstack_trainer.node import devices
+from trainstack_trainer.node.limits import FINAL_EXIT_CODE
+from trainstack_trainer.node.manifest import Manifest, read_manifest
+
+from .board import STOP_KEY, Board, Entry, secrets_key
+from .gang import Broken, Gang
+from .launch import Launch
+
+try:
+    from airflow.sdk.exceptions import AirflowFailException
+except ImportError:  # Before Airflow 3.2.
+    from airflow.exceptions import AirflowFailException
+
+_CHECK_SECONDS = 2
+_log = logging.getLogger(__name__)
+_when_killed: list[Callable[[], None]] = []
+
+
+def prepare(files: Path, task: Any) -> None:
+    output = Path(_manifest(files).output)
+    task.xcom_push(key=STOP_KEY, value="")
+    output.mkdir(parents=True, exist_ok=True)
+    (output / ".trainstack-output").touch()
+
+
+def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds: float) -> bool:
+    """False if the node cannot start yet, and is to come again."""
+    manifest = _manifest(files)
+    board = Board(task, manifest.nodes)
+    gang = Gang(board, rank, start_seconds)
+    try:
+        if rank and not gang.is_invited():
+            return False
+        if (gpus := _take_gpus(manifest.gpus_per_node, gpu_type)) is None:
+            return False
+        offer = gang.join() if rank else gang.lead(**_offer(), restart=task.try_number - 1)
+        if offer is None:
+            return False
+        variables = _variables(rank, offer) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        if manifest.secrets:
+            variables |= json.loads(Variable.get(secrets_key(task.dag_id, task.run_id)))
+        _train(Launch(files, variables, list(gpus.values())), gang, board)
+        gang.finish()
+    except Broken as broken:
+        board.post(error=str(broken), final=broken.final)
+        raise (AirflowFailException if broken.final else RuntimeError)(str(broken)) from None
+    return True
+
+
+def kill() -> None:
+    for stop in _when_killed:
+        stop()
+
+
+def clean_up(files: Path, task: Any) -> None:
+    if _manifest(files).secrets:
+        Variable.delete(secrets_key(task.dag_id, task.run_id))
+
+
+def summary(files: Path, task: Any) -> list[Entry]:
+    """The last task, whose state is that of the DAG run."""
+    board = Board(task, _manifest(files).nodes)
+    results = []
+    for rank, state in enumerate(board.states()):
+        entry = board.read(rank)
+        told = {key: entry.get(key) for key in ("error", "metrics")} | {"host": entry.get("record", {}).get("host")}
+        results.append({"node": rank, "state": state, **{key: value for key, value in told.items() if value}})
+        _log.info("%s", json.dumps(results[-1], ensure_ascii=False))
+    if failed := [str(result["node"]) for result in results if result["state"] != "success"]:
+        raise AirflowFailException(f"node {', '.join(failed)} did not complete")
+    return results
+
+
+def _manifest(files: Path) -> Manifest:
+    return read_manifest(str(files / "manifest.json"))
+
+
+def _take_gpus(wanted: int, gpu_type: str | None) -> dict[str, int] | None:
+    """The locks of free GPUs of this worker, by their indices."""
+    found = devices.real_gpus(gpu_type) if wanted else []
+    if len(found) < wanted:
+        asked = " ".join(filter(None, [str(wanted), gpu_type, "GPU(s)"]))
+        raise Broken(f"it needs {asked}, and worker {socket.gethostname()} has {len(found)}; mend `worker_queue`")
+    held = devices.take(devices.gpu_locks(found), wanted)
+    if held is None:
+        _log.info("Other runs hold this worker's GPUs.")
+        return None
+    return {found[position].index: lock for position, lock in held.items()}
+
+
+def _offer() -> Entry:
+    """Where a host takes its own name for loopback, as Debian does, the others must resolve the name themselves."""
+    address = os.environ.get("TRAINSTACK_WORKER_ADDRESS") or socket.gethostname()
+    with contextlib.suppress(OSError):
+        resolved = socket.gethostbyname(address)
+        address = address if resolved.startswith("127.") else resolved
+    return {"master_addr": address, "master_port": devices.take_port()[0]}
+
+
+def _variables(rank: int, offer: Entry) -> dict[str, str]:
+    values = {"node_rank": rank, **{key: offer[key] for key in ("master_addr", "master_port", "restart")}}
+    return {f"TRAINSTACK_{key.upper()}": str(value) for key, value in values.items()}
+
+
+def _train(launch: Launch, gang: Gang, board: Board) -> None:
+    _when_killed.append(launch.stop)
+    try:
+        with launch:
+            while (code := launch.wait(_CHECK_SECONDS)) is None:
+                _look_around(launch, gang, board)
+    finally:
+        board.post(record=launch.record, metrics=launch.metrics)
+    if code:
+        stopped = "it was told to stop" if launch.record else f"the launcher exited with code {code}"
+        raise Broken(launch.record.get("error") or stopped, final=code == FINAL_EXIT_CODE)
+
+
+def _look_around(launch: Launch, gang: Gang, board: Board) -> None:
+    try:
+        gang.check()
+        board.post(metrics=launch.metrics)
+    except Broken:
+        raise
+    except Exception as error:  # Airflow ends the task by itself if its server stays away.
+        _log.warning("Airflow did not answer: %s", error)
