@@ -80,6 +80,12 @@ def test_a_loss_that_is_not_finite_fails_the_run_and_is_not_saved(folder):
     assert not (folder.path / "checkpoints").exists()
 
 
+def test_weights_that_the_last_update_spoils_fail_the_run_and_are_not_saved(folder):
+    with pytest.raises(TrainerError, match="the weights are not finite after step 1"):
+        folder.train({"workload": "mlp", "lr": 1e60, "steps": 1})
+    assert not (folder.path / "checkpoints").exists()
+
+
 def test_folders_are_read_in_order_without_hidden_files(tmp_path):
     for name in ["b.txt", "a/z.txt", ".git/index", "c.txt"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -114,6 +114,11 @@ def create_layout(options: Options, ranks: Ranks) -> Layout:
     return ShardedLayout(options, ranks) if sharded else Layout(options, ranks)
 
 
+def local(value: torch.Tensor) -> torch.Tensor:
+    """The part of a tensor that this rank holds."""
+    return value.to_local() if isinstance(value, DTensor) else value
+
+
 def whole(value: torch.Tensor) -> torch.Tensor:
     """A plain tensor, from one of which the ranks may hold parts."""
     return value.full_tensor() if isinstance(value, DTensor) else value

@@ -6,7 +6,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from trainstack_trainer.feed import Feed
-from trainstack_trainer.layout import create_layout, whole
+from trainstack_trainer.layout import create_layout, local, whole
 from trainstack_trainer.ranks import Ranks
 from trainstack_trainer.workloads import Share, Workload
 
@@ -52,6 +52,11 @@ class Learner:
                     sums[name] = sums.get(name, 0) + score.sum()
         total = self._ranks.sum(torch.tensor(samples)).item()
         return {name: self._ranks.sum(value).item() / total for name, value in sums.items()}
+
+    def weights_are_finite(self) -> bool:
+        """On all ranks. It waits for the device."""
+        finite = torch.stack([local(parameter.detach()).isfinite().all() for parameter in self._parameters])
+        return not self._ranks.any(not finite.all())
 
     def _settle_buckets(self) -> None:
         """Run a backward pass and discard it.

@@ -90,8 +90,13 @@ class Loop:
         if scores:
             self._progress.evaluated(step, scores)
         if saving:
-            model, optimizer = self._learner.model, self._learner.optimizer
-            self._progress.saved(self._checkpoints.save(model, optimizer, step, self._finite_loss(reading), scores))
+            self._save(step, self._finite_loss(reading), scores)
+
+    def _save(self, step: int, loss: float, scores: dict[str, float]) -> None:
+        # The loss is from before the step's update, and says nothing of the weights after it.
+        if not self._learner.weights_are_finite():
+            raise TrainerError(f"the weights are not finite after step {step}; try an lr below {self._options.lr:g}")
+        self._progress.saved(self._checkpoints.save(self._learner.model, self._learner.optimizer, step, loss, scores))
 
     def _finite_loss(self, reading: Reading) -> float:
         if not math.isfinite(loss := reading.loss()):
