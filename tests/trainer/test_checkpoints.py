@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 from pathlib import Path
@@ -76,6 +77,27 @@ def test_a_checkpoint_that_is_not_understood_is_refused(folder, manifest, messag
     folder.train(MLP, stop=True)
     (folder.checkpoints()[-1] / "manifest.json").write_text(manifest)
     with pytest.raises(TrainerError, match=message):
+        folder.train(MLP)
+
+
+@pytest.mark.parametrize("lost", [".metadata", "__0_0.distcp"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_resumes(folder, lost):
+    folder.train(MLP)
+    damaged = folder.checkpoints()[-1]
+    (damaged / lost).unlink()
+    with pytest.raises(TrainerError, match=r"cannot load the checkpoint .*step-00000007 on rank 0.*move it away"):
+        folder.train(MLP)
+    damaged.rename(folder.path / "damaged")
+    assert folder.train(MLP)
+    assert folder.losses()[-1] == folder.losses()[-2]
+
+
+def test_a_full_disk_is_explained(folder, monkeypatch):
+    def write(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("torch.distributed.checkpoint.filesystem._write_item", write)
+    with pytest.raises(TrainerError, match=r"cannot write the checkpoint .*step-00000002.*No space left"):
         folder.train(MLP)
 
 

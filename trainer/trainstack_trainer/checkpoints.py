@@ -10,6 +10,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from urllib.parse import quote
 
 from torch import nn
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import Optimizer
 
@@ -56,7 +59,8 @@ class Checkpoints:
             self._clear_scratch()
             self._scratch.mkdir(parents=True)
         self._ranks.wait()
-        state_dict_saver.save(_state(model, optimizer), checkpoint_id=self._scratch)
+        with _explained(f"cannot write the checkpoint {checkpoint.path}", "check the free space on every node"):
+            state_dict_saver.save(_state(model, optimizer), checkpoint_id=self._scratch)
         if self._ranks.is_first:
             self._write_manifest(checkpoint)
             self._scratch.rename(checkpoint.path)
@@ -71,7 +75,9 @@ class Checkpoints:
             return None
         checkpoint = _read_manifest(found[-1])
         state = _state(model, optimizer)
-        state_dict_loader.load(state, checkpoint_id=checkpoint.path)
+        remedy = "all nodes must share the folder; if it is damaged, move it away to resume from the one before"
+        with _explained(f"cannot load the checkpoint {checkpoint.path}", remedy):
+            state_dict_loader.load(state, checkpoint_id=checkpoint.path)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         return checkpoint
 
@@ -104,6 +110,18 @@ class Checkpoints:
     def _clear_scratch(self) -> None:
         if self._scratch.exists():
             shutil.rmtree(self._scratch)
+
+
+@contextmanager
+def _explained(problem: str, remedy: str) -> Iterator[None]:
+    """PyTorch raises every rank's traceback on every rank, as something that is not an ``Exception``."""
+    try:
+        yield
+    except CheckpointException as error:
+        rank = min(error.failures)
+        cause, _ = error.failures[rank]
+        summary = " ".join(f"{type(cause).__name__}: {cause}".split())
+        raise TrainerError(f"{problem} on rank {rank} ({summary}); {remedy}") from None
 
 
 def _state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
