@@ -45,6 +45,11 @@ def test_report_is_silent_on_other_ranks_and_outside_a_run(metrics_file, monkeyp
         ({"workload": "mlp", "step": 3}, "mlp has no key step"),
         ({"workload": "mlp", "steps": 0}, "steps is 0"),
         ({"workload": "llama", "model": {"kv_heads": 3}}, "model.kv_heads is 3"),
+        ({"workload": "mlp", "lr": "0.1"}, "lr is '0.1'; give a number"),
+        ({"workload": "mlp", "compile": "false"}, "compile is 'false'; give true or false"),
+        ({"workload": "llama", "model": {"heads": None}}, "heads is None; give a whole number"),
+        ({"workload": "llama", "data": 5}, "data is 5"),
+        ({"workload": "llama", "sequence_length": 0}, "sequence_length is 0"),
         ({"workload": "mlp"}, "the built-in workloads need torch"),
     ],
 )

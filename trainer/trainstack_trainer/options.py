@@ -134,6 +134,7 @@ class LlamaOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_count("sequence_length", self.sequence_length)
         divided = {f"model.{key}": getattr(self.model, key) for key in ("kv_heads", "ffn", "vocab")}
         for key, size in {**divided, "sequence_length": self.sequence_length}.items():
             if size % self.parallel.tp:
@@ -141,6 +142,12 @@ class LlamaOptions(Options):
 
 
 _OPTIONS: dict[str, type[Options]] = {"llama": LlamaOptions, "mlp": MlpOptions, "fashion-mnist": FashionOptions}
+_JSON_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "int": ((int,), "a whole number"),
+    "float": ((int, float), "a number"),
+    "bool": ((bool,), "true or false"),
+    "str": ((str,), "a string"),
+}
 _Built = TypeVar("_Built", Options, LlamaShape, Parallel)
 
 
@@ -157,7 +164,10 @@ def parse_options(text: str) -> Options:
     if "parallel" in values:
         values["parallel"] = _build(Parallel, values["parallel"], "parallel")
     if "data" in values:
-        values["data"] = (values["data"],) if isinstance(values["data"], str) else tuple(values["data"])
+        paths = values["data"] if isinstance(values["data"], list) else [values["data"]]
+        if not all(isinstance(path, str) for path in paths):
+            raise TrainerError(f"data is {values['data']!r}; give a path or a list of paths")
+        values["data"] = tuple(paths)
     return _build(_OPTIONS[values["workload"]], values, values["workload"])
 
 
@@ -167,4 +177,15 @@ def _build(kind: type[_Built], values: Any, name: str) -> _Built:
         raise TrainerError(f"{name} is {values!r}; give an object with the keys {', '.join(known)}")
     if unknown := sorted(set(values) - set(known)):
         raise TrainerError(f"{name} has no key {', '.join(unknown)}; its keys are {', '.join(known)}")
+    for field in fields(kind):
+        if field.name in values:
+            _check_type(field.name, values[field.name], str(field.type))
     return kind(**values)
+
+
+def _check_type(key: str, value: object, annotation: str) -> None:
+    plain = annotation.removesuffix(" | None")
+    if plain in _JSON_TYPES and not (value is None and plain != annotation):
+        types, wanted = _JSON_TYPES[plain]
+        if type(value) not in types:
+            raise TrainerError(f"{key} is {value!r}; give {wanted}")
