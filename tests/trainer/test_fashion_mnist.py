@@ -100,3 +100,12 @@ def test_two_ranks_report_the_losses_and_accuracy_of_one_and_a_finished_run_repe
     one.metrics_file.unlink()
     one.train({**options, "micro_batch": 14})
     assert one.metrics()[-1]["accuracy"] == scores[0][-1]["accuracy"]
+
+
+def test_a_resumed_run_gives_exactly_the_same_losses(files, new_folder):
+    """The fused optimizer goes wrong silently unless the momentum is loaded in the weights' order in memory."""
+    options = {"workload": "fashion-mnist", "data": str(files), "epochs": 2, "log_every": 1, "micro_batch": 14}
+    resumed, uninterrupted = new_folder(), new_folder()
+    assert not resumed.train(options, stop=True)
+    assert resumed.train(options) and uninterrupted.train(options)
+    assert resumed.losses() == uninterrupted.losses()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,17 +15,19 @@ class Cnn(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(1, 20, 5)
-        # With one channel both orders are the same in memory, but DDP warns unless the strides equal the gradient's.
-        self.conv1.weight = nn.Parameter(self.conv1.weight.detach().to(memory_format=torch.channels_last))
         self.conv2 = nn.Conv2d(20, 50, 5)
+        for layer in (self.conv1, self.conv2):
+            # In the order of the activations, or every pass would copy them, and DDP warn of the gradients' strides.
+            layer.weight = nn.Parameter(layer.weight.detach().to(memory_format=torch.channels_last))
         self.fc1 = Linear(4 * 4 * 50, 500)
         self.fc2 = Linear(500, 10)
 
     def forward(self, images_BHW: Tensor) -> Tensor:
         # With the channels last in memory, convolution and pooling take their vectorised paths.
         x_BCHW = images_BHW.unsqueeze(-1).permute(0, 3, 1, 2)
-        for convolve in (self.conv1, self.conv2):
-            # ReLU and pooling commute, and in this order ReLU sees a quarter of the values.
-            x_BCHW = functional.max_pool2d(convolve(x_BCHW), 2).relu()
-        logits: Tensor = self.fc2(self.fc1(x_BCHW.flatten(1)).relu())
+        for layer in (self.conv1, self.conv2):
+            # Pooling commutes with the bias and with ReLU, which in this order see a quarter of the values.
+            x_BCHW = functional.max_pool2d(functional.conv2d(x_BCHW, layer.weight), 2)
+            x_BCHW = (x_BCHW + cast(Tensor, layer.bias).view(-1, 1, 1)).relu_()
+        logits: Tensor = self.fc2(self.fc1(x_BCHW.flatten(1)).relu_())
         return logits
