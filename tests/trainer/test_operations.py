@@ -1,10 +1,13 @@
 """The derivatives that are written out, against autograd's."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
 
-from trainstack_trainer.models import operations
+from trainstack_trainer.models import linear, operations
+from trainstack_trainer.models.cnn import Cnn
 from trainstack_trainer.models.linear import Linear
 
 
@@ -41,3 +44,47 @@ def test_linear(batch, inputs, outputs):
         return torch.func.functional_call(Linear(inputs, outputs), {"weight": weight, "bias": bias}, x)
 
     assert_same(ours, functional.linear, (*batch, inputs), (outputs, inputs), (outputs,))
+
+
+def ignoring_strides(left, right, *_):
+    return left @ right.as_strided(right.shape, (right.shape[1], 1)).T
+
+
+@pytest.mark.parametrize(
+    "overloads",
+    [
+        None,
+        {"default": lambda left, right, *_: left @ right.T},
+        {"default": torch.ops.aten.mm.default, "binary": torch.ops.aten.mm.default},
+        {"default": ignoring_strides, "binary": lambda left, plus, right, *_: ignoring_strides(left, right) + plus},
+    ],
+    ids=["missing", "one overload", "other arguments", "ignores strides"],
+)
+def test_products_fall_back_where_the_private_operator_is_not_as_expected(monkeypatch, overloads):
+    operators = {"_linear_pointwise": SimpleNamespace(**overloads)} if overloads else {}
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**operators))
+    monkeypatch.setattr(linear, "_FASTER", True)
+    monkeypatch.setattr(linear, "_operator_works", linear._operator_works.__wrapped__)
+    layers = Linear(4, 3), Linear(4, 3)
+    assert_same(
+        lambda x: sum(linear.project(x, *layers)),
+        lambda x: sum(functional.linear(x, layer.weight, layer.bias) for layer in layers),
+        (5, 4),
+    )
+
+
+@pytest.mark.skipif(not linear._FASTER, reason="needs AVX-512")
+def test_this_pytorch_has_the_private_operator():
+    assert linear._operator_works()
+
+
+def test_the_cnn_computes_what_its_layers_do_in_the_usual_order():
+    torch.manual_seed(0)
+    model, images = Cnn(), torch.rand(3, 28, 28)
+    x = images.unsqueeze(1)
+    for convolve in (model.conv1, model.conv2):
+        x = functional.max_pool2d(convolve(x).relu(), 2)
+    x = functional.linear(x.flatten(1), model.fc1.weight, model.fc1.bias).relu()
+    outputs = model(images), functional.linear(x, model.fc2.weight, model.fc2.bias)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), [*model.parameters()]) for out in outputs))

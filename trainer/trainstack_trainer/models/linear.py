@@ -5,6 +5,7 @@ PyTorch gives float32 products to MKL, which runs at half of oneDNN's speed on A
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -13,11 +14,7 @@ from torch.autograd import Function
 
 from trainstack_trainer.models.operations import is_eager_on_cpu
 
-_FASTER = (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and torch.backends.mkldnn.is_available()
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
+_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class Linear(nn.Linear):
@@ -34,7 +31,18 @@ def project(x: Tensor, *layers: Linear) -> list[Tensor]:
 
 
 def _suits(x: Tensor) -> bool:
-    return is_eager_on_cpu(x) and _FASTER and not torch.is_autocast_enabled("cpu")
+    return is_eager_on_cpu(x) and _FASTER and not torch.is_autocast_enabled("cpu") and _operator_works()
+
+
+@functools.cache
+def _operator_works() -> bool:
+    """It is private, so another PyTorch may lack it, take other arguments, or ignore the strides."""
+    left, right, plus = torch.arange(12, dtype=torch.float32, device="cpu").view(3, 2, 2)
+    try:
+        found = _times_transposed(left.T, right.T, plus=_times_transposed(plus.T, right.T))
+        return torch.equal(found, (left + plus).T @ right)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def _times_transposed(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
