@@ -46,12 +46,7 @@ class Gang:
 
     def is_invited(self) -> bool:
         """False while node 0 waits for its pool, which it may do for days. The caller then frees its worker's slot."""
-        for states in self._polls(_LINGER_SECONDS):
-            if states[0] == "running" and _is_open(self._board.read(0)):
-                return True
-            if states[0] not in ("queued", "running"):
-                break
-        return False
+        return any(states[0] == "running" and _is_open(self._board.read(0)) for states in self._polls(_LINGER_SECONDS))
 
     def join(self) -> Entry | None:
         """None if node 0 has given up."""

@@ -1,9 +1,11 @@
 """Airflow's REST API. Credentials are read from the environment for each process, and kept nowhere."""
 
+import functools
 import http.client
 import json
 import os
 import threading
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Collection, Iterator
@@ -13,6 +15,7 @@ from urllib.parse import quote, urlencode
 from trainstack.errors import TrainstackError, Unreachable, shorten
 
 _LOGIN = "Export AIRFLOW_USERNAME and AIRFLOW_PASSWORD, or AIRFLOW_TOKEN."
+_PAUSES_SECONDS = (0.5, 1, 2)
 _tokens: dict[str, str] = {}
 _LOGGING_IN = threading.Lock()
 _CONNECTIONS = threading.Semaphore(8)
@@ -27,6 +30,21 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 def path(*parts: object) -> str:
     return "/".join(quote(str(part), safe="") for part in parts)
+
+
+def _exchange(request: urllib.request.Request) -> tuple[int, bytes]:
+    with _CONNECTIONS:
+        try:
+            reply = _opener().open(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, reply.read()
+
+
+@functools.cache
+def _opener() -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(_NoRedirects)
 
 
 class Api:
@@ -77,13 +95,11 @@ class Api:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + address, data, headers, method=method)
         try:
-            with _CONNECTIONS:
-                try:
-                    reply = urllib.request.build_opener(_NoRedirects).open(request, timeout=120)
-                except urllib.error.HTTPError as error:
-                    reply = error
-                with reply:
-                    status, text = reply.status, reply.read()
+            status, text = _exchange(request)
+            for seconds in _PAUSES_SECONDS:
+                if status >= 500:  # Such as a deadlock with the scheduler. Every request of ours can be repeated.
+                    time.sleep(seconds)
+                    status, text = _exchange(request)
             if status >= 500 or 300 <= status < 400:
                 raise OSError(f"status {status}")
             return status, json.loads(text or "{}")

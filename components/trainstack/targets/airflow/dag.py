@@ -55,7 +55,8 @@ with DAG(
     tags=TAGS,
     default_args={"weight_rule": "absolute", "retries": 0, "execution_timeout": None, **EVERY_TASK},
 ):
-    each = {"mode": "reschedule", "poke_interval": 5, "timeout": timedelta(days=3650)}
+    # A sensor that comes again before the scheduler has noticed its last end is taken for failed, hence the 30 s.
+    each = {"mode": "reschedule", "poke_interval": 30, "timeout": timedelta(days=3650)}
     each |= {"retries": RETRIES, "retry_delay": timedelta(seconds=RETRY_SECONDS), **NODE_TASKS}
     # Node 0 takes all the slots at once, so that no two runs get half of theirs. The others then go before any new run.
     nodes = [Node(task_id="node_0", **FIRST_NODE, **each)]

@@ -43,7 +43,7 @@ class QueueHandler(Handler):
         if _is_there(news):
             _pool(news, "PATCH", pool | {"pool": news["name"]})
         else:
-            Api(news["site"]["url"]).call("POST", "pools", pool | {"name": news["name"]})
+            Api(news["site"]["url"]).call("POST", "pools", pool | {"name": news["name"]}, allow=[409])
         return {}
 
     def read(self, call: Call, state: Properties, olds: Properties) -> tuple[Properties, Properties] | None:
