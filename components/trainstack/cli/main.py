@@ -29,6 +29,11 @@ def _parser() -> argparse.ArgumentParser:
 
     status = command("status", "watch:status", "show every run's state, progress and reason for waiting")
     status.add_argument("--json", action="store_true", help="print an object of runs by name")
+    status.add_argument("-w", "--watch", action="store_true", help="a live table, until every run has ended")
+    plan = command("plan", "plan:plan", "show what the stack file's runs need, and what they may cost")
+    plan.add_argument("--json", action="store_true", help="print every run, and the totals")
+    report = command("report", "report:report", "write one HTML page about the stack's runs")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report-STACK.html")
     logs = command("logs", "watch:logs", "print a node's log")
     logs.add_argument("run", metavar="RUN")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")

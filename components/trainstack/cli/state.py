@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,11 @@ class Run:
     recorded: dict[str, Any] | None = None
     unsent: bool = False
     """Its job is another resource, which the state does not have yet."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """Those of its resource, among them `spec` and `scheduling`."""
+    sweep: str | None = None
+    point: dict[str, Any] = field(default_factory=dict)
+    """Its values in that sweep."""
 
     def status(self) -> Status:
         seen = connect(self.handle.site).observe(self.handle).or_recorded(self.recorded)
@@ -57,11 +62,11 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
     waited = {each["inputs"]["job"]["id"]: each["outputs"]["status"] for each in ours if "until" in each["inputs"]}
     jobs = {each["id"].rpartition("/")[2] for each in resources if each["type"].endswith("Job") and "id" in each}
     runs: dict[str, Run] = {}
-    for outputs in (each.get("outputs", {}) for each in ours if not each.get("delete")):
+    for inputs, outputs in ((each["inputs"], each.get("outputs", {})) for each in ours if not each.get("delete")):
         if outputs.get("handle"):
             handle = Handle.load(outputs["handle"])
             unsent = "objects" in outputs and outputs["status"]["state"] == State.QUEUED and handle.id not in jobs
-            runs.setdefault(handle.run, Run(handle, waited.get(handle.id, outputs["status"]), unsent))
+            runs.setdefault(handle.run, Run(handle, waited.get(handle.id, outputs["status"]), unsent, inputs))
     for ledger in (each["inputs"] for each in ours if each["type"] == "trainstack:index:Ledger"):
         for name, entry in ledger["runs"].items():
             # Submitted by an `up` that is still at work, or was killed.
