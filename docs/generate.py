@@ -2,10 +2,12 @@
 
 import json
 import re
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 
 import trainstack
+from trainstack.units import format_duration
 
 
 def table(reference: str) -> str:
@@ -19,6 +21,9 @@ def table(reference: str) -> str:
         if field.description and (key not in inherited or key in model.__annotations__):
             plain = isinstance(field.default, str | int | float)
             default = f"`{json.dumps(field.default).strip(chr(34))}`" if plain else ""
+            if isinstance(field.default, timedelta):
+                default = f"`{format_duration(field.default.total_seconds())}`"
+            default = "Required" if field.is_required() else default
             rows.append(f"| `{key}` | {default} | {field.description.removesuffix('.')} |")
     return "\n".join(rows)
 

@@ -86,3 +86,22 @@ def test_secrets_stay_out_of_the_dags_folder_and_are_removed_afterwards(project)
     assert variables() == 1
     project.finish("a")
     eventually(lambda: not variables(), "the clean-up", pause=0.5)
+
+
+def test_a_live_run_outlasts_a_dag_that_cannot_be_imported_and_a_change_of_tags(project):
+    project.write({"a": project.probe("a", nodes=2)})
+    project.up()
+    project.await_starts("a", 2)
+    project.write({"a": project.probe("a", nodes=2, airflow={"task": {"emial": "a@example.com"}})})
+    assert "emial" in project.up(ok=False)
+    project.write({"a": project.probe("a", nodes=2, airflow={"tags": ["new"]})})
+    project.up()
+    assert [event["event"] for event in project.events()] == ["started", "started"]
+
+    project.finish("a")
+    project.await_state("a", "completed")
+    (run,) = project.bed.runs()
+    _, dag_id, _, run_id = run.split("/")
+    chosen = {"dag_run_id": run_id, "task_ids": ["node_1"], "dry_run": False, "only_failed": False}
+    project.bed.call("POST", f"dags/{dag_id}/clearTaskInstances", chosen)
+    eventually(lambda: project.bed.runs("success"), "a node that is tried again to find the run complete", pause=0.5)

@@ -85,6 +85,9 @@ class RemoteClient(SubmittingClient):
     def jobs(self, name: str) -> list[Known]:
         """Those of the run, or of every run if the name is empty."""
 
+    def stage(self, job: Submission, marks: Marks) -> None:
+        """The slow part of submitting, which may fail. The run's old job goes on until it is done."""
+
     @abstractmethod
     def submit(self, job: Submission, marks: Marks) -> None:
         """Returns when `jobs` has exactly one job with these marks."""
@@ -146,9 +149,11 @@ class RemoteClient(SubmittingClient):
         elif known and status.state.live and not status.withdrawn and self._keeps(known, job, previous):
             self._stop(handle.name, [other for other in found if other is not known])
         elif status.state.live or _starts(status, known, job, previous):
+            marks = Marks.of(job, 1 + max((other.marks.turn for other in found), default=0))
+            self.stage(job, marks)
             self._stop(handle.name, found)
-            if self.evidence(handle).state is not State.COMPLETED:
-                self.submit(job, Marks.of(job, 1 + max((other.marks.turn for other in found), default=0)))
+            if not found or self.evidence(handle).state is not State.COMPLETED:
+                self.submit(job, marks)
 
     def _keeps(self, known: Known, job: Submission, previous: Submission | None) -> bool:
         marks = Marks.of(job, known.marks.turn)

@@ -6,6 +6,7 @@ has its `go`, or has failed, is never answered, so nobody meets the address of a
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from .board import Board, Entry
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 10
+_AWAY_SECONDS = 30  # How long a node that has given its slot back takes to look again.
 _OVER = ("failed", "upstream_failed", "skipped", "removed")
 
 
@@ -36,7 +38,7 @@ class Gang:
         self._token = os.urandom(8).hex()
         self._board.post(token=self._token, **offer)
         missing = list(self._watched)
-        for _ in self._polls(self._timeout):
+        for _ in self._polls(self._timeout + _AWAY_SECONDS):
             missing = [node for node in self._watched if self._board.read(node).get("token") != self._token]
             if not missing:
                 self._board.post(go=True)
@@ -46,11 +48,20 @@ class Gang:
 
     def is_invited(self) -> bool:
         """False while node 0 waits for its pool, which it may do for days. The caller then frees its worker's slot."""
-        return any(states[0] == "running" and _is_open(self._board.read(0)) for states in self._polls(_LINGER_SECONDS))
+        for look, states in enumerate(self._polls(_LINGER_SECONDS)):
+            if states[0] == "running" and _is_open(self._board.read(0)):
+                return True
+            if look and states[0] not in ("queued", "running", "up_for_retry"):
+                break
+        return False
+
+    def has_completed(self) -> bool:
+        """A task that is tried once more after the whole run has completed has nothing left to do."""
+        return "success" in self._board.states()
 
     def join(self) -> Entry | None:
         """None if node 0 has given up."""
-        for states in self._polls(self._timeout + _LINGER_SECONDS):
+        for states in self._polls(self._timeout + _AWAY_SECONDS + _LINGER_SECONDS):
             offer = self._board.read(0)
             if _is_open(offer):
                 self._token = offer["token"]
@@ -61,24 +72,37 @@ class Gang:
                 return None
         raise Broken(f"node 0 did not start the run within {self._timeout:g} s")
 
-    def check(self) -> list[Entry]:
-        """Raises if another node has dropped out. Node 0 watches the others, and they watch node 0."""
+    def check(self, **news: Any) -> bool:
+        """Whether the watched nodes have completed: node 0 watches the others, and they watch node 0.
+
+        Raises if one has dropped out.
+        """
+        try:
+            self._board.post(**news)
+            return all(entry.get("completed") for entry in self._check())
+        except Broken:
+            raise
+        except Exception as error:  # Airflow ends the task by itself if its server stays away.
+            logging.getLogger(__name__).warning("Airflow did not answer: %s", error)
+            return False
+
+    def _check(self) -> list[Entry]:
         states = self._board.states()
-        self._check_wanted(states)
         entries = [self._board.read(node) for node in self._watched]
+        if "success" in states or (self._rank and entries[0].get("completed")):
+            return [{"completed": True}]
+        self._check_wanted(states)
         for node, entry in zip(self._watched, entries):
             if entry.get("token") != self._token or "error" in entry:
                 raise Broken(f"node {node} has stopped", entry.get("final", False))
         for node, state in enumerate(states):
-            if state not in ("running", "success"):
+            if state != "running":
                 raise Broken(f"the task of node {node} is {state}")
         return entries
 
     def finish(self) -> None:
         """Returns when every node has completed. A task that succeeded sooner could not be retried with the rest."""
-        if self._rank:
-            self._board.post(completed=True)
-        while not all(entry.get("completed") for entry in self.check()):
+        while not self.check(**({"completed": True} if self._rank else {})):
             time.sleep(2 * _POLL_SECONDS)
         self._board.post(completed=True)
 

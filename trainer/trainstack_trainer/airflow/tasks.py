@@ -44,6 +44,8 @@ def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds:
     board = Board(task, manifest.nodes)
     gang = Gang(board, rank, start_seconds)
     try:
+        if gang.has_completed():
+            return True
         if rank and not gang.is_invited():
             return False
         if (gpus := _take_gpus(manifest.gpus_per_node, gpu_type)) is None:
@@ -122,19 +124,9 @@ def _train(launch: Launch, gang: Gang, board: Board) -> None:
     try:
         with launch:
             while (code := launch.wait(_CHECK_SECONDS)) is None:
-                _look_around(launch, gang, board)
+                gang.check(metrics=launch.metrics)
     finally:
         board.post(record=launch.record, metrics=launch.metrics)
     if code:
         stopped = "it was told to stop" if launch.record else f"the launcher exited with code {code}"
         raise Broken(launch.record.get("error") or stopped, final=code == FINAL_EXIT_CODE)
-
-
-def _look_around(launch: Launch, gang: Gang, board: Board) -> None:
-    try:
-        gang.check()
-        board.post(metrics=launch.metrics)
-    except Broken:
-        raise
-    except Exception as error:  # Airflow ends the task by itself if its server stays away.
-        _log.warning("Airflow did not answer: %s", error)

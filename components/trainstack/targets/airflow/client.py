@@ -21,6 +21,7 @@ from trainstack_trainer.airflow.board import STOP_KEY, secrets_key
 _PREFIX = "trainstack-"
 _WITHDRAWN = "Stopped by trainstack"
 _STOP_SECONDS = 90
+_STALE_LOOKS = 12
 _STATES = {"queued": State.QUEUED, "running": State.RUNNING, "success": State.COMPLETED, "failed": State.FAILED}
 
 
@@ -97,17 +98,19 @@ class AirflowClient(RemoteClient):
                 raise
             warn(f"{error} Skipped: the check of the pools.")
 
-    def submit(self, job: Submission, marks: Marks) -> None:
+    def stage(self, job: Submission, marks: Marks) -> None:
         handle, request = job.handle, json.loads(job.request)
-        run = DagRun(self.api, handle.id, f"{_PREFIX}{handle.fingerprint[:12]}-{marks.turn}")
         manifest = json.dumps(request["manifest"] | {"output": handle.output}, indent=1)
         files = {"marks.json": marks.text().encode(), "manifest.json": manifest.encode(), "runtime.zip": runtime_zip()}
         earlier = self._import_errors(handle.id)
-        self.folder.publish(handle.id, job.extras["script"], files, request["snapshot"])
-        self._await_parsing(handle.id, request["settings"]["REVISION"], earlier)
+        with self.folder.publishing(handle.id, job.extras["script"], files, request["snapshot"]):
+            self._await_parsing(handle.id, request["settings"]["REVISION"], earlier)
+
+    def submit(self, job: Submission, marks: Marks) -> None:
+        run = DagRun(self.api, job.handle.id, f"{_PREFIX}{job.handle.fingerprint[:12]}-{marks.turn}")
         self._store_secrets(run, job.secrets)
         body = {"dag_run_id": run.run_id, "logical_date": None, "conf": json.loads(marks.text())}
-        self.api.call("POST", path("dags", handle.id, "dagRuns"), body, allow=[409])  # 409: a killed `up` sent it.
+        self.api.call("POST", path("dags", run.dag_id, "dagRuns"), body, allow=[409])  # 409: a killed `up` sent it.
 
     def _import_errors(self, dag_id: str) -> list[Any]:
         found = self.api.items("importErrors", "import_errors", filename_pattern=dag_id)
@@ -120,9 +123,10 @@ class AirflowClient(RemoteClient):
             if dag and dag["description"] == revision and not (dag["is_stale"] or dag["has_import_errors"]):
                 return
             if errors := [each for each in self._import_errors(dag_id) if each not in earlier]:
-                self.folder.dag(dag_id).unlink(missing_ok=True)
                 cause = errors[0]["stack_trace"].strip()[-1500:]
                 raise TrainstackError(f"Airflow cannot import the run's DAG. See `trainstack render`.\n{cause}")
+            if self.api.call("GET", "monitor/health").get("dag_processor", {}).get("status") == "unhealthy":
+                raise TrainstackError("Airflow's DAG processor is not running, so no DAG is read. Have it started.")
             if time.monotonic() > deadline:
                 waited = format_duration(self.site["parse_seconds"])
                 fix = "Check that `target.dags_folder` is the one that it reads, or raise `target.parse_timeout`."
@@ -142,7 +146,13 @@ class AirflowClient(RemoteClient):
                 if known.status.state.live:
                     self._store_secrets(known.details, job.secrets)
 
+    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+        unlabelled = [{**each, "airflow": each["airflow"] | {"tags": None, "owner": None}} for each in (before, after)]
+        return super().restarts(*unlabelled)
+
     def change(self, known: Known, job: Submission, marks: Marks) -> bool:
+        if marks.revision != known.marks.revision:
+            self.stage(job, marks)
         self._note(known, marks.text())
         return True
 
@@ -171,11 +181,21 @@ class AirflowClient(RemoteClient):
         runs = self.api.call("GET", path("dags", dag_id, "dagRuns"), allow=[404], run_id_pattern=_PREFIX, limit=1)
         if not (runs and runs["dag_runs"]):
             self.folder.remove(dag_id)
-            self.api.call("DELETE", path("dags", dag_id), allow=[404, 409])
+            self._delete_once_stale(dag_id)
             with contextlib.suppress(TrainstackError):  # A role that may not list them cannot have made any.
                 for each in list(self.api.items("variables", "variables", variable_key_pattern=f"{dag_id}.")):
                     if each["key"].startswith(f"{dag_id}.{_PREFIX}"):
                         self.api.call("DELETE", path("variables", each["key"]), allow=[404])
+
+    def _delete_once_stale(self, dag_id: str) -> None:
+        """The DAG processor crashes if a row goes while it marks it as stale. One that is left is hidden soon after."""
+        for _ in range(_STALE_LOOKS):
+            if not (dag := self.api.call("GET", path("dags", dag_id), allow=[404])):
+                return
+            if dag["is_stale"]:
+                self.api.call("DELETE", path("dags", dag_id), allow=[404, 409])
+                return
+            time.sleep(self.poll_seconds / 2)
 
     def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         super().sweep(stack_id, ledger, keep)

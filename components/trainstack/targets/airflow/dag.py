@@ -53,14 +53,14 @@ with DAG(
     max_active_tasks=NODES,
     is_paused_upon_creation=False,
     tags=TAGS,
-    default_args={"weight_rule": "absolute", "retries": 0, "execution_timeout": None, **EVERY_TASK},
+    default_args={"weight_rule": "absolute", "priority_weight": 2**30, "retries": 0, "execution_timeout": None, **EVERY_TASK},
 ):
     # A sensor that comes again before the scheduler has noticed its last end is taken for failed, hence the 30 s.
     each = {"mode": "reschedule", "poke_interval": 30, "timeout": timedelta(days=3650)}
     each |= {"retries": RETRIES, "retry_delay": timedelta(seconds=RETRY_SECONDS), **NODE_TASKS}
     # Node 0 takes all the slots at once, so that no two runs get half of theirs. The others then go before any new run.
     nodes = [Node(task_id="node_0", **FIRST_NODE, **each)]
-    nodes += [Node(task_id=f"node_{rank}", priority_weight=2**30, **each) for rank in range(1, NODES)]
+    nodes += [Node(task_id=f"node_{rank}", **each) for rank in range(1, NODES)]
     last = {"trigger_rule": "all_done"}
     Step(task_id="prepare") >> nodes >> Step(task_id="clean_up", **last) >> Step(task_id="summary", **last)
 '''

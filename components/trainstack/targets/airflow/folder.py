@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from trainstack.errors import Unreachable
+from trainstack.errors import TrainstackError, Unreachable
 from trainstack.files import link_or_copy, replacing
 
 
@@ -42,15 +42,25 @@ class Folder:
             os.fchmod(stream.fileno(), 0o644)
             yield stream
 
-    def publish(self, dag_id: str, script: str, files: Mapping[str, bytes], snapshot: str) -> None:
-        """The run keeps its own link to the snapshot, which the stack may replace while the run waits."""
+    @contextlib.contextmanager
+    def publishing(self, dag_id: str, script: str, files: Mapping[str, bytes], snapshot: str) -> Iterator[None]:
+        """After an error the DAG is as before. The run keeps its own link to the snapshot, which may be replaced."""
         for name, content in files.items():
-            with self.writing(self._files / dag_id / name) as stream:
-                stream.write(content)
+            self._write(self._files / dag_id / name, content)
         if snapshot and not (own := self._files / dag_id / "code.tar.gz").exists():
             link_or_copy(self.snapshot(snapshot), own)
-        with self.writing(self.dag(dag_id)) as stream:
-            stream.write(script.encode())
+        dag = self.dag(dag_id)
+        before = dag.read_bytes() if dag.exists() else None
+        self._write(dag, script.encode())
+        try:
+            yield
+        except TrainstackError:
+            self._write(dag, before) if before else dag.unlink(missing_ok=True)
+            raise
+
+    def _write(self, path: Path, content: bytes) -> None:
+        with self.writing(path) as stream:
+            stream.write(content)
 
     def marks(self) -> dict[str, str]:
         """By the ids of the DAGs, also of those that were never triggered."""
@@ -64,4 +74,7 @@ class Folder:
     def remove(self, dag_id: str) -> None:
         self.require()
         self.dag(dag_id).unlink(missing_ok=True)
+        for compiled in self._own.glob(f"__pycache__/{dag_id}.*.pyc"):
+            with contextlib.suppress(OSError):
+                compiled.unlink()
         shutil.rmtree(self._files / dag_id, ignore_errors=True)

@@ -44,6 +44,11 @@ class AirflowTarget(Installation, HostTarget):
             yield Problem(
                 ("image",), "it is not used: the run starts on the workers as they are.", run.spec.image, True
             )
+        if run.spec.node_count > 1 and run.spec.gpu_count and not run.queue:
+            risk = (
+                "it may hold some workers' GPUs while another run holds the rest, until one fails its `start_timeout`"
+            )
+            yield Problem((), f"without a `queue` {risk}.", warning=True)
         if isinstance(run.priority, str):
             yield Problem(("priority",), "it is not among its queue's `priorities`. Give a number.", run.priority)
 
