@@ -53,7 +53,8 @@ with DAG(
     max_active_tasks=NODES,
     is_paused_upon_creation=False,
     tags=TAGS,
-    default_args={"weight_rule": "absolute", "priority_weight": 2**30, "retries": 0, "execution_timeout": None, **EVERY_TASK},
+    default_args={"weight_rule": "absolute", "priority_weight": 2**30, "retries": 0, "execution_timeout": None}
+    | EVERY_TASK,
 ):
     # A sensor that comes again before the scheduler has noticed its last end is taken for failed, hence the 30 s.
     each = {"mode": "reschedule", "poke_interval": 30, "timeout": timedelta(days=3650)}
