@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainstack.errors import SpecError
+    from trainstack.estimating import estimate_memory
     from trainstack.resources.program import declare_stack
     from trainstack.resources.queue import Queue
     from trainstack.resources.run import TrainingRun
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from trainstack.spec.storage import StorageSpec
 
 __all__ = ["Queue", "QueueSpec", "RunSpec", "SpecError", "Storage", "StorageSpec", "TrainingRun", "declare_stack"]
+__all__ += ["estimate_memory"]
 
 # Loaded on first use: the provider and the local supervisor start without Pulumi's SDK or pydantic.
 _MODULES = {
@@ -25,6 +27,7 @@ _MODULES = {
     "StorageSpec": "spec.storage",
     "TrainingRun": "resources.run",
     "declare_stack": "resources.program",
+    "estimate_memory": "estimating",
 }
 
 

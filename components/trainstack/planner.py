@@ -9,6 +9,7 @@ from trainstack.errors import Problem
 from trainstack.planning.accelerate import accelerate_problems
 from trainstack.planning.fit import misfits
 from trainstack.planning.identity import Shipment, fingerprint
+from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.names import Scope
 from trainstack.planning.nanotron.settling import settle
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
@@ -69,6 +70,7 @@ class Planner:
         )
         if queue and not queue.spec.existing:
             problems += misfits(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
+        problems += memory_problems(plan)
         if (other := self._outputs.setdefault(plan.output, key)) != key:
             message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
             problems.append(Problem(("output",), message, spec.output))

@@ -31,6 +31,22 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Method:
+    """How a run computes, as far as that decides its memory. The defaults are those of a nanotron preset."""
+
+    built_in: bool = False
+    value_bytes: int = 2
+    """Of the type in which it computes."""
+    fp32_gradients: bool = True
+    """Whether nanotron accumulates gradients in fp32, for which it also keeps fp32 weights."""
+    moments: int = 2
+    """The optimizer's values per parameter."""
+    sequence_parallel: bool = True
+    alternating: bool = True
+    """Whether the pipeline alternates forward and backward passes (1f1b), or runs all forward passes first."""
+
+
+@dataclass(frozen=True)
 class LlamaRun:
     """A run of the built-in Llama or of nanotron, with presets, defaults and its config file resolved."""
 
@@ -42,6 +58,7 @@ class LlamaRun:
     parallel: Parallel
     """Its `dp` is always set."""
     recompute: bool = False
+    method: Method = Method()
 
     @property
     def dp(self) -> int:

@@ -1,7 +1,7 @@
 """One view of either kind of Llama run."""
 
 from trainstack.planning.identity import Shipment
-from trainstack.planning.llama import LlamaRun, Shape
+from trainstack.planning.llama import LlamaRun, Method, Shape
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.nanotron.reading import read_run
 from trainstack.spec.run import RunSpec
@@ -13,6 +13,7 @@ def llama_run(spec: RunSpec, shipment: Shipment | None = None) -> LlamaRun | Non
     if isinstance(trainer := spec.trainer, Llama):
         sizes = trainer.sequence_length, trainer.micro_batch, trainer.accumulation, trainer.steps
         parallel = trainer.parallel.model_copy(update={"dp": spec.world_size // trainer.parallel.tp})
-        return LlamaRun(Shape(**trainer.model.shape()), *sizes, parallel, trainer.recompute)
+        method = Method(built_in=True, value_bytes=4 if trainer.dtype == "float32" else 2)
+        return LlamaRun(Shape(**trainer.model.shape()), *sizes, parallel, trainer.recompute, method)
     config = nanotron_config(spec, shipment or Shipment())
     return read_run(config)[0] if config else None

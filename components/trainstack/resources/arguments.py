@@ -65,6 +65,8 @@ class RunArgs(TypedDict, total=False):
     gpus: int
     processes_per_node: int
     gpu_type: str
+    gpu_memory: str
+    memory_check: bool
     cpus_per_node: float
     memory_per_node: str
     queue: "Queue | str"

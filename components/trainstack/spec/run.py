@@ -82,6 +82,8 @@ class RunSpec(Model):
     gpus: Count | None = Field(None, description="In all. Any two of this, `nodes` and `gpus_per_node` give the third.")
     processes_per_node: Positive | None = Field(None, description="Default: one per GPU, or one without GPUs.")
     gpu_type: Name | None = Field(None, description="Such as H100. Default: the queue's.")
+    gpu_memory: Size | None = Field(None, description="Of one GPU, such as 80Gi. Default: that of `gpu_type`.")
+    memory_check: bool = Field(True, description="`false`: only warn of a Llama run that is too large for its GPUs.")
     cpus_per_node: Cpus | None = Field(None, description="May be fractional.")
     memory_per_node: Size | None = Field(None, description="Such as 64Gi.")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainstack.errors import shorten
-from trainstack.planning.llama import LlamaRun, Shape
+from trainstack.planning.llama import LlamaRun, Method, Shape
 from trainstack.planning.nanotron import keys
 from trainstack.planning.nanotron.document import Document, lookup, stages
 from trainstack.spec.llama import Parallel
@@ -29,8 +29,20 @@ def read_run(config: Document) -> tuple[LlamaRun | None, list[str]]:
         shape=Shape(tied=tied, **{key: found[key] for key in keys.SHAPE if key != "tied"}),
         parallel=Parallel(**{key: found[key] for key in keys.PARALLEL}),
         recompute=bool(lookup(config, keys.PLAIN["recompute"])),
+        method=_method(config),
         **{key: found[key] for key in keys.SIZES},
     ), []
+
+
+def _method(config: Document) -> Method:
+    """A key that is left out has nanotron's own default."""
+    return Method(
+        value_bytes=4 if lookup(config, "model.dtype") == "float32" else 2,
+        fp32_gradients=bool(lookup(config, "optimizer.accumulate_grad_in_fp32")),
+        moments=0 if lookup(config, "optimizer.optimizer_factory.name") == "sgd" else 2,
+        sequence_parallel=str(lookup(config, "parallelism.tp_mode")).upper() == "REDUCE_SCATTER",
+        alternating=lookup(config, "parallelism.pp_engine") == "1f1b",
+    )
 
 
 def whole(path: str, value: Any, least: int = 1, most: int = _LARGEST) -> Iterator[str]:
