@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from trainstack.resources.queue import Queue
     from trainstack.resources.run import TrainingRun
     from trainstack.resources.storage import Storage
+    from trainstack.resources.sweep import Sweep
     from trainstack.spec.queue import QueueSpec
     from trainstack.spec.run import RunSpec
     from trainstack.spec.storage import StorageSpec
 
-__all__ = ["Queue", "QueueSpec", "RunSpec", "SpecError", "Storage", "StorageSpec", "TrainingRun", "declare_stack"]
-__all__ += ["estimate_memory"]
+__all__ = ["Queue", "QueueSpec", "RunSpec", "SpecError", "Storage", "StorageSpec", "Sweep", "TrainingRun", "declare_stack", "estimate_memory"]
 
 # Loaded on first use: the provider and the local supervisor start without Pulumi's SDK or pydantic.
 _MODULES = {
@@ -25,6 +25,7 @@ _MODULES = {
     "SpecError": "errors",
     "Storage": "resources.storage",
     "StorageSpec": "spec.storage",
+    "Sweep": "resources.sweep",
     "TrainingRun": "resources.run",
     "declare_stack": "resources.program",
     "estimate_memory": "estimating",

@@ -12,7 +12,7 @@ from trainstack.planning.identity import Shipment, fingerprint
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.names import Scope
 from trainstack.planning.nanotron.settling import settle
-from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan, versions
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
@@ -27,6 +27,7 @@ class Planner:
         self._shipper = Shipper(scope.root)
         self._outputs: dict[str, str] = {}
         self._queues: dict[str, QueuePlan] = {}
+        self._checked: dict[str, tuple[RunPlan, list[Problem], object]] = {}
 
     def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
         name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
@@ -49,11 +50,20 @@ class Planner:
         queue: QueuePlan | None,
         mounts: Sequence[StoragePlan],
         check: bool = True,
+        after: After | None = None,
     ) -> tuple[RunPlan, list[Problem]]:
+        after, known = after or {}, self._checked.get(key)
+        # A stack file is planned whole, and then once more by its components.
+        if known and known[0].spec is spec and known[2] == (target, queue, list(mounts), after):
+            return known[:2]
+        if any(run.suspended for runs in after.values() for run in runs):
+            spec = spec.model_copy(update={"suspend": True})
+        surroundings = target, queue, list(mounts), after
         spec, shipment, problems = self._read(key, spec)
         if queue and any(other.parent and other.parent.key == queue.key for other in self._queues.values()):
             queue = replace(queue, has_children=True)
-        scope, identity = self.scope, fingerprint(spec, shipment, {mount.key: mount.spec for mount in mounts})
+        storage = {mount.key: mount.spec for mount in mounts}
+        scope, identity = self.scope, fingerprint(spec, shipment, storage, versions(after))
         own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
         plan = RunPlan(
             key=key,
@@ -67,6 +77,7 @@ class Planner:
             output=target.node_path(spec.output, scope) if spec.output else own_folder,
             workdir=spec.workdir and target.node_path(spec.workdir, scope),
             paths={path: target.node_path(path, scope) for path in _project_paths(spec)},
+            after=after,
         )
         if queue and not queue.spec.existing:
             problems += misfits(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
@@ -76,7 +87,10 @@ class Planner:
             problems.append(Problem(("output",), message, spec.output))
         if check:
             problems += target.check_run(plan)
-        return plan, [problem.under("runs", key) for problem in problems]
+        problems = [problem.under("runs", key) for problem in problems]
+        if check:
+            self._checked[key] = plan, problems, surroundings
+        return plan, problems
 
     def _read(self, key: str, spec: RunSpec) -> tuple[RunSpec, Shipment, list[Problem]]:
         """Reads and checks the run's files. The spec comes back with what they decide."""

@@ -126,8 +126,9 @@ class Survey:
 
     def _key(self, urn: str, section: str, name: str) -> str:
         """One resource under a component is the thing that the ledger lists. Any other is counted on top."""
-        key, parent = f"{section} {name}", "TrainingRun" if section == "run" else "Queue"
-        listed = key in (self.jobs if section == "run" else self.queues) and f"trainstack:index:{parent}$" in urn
+        key, parents = f"{section} {name}", ("TrainingRun", "Sweep") if section == "run" else ("Queue",)
+        under = any(f"trainstack:index:{parent}$" in urn for parent in parents)
+        listed = under and key in (self.jobs if section == "run" else self.queues)
         return key if listed and self._claimed.setdefault(key, urn) == urn else urn
 
     def _add_job(self, key: str, job: Job, news: News) -> None:

@@ -1,7 +1,10 @@
 """Reads a stack's runs from Pulumi's state, with commands that take no lock."""
 
 import json
+import math
 import os
+import time
+from collections.abc import Sequence
 import shutil
 import subprocess
 import sys
@@ -12,10 +15,13 @@ from typing import Any
 from trainstack.errors import TrainstackError, suggest
 from trainstack.files import require_project_file
 from trainstack.formats import STATE_FORMAT, refuse_newer
-from trainstack.targets.client import Handle, State, Status, connect
+from trainstack.targets.client import Handle, State, Status, connect, held_back
 
 
-@dataclass(frozen=True)
+_UNSENT = Status(State.QUEUED, "`pulumi up` has not submitted it yet")
+
+
+@dataclass
 class Run:
     handle: Handle
     recorded: dict[str, Any] | None = None
@@ -26,14 +32,24 @@ class Run:
     sweep: str | None = None
     point: dict[str, Any] = field(default_factory=dict)
     """Its values in that sweep."""
+    after: Sequence["Run"] = ()
+    """The runs for which `pulumi up` holds it back."""
+    _recent: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def status(self) -> Status:
+        if held := held_back({run.handle.run: run.recent_status() for run in self.after}):
+            return held
+        if not self.handle.fingerprint:
+            return _UNSENT
         seen = connect(self.handle.site).observe(self.handle).or_recorded(self.recorded)
-        return (
-            Status(State.QUEUED, "`pulumi up` has not submitted it yet")
-            if self.unsent and seen.state is State.LOST
-            else seen
-        )
+        return _UNSENT if self.unsent and seen.state is State.LOST else seen
+
+    def recent_status(self) -> Status:
+        """Each point of a sweep asks about the same runs."""
+        if time.monotonic() - self._recent.get("at", -math.inf) > 1:
+            self._recent.update(status=self.status(), at=time.monotonic())
+        found: Status = self._recent["status"]
+        return found
 
 
 def pulumi(*arguments: str) -> str:
@@ -59,7 +75,8 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
     ours = [each for each in resources if each["type"].startswith("trainstack:") and each.get("custom")]
     for resource in ours:
         refuse_newer(resource["inputs"], STATE_FORMAT, "The stack's state")
-    waited = {each["inputs"]["job"]["id"]: each["outputs"]["status"] for each in ours if "until" in each["inputs"]}
+    waits = [each.get("outputs", {}).get("statuses", {}) for each in ours if "jobs" in each["inputs"]]
+    waited = {job: status for statuses in waits for job, status in statuses.items()}
     jobs = {each["id"].rpartition("/")[2] for each in resources if each["type"].endswith("Job") and "id" in each}
     runs: dict[str, Run] = {}
     for inputs, outputs in ((each["inputs"], each.get("outputs", {})) for each in ours if not each.get("delete")):
@@ -68,14 +85,32 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
             unsent = "objects" in outputs and outputs["status"]["state"] == State.QUEUED and handle.id not in jobs
             runs.setdefault(handle.run, Run(handle, waited.get(handle.id, outputs["status"]), unsent, inputs))
     for ledger in (each["inputs"] for each in ours if each["type"] == "trainstack:index:Ledger"):
-        for name, entry in ledger["runs"].items():
-            # Submitted by an `up` that is still at work, or was killed.
-            if entry["run"] not in runs and (found := connect(ledger["sites"][entry["site"]]["site"]).find(name)):
-                runs[entry["run"]] = Run(replace(found, run=entry["run"]))
+        _add_from_ledger(runs, ledger)
     return dict(sorted(runs.items()))
 
 
+def _add_from_ledger(runs: dict[str, Run], ledger: dict[str, Any]) -> None:
+    named: dict[str, list[Run]] = {}
+    for name, entry in ledger["runs"].items():
+        key, site = entry["run"], ledger["sites"][entry["site"]]["site"]
+        # Submitted by an `up` that is still at work, or was killed.
+        if key not in runs and (found := connect(site).find(name)):
+            runs[key] = Run(replace(found, run=key))
+        if key not in runs and "after" in entry:
+            runs[key] = Run(Handle(site, name, key, "", "", entry["nodes"], entry["demand"].get("gpus", 0)))
+        if run := runs.get(key):
+            run.sweep, run.point = entry.get("sweep"), json.loads(entry.get("point", "{}"))
+            for alias in filter(None, [key, run.sweep]):
+                named.setdefault(alias, []).append(run)
+    for entry in ledger["runs"].values():
+        if "after" in entry and not entry["frozen"]:
+            runs[entry["run"]].after = [run for name in entry["after"] for run in named.get(name, [])]
+
+
 def choose(runs: dict[str, Any], name: str | None) -> dict[str, Any]:
-    if name is not None and name not in runs:
-        raise TrainstackError(f"The stack has no run `{name}`. {suggest(name, runs, 'runs')}")
-    return runs if name is None else {name: runs[name]}
+    """A sweep's name chooses its points."""
+    if name is None or name in runs:
+        return runs if name is None else {name: runs[name]}
+    if points := {key: run for key, run in runs.items() if key.startswith(f"{name}/")}:
+        return points
+    raise TrainstackError(f"The stack has no run `{name}`. {suggest(name, runs, 'runs')}")

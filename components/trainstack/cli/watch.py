@@ -31,7 +31,11 @@ def status(arguments: Namespace) -> None:
 
 
 def logs(arguments: Namespace) -> None:
-    handle = choose(deployed_runs(arguments.stack), arguments.run)[arguments.run].handle
+    run, *others = choose(deployed_runs(arguments.stack), arguments.run).values()
+    if others:
+        raise TrainstackError(f"`{arguments.run}` is a sweep. Name one of its runs, such as `{run.handle.run}`.")
+    if not (handle := run.handle).fingerprint:
+        raise TrainstackError(f"Run `{handle.run}` has no log yet. It is {run.status().summary()}.")
     if not 0 <= arguments.node < handle.nodes:
         nodes = count(handle.nodes, "node")
         raise TrainstackError(f"Run `{handle.run}` has {nodes}, counted from 0. There is no node {arguments.node}.")

@@ -15,7 +15,7 @@ from trainstack.errors import Problem, missing_extra
 from trainstack.files import absolute
 from trainstack.kubernetes.settings import Cluster
 from trainstack.planning.names import resource_name
-from trainstack.resources.component import Component
+from trainstack.resources.component import Part
 from trainstack.resources.reporting import report
 
 
@@ -24,7 +24,7 @@ def _version() -> str:
     return metadata.version("pulumi-kubernetes")
 
 
-def provider(component: Component[Any]) -> pulumi.ProviderResource:
+def provider(component: Part[Any]) -> pulumi.ProviderResource:
     cluster = component.target
     assert isinstance(cluster, Cluster)
 
@@ -52,7 +52,7 @@ def provider(component: Component[Any]) -> pulumi.ProviderResource:
 
 
 def declare(
-    component: Component[Any], name: str, document: Mapping[str, Any], options: pulumi.ResourceOptions
+    component: Part[Any], name: str, document: Mapping[str, Any], options: pulumi.ResourceOptions
 ) -> pulumi.CustomResource:
     """The values of `document` may be Outputs, except its `apiVersion` and `kind`."""
     group = document["apiVersion"] if "/" in document["apiVersion"] else f"core/{document['apiVersion']}"
@@ -61,7 +61,7 @@ def declare(
 
 
 def declare_shared(
-    component: Component[Any], name: str, document: Mapping[str, Any], *after: pulumi.Resource, **options: Any
+    component: Part[Any], name: str, document: Mapping[str, Any], *after: pulumi.Resource, **options: Any
 ) -> pulumi.CustomResource:
     """An object that belongs to the stack rather than to one component."""
     shared = pulumi.ResourceOptions(depends_on=[component.deployment.ledger.resource, *after], **options)

@@ -14,20 +14,20 @@ from trainstack.kubernetes.target import KubernetesTarget
 from trainstack.kubernetes.volumes import claim_name, storage_objects
 from trainstack.planning.names import digest
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.component import Component
+from trainstack.resources.component import Part
 from trainstack.resources.job import declare_job, declare_snapshot, store_inputs
 from trainstack.resources.plugin import Carrier, Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.run import TrainingRun
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 
 
-def _cluster(component: Component[Any]) -> KubernetesTarget:
+def _cluster(component: Part[Any]) -> KubernetesTarget:
     assert isinstance(component.target, KubernetesTarget)
     return component.target
 
 
-def _hold_name(component: Component[Any], document: Object) -> None:
+def _hold_name(component: Part[Any], document: Object) -> None:
     """Lets the ledger refuse a new key for the same object, which Pulumi would adopt and then delete."""
     described = document["metadata"]
     if component.planned.early.spec.kubernetes.get("name") and "value" not in document:
@@ -73,7 +73,7 @@ def storage(component: Storage) -> list[pulumi.Resource]:
     return parts
 
 
-def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
     cluster, early = _cluster(run), run.planned.early
     shape = cluster.job_objects(Generation(cluster.job_request(early), early.id, early.output, ""))
 
@@ -108,7 +108,7 @@ def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
     return own, last
 
 
-def _needs(run: TrainingRun) -> list[str]:
+def _needs(run: DeclaredRun) -> list[str]:
     """The objects that Pulumi deletes once no run's definition names them."""
     plan = run.planned.early
     classes = [f"priority {plan.priority}" for _ in _cluster(run).queueing.numbered_priority(plan)]
@@ -121,7 +121,7 @@ def _after(described: pulumi.Input[Object], earlier: pulumi.CustomResource) -> p
     return pulumi.Output.all(described, earlier.id).apply(lambda known: known[0])
 
 
-def _files(run: TrainingRun, name: str, file: str, packed: Carrier) -> pulumi.Resource:
+def _files(run: DeclaredRun, name: str, file: str, packed: Carrier) -> pulumi.Resource:
     """Pulumi leaves it in place, since older jobs may still need it. The ledger and the snapshot delete it."""
     namespace = _cluster(run).namespace
     document = file_map(
@@ -130,7 +130,7 @@ def _files(run: TrainingRun, name: str, file: str, packed: Carrier) -> pulumi.Re
     return declare_shared(run, name, document, retain_on_delete=True)
 
 
-def _launcher(run: TrainingRun) -> tuple[Carrier, pulumi.Resource]:
+def _launcher(run: DeclaredRun) -> tuple[Carrier, pulumi.Resource]:
     deployment, plan = run.deployment, run.planned.early
     versions: list[Any] = deployment.shared("versions of runs", list)
     versions.append([plan.id, plan.scheduling(), _cluster(run).scheduling(plan)])
@@ -143,7 +143,7 @@ def _launcher(run: TrainingRun) -> tuple[Carrier, pulumi.Resource]:
     return launcher, _files(run, "trainstack launcher", "runtime.zip", launcher)
 
 
-def _snapshot(run: TrainingRun) -> list[pulumi.Resource]:
+def _snapshot(run: DeclaredRun) -> list[pulumi.Resource]:
     cluster, plan = _cluster(run), run.planned.early
     if (code := plan.shipment.code) is None:
         return []
@@ -162,7 +162,7 @@ def _snapshot(run: TrainingRun) -> list[pulumi.Resource]:
     return parts
 
 
-def _secret(run: TrainingRun) -> list[pulumi.Resource]:
+def _secret(run: DeclaredRun) -> list[pulumi.Resource]:
     plan = run.planned.early
     if not run.secrets:
         return []
@@ -174,7 +174,7 @@ def _secret(run: TrainingRun) -> list[pulumi.Resource]:
     ]
 
 
-def _secret_object(run: TrainingRun, name: str, values: Mapping[str, Any], labels: Mapping[str, str]) -> Object:
+def _secret_object(run: DeclaredRun, name: str, values: Mapping[str, Any], labels: Mapping[str, str]) -> Object:
     namespace = _cluster(run).namespace
     described = metadata(name, namespace, {STACK: cluster_wide(run.planned.early.stack_id, namespace), **labels})
     data = {

@@ -44,7 +44,7 @@ class Shipment:
 
 
 def computation(
-    spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec], *, defaults: bool = True
+    spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec], after: Mapping[str, str], defaults: bool = True
 ) -> dict[str, Any]:
     """What the run computes, in the user's terms."""
     terms = spec.model_dump(mode="json", include=_COMPUTING, exclude_defaults=not defaults, exclude_none=True)
@@ -54,6 +54,7 @@ def computation(
     named = {key: each for key, each in storage.items() if f"storage.{key}" in template.names(terms)}
     terms |= {
         "storage": {key: each.model_dump(include=_LOCATION, exclude_none=True) for key, each in named.items()},
+        "after": dict(after),
         "script": shipment.script,
         "function": getattr(spec.function, "__name__", spec.function),
         "function_source": shipment.function_source,
@@ -69,6 +70,6 @@ def computation(
     return {key: value for key, value in terms.items() if value not in (None, [], {})}
 
 
-def fingerprint(spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec]) -> str:
+def fingerprint(spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec], after: Mapping[str, str]) -> str:
     """Leaves out values that equal their defaults, so that a key added in a later release changes no fingerprint."""
-    return digest(computation(spec, shipment, storage, defaults=False))[:32]
+    return digest(computation(spec, shipment, storage, after, defaults=False))[:32]

@@ -6,7 +6,7 @@ from typing import Any
 from trainstack.planning.nanotron.config import environment, nanotron_config
 from trainstack.planning.nanotron.document import lookup, with_values
 from trainstack.planning.plan import RunPlan
-from trainstack.spec.template import escape, substitute
+from trainstack.spec.template import Known, escape, substitute
 
 FORMAT = 1
 STOP_GRACE_SECONDS = 30
@@ -19,7 +19,10 @@ def manifest(
 ) -> dict[str, Any]:
     """`variables` names those in which the scheduler gives a node its rank, and `code` says where the snapshot is."""
     spec, snapshot = plan.spec, plan.shipment.code
-    known = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
+    known: dict[str, str | list[str]] = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
+    for name, runs in plan.after.items():
+        known[f"runs.{name}.output"] = runs[0].output if runs[0].key == name else [run.output for run in runs]
+    as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in known.items()}
     return {
         "format": FORMAT,
         "run": plan.key,
@@ -27,7 +30,7 @@ def manifest(
         "entry": _entry(plan, known),
         "launcher": spec.started_by,
         "args": substitute(spec.args, known),
-        "env": _entry_variables(plan) | substitute(spec.env, known),
+        "env": _entry_variables(plan) | substitute(spec.env, as_text),
         "secrets": sorted(spec.secrets),
         "nodes": spec.node_count,
         "processes_per_node": spec.node_processes,
@@ -58,7 +61,7 @@ def _launcher_options(plan: RunPlan) -> dict[str, Any]:
     return {"accelerate": options}
 
 
-def _entry(plan: RunPlan, known: Mapping[str, str]) -> dict[str, Any]:
+def _entry(plan: RunPlan, known: Known) -> dict[str, Any]:
     spec = plan.spec
     if spec.trainer:
         options = spec.trainer.options()

@@ -1,7 +1,7 @@
 """Specs with everything settled that a renderer needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainstack.planning.identity import Shipment
@@ -34,6 +34,31 @@ class StoragePlan:
 
 
 @dataclass(frozen=True)
+class Upstream:
+    """A run that another comes after."""
+
+    key: str
+    fingerprint: str
+    output: str
+    output_as_written: str | None
+    suspended: bool
+
+    @classmethod
+    def of(cls, run: "RunPlan") -> "Upstream":
+        return cls(run.key, run.fingerprint, run.output, run.spec.output, run.spec.suspend)
+
+
+After = Mapping[str, tuple[Upstream, ...]]
+"""By the names in `after`: one run, or the points of a sweep."""
+
+
+def versions(after: After) -> dict[str, str]:
+    """What a run's fingerprint has of those before it."""
+    told = {name: sorted([run.key, run.fingerprint, run.output_as_written] for run in runs) for name, runs in after.items()}
+    return {name: digest(runs)[:16] for name, runs in told.items()}
+
+
+@dataclass(frozen=True)
 class RunPlan:
     key: str
     name: str
@@ -48,6 +73,7 @@ class RunPlan:
     workdir: str | None
     paths: Mapping[str, str]
     """The node's view of `python` and the trainer's paths, where that differs from what was written."""
+    after: After = field(default_factory=dict)
 
     @property
     def storage(self) -> dict[str, StorageSpec]:

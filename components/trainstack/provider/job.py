@@ -40,5 +40,5 @@ def _rehearse(call: Call, state: Properties, job: Submission, previewing: bool) 
 def _submission(handle: Handle, claim: str, inputs: Properties) -> Submission:
     secrets = {name: str(value) for name, value in reveal(inputs.get("secrets", {})).items()}
     extras = {key: value for key, value in reveal(inputs.get("extras", {})).items() if value != UNKNOWN}
-    extras |= {"script": inputs["script"]} if "script" in inputs else {}
+    extras |= {key: inputs[key] for key in ("script", "after") if key in inputs}
     return Submission(handle, inputs["ledger"], claim, inputs["scheduling"], inputs["request"], secrets, extras)

@@ -27,16 +27,17 @@ from google.protobuf.empty_pb2 import Empty  # noqa: E402
 
 from trainstack.provider.handler import Call, Handler, Level  # noqa: E402
 from trainstack.provider.ledger import LedgerHandler  # noqa: E402
-from trainstack.provider.wait import WaitHandler  # noqa: E402
+from trainstack.provider.wait import GateHandler, WaitHandler  # noqa: E402
 from trainstack.provider.wire import Properties, decode, encode  # noqa: E402
 
 _LIMITS = [("grpc.max_receive_message_length", 400 * 2**20), ("grpc.max_send_message_length", 400 * 2**20)]
+_SHARED = {"Ledger": LedgerHandler(), "Wait": WaitHandler(), "Gate": GateHandler()}
 
 
 def _handler(urn: str) -> Handler:
     token = urn.split("::")[2].rpartition("$")[2]
     _, module, name = token.split(":")
-    handlers: dict[str, Handler] = {"Ledger": LedgerHandler(), "Wait": WaitHandler()} if module == "index" else {}
+    handlers: dict[str, Handler] = _SHARED if module == "index" else {}
     if module in targets.TARGETS:
         handlers = targets.load(module, "handlers").HANDLERS
     if name not in handlers:

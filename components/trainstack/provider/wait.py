@@ -1,10 +1,11 @@
-"""Waits for a run. It is a resource of its own, so that a failure or Ctrl-C here leaves the job recorded."""
+"""Waits for runs. It is a resource of its own, so that a failure or Ctrl-C here leaves the jobs recorded."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from trainstack.errors import TrainstackError, Unreachable
+from trainstack.errors import TrainstackError, Unreachable, shorten
 from trainstack.provider.handler import Call, Handler
 from trainstack.provider.wire import Properties
 from trainstack.targets.client import Handle, State, Status, connect
@@ -12,52 +13,100 @@ from trainstack.targets.client import Handle, State, Status, connect
 _REPORT_SECONDS = 1.0
 _STUCK_SECONDS = 45
 _OUTAGE_SECONDS = 120
+Statuses = Mapping[str, Status]
 
 
 class WaitHandler(Handler):
     def identify(self, news: Properties) -> str:
-        return str(news["job"]["name"])
+        return str(news["jobs"][0]["name"])
 
     def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        handle = Handle.load(news["job"])
-        recorded = state["status"] if olds and olds["job"]["id"] == handle.id else None
-        awaited = [State.QUEUED] + [State.RUNNING] * (news["until"] == "completed")
-        shown, shown_at, well_at = "", 0.0, time.monotonic()
-        for seen in _watch(call, handle):
-            status, now = seen.or_recorded(recorded), time.monotonic()
-            if status.state not in awaited:
-                break
-            if status.summary() != shown and now - shown_at >= _REPORT_SECONDS:
-                shown, shown_at = status.summary(), now
-                call.log("progress", shown)
-            well_at = well_at if status.stuck else now
-            if now - well_at > _STUCK_SECONDS:
-                fix = "It stays queued: mend that, or change the run, and `pulumi up` again."
-                raise TrainstackError(f"Run `{handle.run}` cannot start: {status.reason.rstrip('.')}. {fix}")
-        if status.state.unsuccessful:
-            raise TrainstackError(_failure(call, handle, status))
-        call.log("progress", status.summary())
-        return {"status": status.dump()}
+        """A sweep is waited for to its end, even if a point has failed."""
+        handles = [Handle.load(job) for job in news["jobs"]]
+        until = {handle.id: wanted for handle, wanted in zip(handles, news["until"], strict=True)}
+
+        def is_over(job: str, status: Status) -> bool:
+            return not status.state.live or status.state == until[job]
+
+        *_, statuses = _watch(call, handles, state.get("statuses", {}), is_over)
+        if failed := [handle for handle in handles if statuses[handle.id].state.unsuccessful]:
+            others = shorten(", ".join(f"`{handle.run}`" for handle in failed[1:]), 600)
+            more = f" Nor did {len(failed) - 1} more complete: {others}." if others else ""
+            raise TrainstackError(f"Run {_failure(call, failed[0], statuses[failed[0].id])}{more}")
+        return _dump(statuses)
 
     def read(self, call: Call, state: Properties, olds: Properties) -> tuple[Properties, Properties]:
-        handle = Handle.load(olds["job"])
-        return {"status": connect(handle.site).observe(handle).or_recorded(state["status"]).dump()}, olds
+        handles = map(Handle.load, olds["jobs"])
+        return _dump({each.id: _observe(each, state["statuses"]) for each in handles}), olds
 
 
-def _watch(call: Call, handle: Handle) -> Iterator[Status]:
-    """Statuses without end. A short outage of the scheduler is sat out."""
-    client, answered_at = connect(handle.site), -math.inf
+class GateHandler(WaitHandler):
+    """Holds back runs until those that they come `after` have completed."""
+
+    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+        handles = [Handle.load(job) for job in news["jobs"]]
+        watching = _watch(call, handles, state.get("statuses", {}), lambda _, status: not status.state.live)
+        for look, statuses in enumerate(watching):
+            for handle in handles:
+                if (status := statuses[handle.id]).state.unsuccessful:
+                    raise TrainstackError(f"`{news['run']}` does not start, since {_failure(call, handle, status)}")
+                if status.state is State.SUSPENDED:
+                    raise TrainstackError(f"`{news['run']}` does not start, since `{handle.run}` is suspended.")
+            if look == 0 and any(status.state.live for status in statuses.values()):
+                for version in news["versions"]:
+                    client = connect(version["site"])
+                    if (found := client.occupant(version["name"])) and found.fingerprint != version["fingerprint"]:
+                        client.withdraw(version["name"], news["ledger"])
+        return _dump(statuses)
+
+
+def _dump(statuses: Statuses) -> Properties:
+    return {"statuses": {job: status.dump() for job, status in statuses.items()}}
+
+
+def _observe(handle: Handle, recorded: Properties) -> Status:
+    return connect(handle.site).observe(handle).or_recorded(recorded.get(handle.id))
+
+
+def _watch(
+    call: Call, handles: Sequence[Handle], recorded: Properties, is_over: Callable[[str, Status], bool]
+) -> Iterator[Statuses]:
+    """The statuses after each look, until all are over. A short outage of the scheduler is sat out."""
+    statuses: dict[str, Status] = {}
+    pending, well_at = list(handles), {handle.id: time.monotonic() for handle in handles}
+    shown, shown_at, answered_at = "", 0.0, -math.inf
     while True:
+        began = time.monotonic()
         try:
-            yield client.observe(handle)
-            answered_at = time.monotonic()
+            statuses |= {handle.id: _observe(handle, recorded) for handle in pending}
         except Unreachable as error:
             if time.monotonic() - answered_at > _OUTAGE_SECONDS:
                 raise
             call.log("progress", str(error))
             call.cancelled.wait(2)
-        if call.cancelled.wait(client.poll_seconds):
-            raise TrainstackError(f"Stopped waiting. Run `{handle.run}` goes on, and `pulumi up` waits for it again.")
+        else:
+            answered_at = time.monotonic()
+            pending = [handle for handle in pending if not is_over(handle.id, statuses[handle.id])]
+            if _progress(statuses) != shown and (not pending or answered_at - shown_at >= _REPORT_SECONDS):
+                shown, shown_at = _progress(statuses), answered_at
+                call.log("progress", shown)
+            yield statuses
+            if not pending:
+                return
+            well_at |= {handle.id: answered_at for handle in pending if not statuses[handle.id].stuck}
+            if stuck := next((each for each in pending if answered_at - well_at[each.id] > _STUCK_SECONDS), None):
+                fix = "It stays queued: mend that, or change the run, and `pulumi up` again."
+                raise TrainstackError(f"Run `{stuck.run}` cannot start: {statuses[stuck.id].reason.rstrip('.')}. {fix}")
+        # Never more than half of the time is spent asking.
+        if call.cancelled.wait(max(connect(pending[0].site).poll_seconds, time.monotonic() - began)):
+            raise TrainstackError(f"Stopped waiting. Run `{pending[0].run}` goes on, and `pulumi up` waits for it again.")
+
+
+def _progress(statuses: Statuses) -> str:
+    if len(statuses) == 1:
+        return next(iter(statuses.values())).summary()
+    states = Counter(status.state for status in statuses.values())
+    return ", ".join(f"{states[state]} {state}" for state in State if states[state])
 
 
 def _failure(call: Call, handle: Handle, status: Status) -> str:
@@ -65,6 +114,5 @@ def _failure(call: Call, handle: Handle, status: Status) -> str:
     cause, _, last_lines = status.reason.partition("\n")
     if last_lines:
         call.log("info", f"Last lines of the worker that failed:\n{last_lines}")
-    ending = {State.FAILED: "failed", State.CANCELLED: "was cancelled", State.LOST: "is lost"}[status.state]
     fix = "Change the run, or give it more `retries` or `time_limit` to resume it."
-    return f"Run `{handle.run}` {ending}: {cause.rstrip('.')}. {fix} Its logs are in {handle.output}/logs."
+    return f"`{handle.run}` {status.state.ending}: {cause.rstrip('.')}. {fix} Its logs are in {handle.output}/logs."

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from pulumi import Input
 
 if TYPE_CHECKING:
+    from trainstack.resources.declared import DeclaredRun
+    from trainstack.resources.sweep import Sweep
     from trainstack.resources.queue import Queue
     from trainstack.resources.storage import Storage
 
@@ -17,6 +19,7 @@ Scalar = str | int | float | bool | PathLike[str]
 class QueueArgs(TypedDict, total=False):
     gpus: int | Mapping[str, int]
     gpu_type: str
+    price_per_gpu_hour: float
     priorities: Mapping[str, int]
     kubernetes: Mapping[str, Any]
     volcengine: Mapping[str, Any]
@@ -50,6 +53,8 @@ class RunArgs(TypedDict, total=False):
     nanotron: Mapping[str, Any]
     args: Input[Sequence[Input[Scalar]]]
     params: Input[Mapping[str, Any]]
+    sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]]
+    after: "Sequence[DeclaredRun | Sweep | str]"
     launcher: Literal["torchrun", "accelerate", "direct", "none"]
     accelerate: Mapping[str, Any]
     code: str | PathLike[str]

@@ -1,4 +1,4 @@
-"""What Queue, Storage and TrainingRun have in common."""
+"""What the components have in common."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -21,37 +21,46 @@ R = TypeVar("R")
 TargetInput = Target | Mapping[str, Any] | str | None
 
 
-class Component(pulumi.ComponentResource, Generic[P]):
+class Part(Generic[P]):
     """`target`, `planned`, `deployment` and `options` are what a target's resources are declared from."""
 
     key: str
     target: Target
     planned: Planned[P]
     deployment: Deployment
-    parts: list[pulumi.Resource]
-    """The resources that must be there before a run that uses this one is submitted."""
+    owner: "Component[Any]"
+    """The parent of its resources."""
 
-    def _register(self, section: str, opts: pulumi.ResourceOptions | None) -> None:
-        """Called once the arguments are known to be good."""
-        token = {"runs": "TrainingRun", "queues": "Queue", "storage": "Storage"}[section]
-        super().__init__(f"trainstack:index:{token}", resource_name(self.key), None, opts)
-        self._retain = bool(opts and opts.retain_on_delete)
-        self.protected = bool(getattr(self, "_protect", False))  # Its own option, or a parent's.
-        self.kept = self._retain or self.protected
+    def _join(self, section: str, owner: "Component[Any]") -> None:
+        self.owner = owner
+        self.protected = bool(getattr(owner, "_protect", False))  # Its own option, or a parent's.
+        self.kept = owner.retained or self.protected
         self.site_key = self.deployment.record_site(self.target)
         self.deployment.components[section][self.key] = self
 
     def options(self, *after: pulumi.Resource, **more: Any) -> pulumi.ResourceOptions:
         """Options for a child, which comes after the ledger."""
         depends_on = [self.deployment.ledger.resource, *after]
-        chosen: dict[str, Any] = {"retain_on_delete": self._retain or None, **more}
-        return pulumi.ResourceOptions(parent=self, depends_on=depends_on, **chosen)
+        chosen: dict[str, Any] = {"retain_on_delete": self.owner.retained or None, **more}
+        return pulumi.ResourceOptions(parent=self.owner, depends_on=depends_on, **chosen)
 
     def once_per_site(self, kind: str, name: str, declare: Callable[[str], R]) -> R:
         """A resource that components share. `declare` gets its name, which on a further site says so."""
         first = self.deployment.shared((kind, name), lambda: self.site_key)
         unique = name if first == self.site_key else f"{name} ({self.site_key})"
         return self.deployment.shared((kind, name, self.site_key), lambda: declare(unique))
+
+
+class Component(Part[P], pulumi.ComponentResource):
+    parts: list[pulumi.Resource]
+    """The resources that must be there before a run that uses this one is submitted."""
+
+    def _register(self, section: str, opts: pulumi.ResourceOptions | None) -> None:
+        """Called once the arguments are known to be good."""
+        token = {"runs": "TrainingRun", "sweeps": "Sweep", "queues": "Queue", "storage": "Storage"}[section]
+        pulumi.ComponentResource.__init__(self, f"trainstack:index:{token}", resource_name(self.key), None, opts)
+        self.retained = bool(opts and opts.retain_on_delete)
+        self._join(section, self)
 
 
 def given_keys(spec: Model | None, keys: Mapping[str, Any]) -> dict[str, Any]:

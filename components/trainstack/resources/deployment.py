@@ -3,12 +3,14 @@
 import asyncio
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import pulumi
 
+from trainstack.cli.table import table
+from trainstack.planning import outlook
 from trainstack.errors import Problem
 from trainstack.files import find_project_file
 from trainstack.planner import Planner
@@ -29,6 +31,30 @@ def read_config(key: str) -> Any:
         return text
 
 
+class Submissions:
+    """A wait takes one of Pulumi's parallel slots, so none starts while a job still needs one."""
+
+    def __init__(self) -> None:
+        self._jobs: list[pulumi.Resource] = []
+
+    def expect(self, owner: pulumi.Resource, jobs: Sequence[pulumi.Resource]) -> None:
+        """A component that depends on another's result is not registered yet, and so holds up no wait."""
+        if jobs:
+            owner.urn.apply(lambda _: self._jobs.extend(jobs))
+
+    async def then(self, value: T) -> T:
+        await self._submitted
+        return value
+
+    @functools.cached_property
+    def _submitted(self) -> asyncio.Future[None]:
+        async def drain() -> None:
+            while self._jobs:
+                await self._jobs.pop().urn.future()
+
+        return asyncio.ensure_future(drain())
+
+
 class Deployment:
     _current: ClassVar["Deployment | None"] = None
 
@@ -36,11 +62,12 @@ class Deployment:
         project_file = find_project_file(Path.cwd())
         root = project_file.parent if project_file else Path.cwd()
         self.planner = Planner(Scope(pulumi.get_project(), pulumi.get_stack(), root))
-        self.components: dict[str, dict[str, Any]] = {"runs": {}, "queues": {}, "storage": {}}
+        self.components: dict[str, dict[str, Any]] = {"runs": {}, "sweeps": {}, "queues": {}, "storage": {}}
         self._stack = pulumi.runtime.get_root_resource()
         self._ledger: Ledger | None = None
         self._shared: dict[Any, Any] = {}
-        self._submitting: list[pulumi.Resource] = []
+        self.submissions = {False: Submissions(), True: Submissions()}
+        """By whether they come after a gate."""
 
     @classmethod
     def current(cls) -> "Deployment":
@@ -57,7 +84,7 @@ class Deployment:
     def ledger(self) -> Ledger:
         """Made on first use, so that a program which fails its checks declares nothing."""
         if self._ledger is None:
-            self._ledger = Ledger()
+            self._ledger = Ledger(self._show_plan if pulumi.runtime.is_dry_run() else lambda: None)
         return self._ledger
 
     def target(self, written: Any) -> Target:
@@ -73,15 +100,19 @@ class Deployment:
             report([Problem((section, key), f"it is declared inside `apply`, where a preview may not see it. {fix}")])
         if not isinstance(key, str) or not key:
             report([Problem((section,), "a name must be some text.", key)])
-        if key in self.components[section]:
+        if key in self.components[section] or (section == "runs" and key in self.components["sweeps"]):
             report([Problem((section, key), "this name is already in use in this stack. Choose another.")])
 
     def record_site(self, target: Target) -> str:
         """Lists the target's scheduler in the ledger, and returns its key there."""
-        entry = {"site": target.site(), "stack": self.planner.scope.stack_id(target.owner)}
-        key = f"{target.kind}-{digest(entry)[:8]}"
-        self.ledger.entries["sites"][key] = entry
-        return key
+
+        def record() -> tuple[str, Target]:
+            entry = {"site": target.site(), "stack": self.planner.scope.stack_id(target.owner)}
+            key = f"{target.kind}-{digest(entry)[:8]}"
+            self.ledger.entries["sites"][key] = entry
+            return key, target  # Kept, so that its id stays its own.
+
+        return self.shared(("site", id(target)), record)[0]
 
     def shared(self, key: Any, make: Callable[[], T]) -> T:
         """Makes a thing once for the whole program."""
@@ -92,24 +123,15 @@ class Deployment:
 
     def export(self, section: str, key: str, value: Any) -> None:
         """Adds to the stack output `section`, unless the program has an output of that name itself."""
-        table: dict[str, Any] = self.shared(("output", section), dict)
+        entries: dict[str, Any] = self.shared(("output", section), dict)
         if section not in getattr(self._stack, "outputs", {}):
-            pulumi.export(section, table)
-        table[key] = value
+            pulumi.export(section, entries)
+        entries[key] = value
 
-    def expect_submission(self, component: pulumi.Resource, job: pulumi.Resource) -> None:
-        """A run that depends on another's result is not registered yet, and so holds up no wait."""
-        component.urn.apply(lambda _: self._submitting.append(job))
-
-    async def after_submissions(self, value: T) -> T:
-        """A wait takes one of Pulumi's parallel slots, so none starts while a job still needs one."""
-        await self._submitted
-        return value
-
-    @functools.cached_property
-    def _submitted(self) -> asyncio.Future[None]:
-        async def drain() -> None:
-            while self._submitting:
-                await self._submitting.pop().urn.future()
-
-        return asyncio.ensure_future(drain())
+    def _show_plan(self) -> None:
+        runs = self.components["runs"].values()
+        rows = {run.key: outlook.row(run.planned.early, run.target.price_per_hour(run.planned.early)) for run in runs}
+        if rows:
+            sweeps = {name: list(sweep.runs) for name, sweep in self.components["sweeps"].items()}
+            lines = [table(outlook.cells(rows, sweeps)), outlook.sentence(outlook.totals(rows.values()))]
+            pulumi.log.info("\n".join(["The plan:", *lines]))

@@ -7,17 +7,17 @@ import pulumi
 
 from trainstack import targets
 from trainstack.planning.identity import Code, computation
-from trainstack.planning.plan import QueuePlan, RunPlan
+from trainstack.planning.plan import QueuePlan, RunPlan, versions
 from trainstack.resources.plugin import Carrier, PluginResource, Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.run import TrainingRun
+from trainstack.resources.declared import DeclaredRun
 from trainstack.spec.code_store import CodeStore
 
 _LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request", "script")
 
 
 def declare_job(
-    run: TrainingRun, token: str, request: Callable[[RunPlan], Mapping[str, Any]], *after: pulumi.Resource, **more: Any
+    run: DeclaredRun, token: str, request: Callable[[RunPlan], Mapping[str, Any]], *after: pulumi.Resource, **more: Any
 ) -> Watcher:
     """`request` gives the target's own inputs, and may add to `scheduling`. `more` are further inputs."""
 
@@ -29,7 +29,7 @@ def declare_job(
             "name": plan.name,
             "run": plan.key,
             "fingerprint": plan.fingerprint,
-            "spec": computation(plan.spec, plan.shipment, plan.storage),
+            "spec": computation(plan.spec, plan.shipment, plan.storage, versions(plan.after)),
             "scheduling": plan.scheduling() | own.pop("scheduling", {}),
             "nodes": plan.spec.node_count,
             "gpus": plan.spec.gpu_count,
@@ -43,6 +43,8 @@ def declare_job(
     early = render(run.planned.early)
     run.enter_in_ledger(targets.load(run.target.kind, "demand").demand(early))
     inputs = run.planned.inputs(early, render, _LATE) | {"ledger": run.deployment.ledger.resource.mark} | more
+    if run.upstream and run.chained:
+        inputs["after"] = run.upstream_handles
     return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after))
 
 
@@ -55,7 +57,7 @@ def declare_queue(queue: Queue, request: Callable[[QueuePlan], Mapping[str, Any]
     return [PluginResource(token, queue.key, {**inputs, **request(queue.planned.early)}, queue.options())]
 
 
-def declare_snapshot(run: TrainingRun, token: str, code: Code, address: str, **more: Any) -> Carrier:
+def declare_snapshot(run: DeclaredRun, token: str, code: Code, address: str, **more: Any) -> Carrier:
     """One for all the runs that share a folder. `address` is where the target keeps the archive."""
 
     def declare(name: str) -> Carrier:

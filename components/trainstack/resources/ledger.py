@@ -19,7 +19,8 @@ class _Resource(PluginResource):
 class Ledger:
     """Lists what the program declares. Its resource waits for the program's end, when the list is whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_end: Callable[[], None]) -> None:
+        self._at_end = at_end
         self.entries: dict[str, dict[str, Any]] = {"sites": {}, "runs": {}, "queues": {}, "names": {}}
         self._whole: asyncio.Future[dict[str, dict[str, Any]]] = asyncio.get_event_loop().create_future()
         inputs = {key: self._section(key) for key in self.entries}
@@ -39,6 +40,7 @@ class Ledger:
             self._whole.set_exception(failure if isinstance(failure, Exception) else pulumi.RunError("Stopped early."))
         else:
             self._whole.set_result(self.entries)
+            self._at_end()
 
 
 def is_mocked() -> bool:

@@ -18,13 +18,19 @@ class PluginResource(pulumi.CustomResource):
 
 
 class Watcher(PluginResource):
-    """A resource that reports on a run: its job, or the wait for it."""
+    """A resource that reports on a run."""
 
     _outputs = ("handle", "status", "objects")
     handle: pulumi.Output[dict[str, Any]]
     status: pulumi.Output[dict[str, Any]]
     objects: pulumi.Output[str]
     """Where other resources submit the job: what they are to send, as JSON."""
+
+
+class Waiter(PluginResource):
+    _outputs = ("statuses",)
+    statuses: pulumi.Output[dict[str, Any]]
+    """By the runs' ids."""
 
 
 class Carrier(PluginResource):

@@ -15,6 +15,7 @@ from trainstack.resources.reporting import report
 from trainstack.resources.run import TrainingRun
 from trainstack.resources.secrets import passphrase_problems
 from trainstack.resources.storage import Storage
+from trainstack.resources.sweep import Sweep
 from trainstack.stackfile.document import SECTIONS, Project
 from trainstack.stackfile.stack import plan_stack
 
@@ -24,6 +25,7 @@ class Declared:
     queues: dict[str, Queue]
     storage: dict[str, Storage]
     runs: dict[str, TrainingRun]
+    sweeps: dict[str, Sweep]
 
 
 def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
@@ -37,13 +39,19 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
     stack = plan_stack({key: None for key in written if key not in ignore} | config, planner)
     secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
     exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []
-    # The components repeat the plan's warnings.
-    report([*pitfalls, *(problem for problem in stack.problems if not problem.warning), *exposed], source)
-    return Declared(
-        {key: Queue(key, plan.spec, target=stack.target) for key, plan in stack.queues.items()},
-        {key: Storage(key, plan.spec, target=stack.target) for key, plan in stack.storage.items()},
-        {key: TrainingRun(key, plan.spec, target=stack.target) for key, plan in stack.runs.items()},
-    )
+    # The components repeat the plan's warnings, but for those about sweeps.
+    own = [problem for problem in stack.problems if not problem.warning or problem.path[2:3] == ("sweep",)]
+    report([*pitfalls, *own, *exposed], source)
+    queues = {key: Queue(key, plan.spec, target=stack.target) for key, plan in stack.queues.items()}
+    storage = {key: Storage(key, plan.spec, target=stack.target) for key, plan in stack.storage.items()}
+    declared = Declared(queues, storage, {}, {})
+    for name in stack.order:
+        if name in stack.sweeps:
+            points = {key: (point, stack.runs[key].spec) for key, point in stack.sweeps[name].items()}
+            declared.sweeps[name] = Sweep.of_specs(name, points, stack.target)
+        else:
+            declared.runs[name] = TrainingRun(name, stack.runs[name].spec, target=stack.target)
+    return declared
 
 
 def _read_file(scope: Scope) -> tuple[str, dict[str, Any], list[Problem]]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator, TypeAdapter
 
 from trainstack.spec.base import Conflict, Model
-from trainstack.spec.values import Count, Cpus, Integer, Name, Options, Size, whole_number
+from trainstack.spec.values import Amount, Count, Cpus, Integer, Name, Options, Size, whole_number
 
 
 def _gpus(value: Any) -> int | dict[str, int]:
@@ -27,6 +27,7 @@ class QueueSpec(Model):
     cpus: Cpus | None = Field(None, description="CPUs. Default: no limit.")
     memory: Size | None = Field(None, description="Memory. Default: no limit.")
     existing: Name | None = Field(None, description="The scheduler's name for a queue that is used but never changed.")
+    price_per_gpu_hour: Amount | None = Field(None, description="For the plan's cost, in any one currency.")
     priorities: dict[Name, Integer] = Field({}, description="Names for its runs' `priority`, as in `{urgent: 100}`.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
     slurm: Options = Field({}, description="Options for Slurm. Other targets ignore them.")
@@ -40,5 +41,5 @@ class QueueSpec(Model):
         if isinstance(self.gpus, dict) and self.gpu_type:
             yield Conflict(("gpu_type", "gpus"), "`gpus` already names the types. Remove this.")
         if self.existing:
-            for key in sorted(self.model_fields_set - {"existing", "slurm"}):
+            for key in sorted(self.model_fields_set - {"existing", "slurm", "price_per_gpu_hour"}):
                 yield Conflict((key, "existing"), "an existing queue is never changed. Remove this, or `existing`.")

@@ -11,6 +11,7 @@ from trainstack.spec import template
 from trainstack.spec.accelerate import Accelerate
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.nanotron import Nanotron
+from trainstack.spec.sweep import Sweep
 from trainstack.spec.trainer import Trainer
 from trainstack.spec.values import (
     Count,
@@ -62,6 +63,8 @@ class RunSpec(Model):
     params: Annotated[JsonOptions, AfterValidator(template.check)] = Field(
         {}, description="Keyword arguments of the function."
     )
+    sweep: Sweep | None = Field(None, description="A grid or a list of [points](sweeps.md), each of which is a run.")
+    after: Names = Field((), description="Runs or sweeps that must [complete first](sweeps.md#pipelines).")
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | None = Field(
         None,
         description="`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`.",
@@ -165,7 +168,7 @@ class RunSpec(Model):
             if template.names(getattr(self, key)):
                 yield Conflict((key,), "nothing is substituted in this key. Write the value out.")
         for key in ("command", "args", "env", "params", "trainer", "nanotron"):
-            yield from self._unmounted(key)
+            yield from self._unresolved(key)
 
     def _entry_conflicts(self) -> Iterator[Conflict]:
         given = tuple(key for key in ENTRIES if getattr(self, key) is not None)
@@ -208,8 +211,10 @@ class RunSpec(Model):
         if self.nanotron and self.started_by not in ("torchrun", "direct"):
             yield Conflict(("launcher",), "nanotron needs each of its ranks started for it. Use torchrun or direct.")
 
-    def _unmounted(self, key: str) -> Iterator[Conflict]:
+    def _unresolved(self, key: str) -> Iterator[Conflict]:
         value = self.trainer.options() if key == "trainer" and self.trainer else getattr(self, key)
         for name in template.names(value.model_dump() if isinstance(value, Nanotron) else value):
             if name.startswith("storage.") and name.removeprefix("storage.") not in self.mounts:
                 yield Conflict((key, "mounts"), f"`{name}` is not mounted. Add it to the run's `mounts`.")
+            if (other := template.RUN_OUTPUT.fullmatch(name)) and other[1] not in self.after:
+                yield Conflict((key, "after"), f"`{name}` is ready only when that run is. Add it to `after`.")

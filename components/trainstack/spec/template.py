@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 from trainstack.errors import suggest
 
 T = TypeVar("T")
+Known = Mapping[str, str | list[str]]
 
 PLACEHOLDER = re.compile(r"\$\{\{(\s*'\$\{\{'\s*|.*?)\}\}", re.DOTALL)
 ESCAPE = "'${{'"
+RUN_OUTPUT = re.compile(r"runs\.(.+)\.output", re.DOTALL)
 NODE_NAMES = ("output", "node_rank", "num_nodes", "processes_per_node", "master_addr", "master_port")
 
 
@@ -22,10 +24,10 @@ def names(value: Any) -> list[str]:
 
 
 def check(value: T) -> T:
-    """Refuses unknown names. Whether a storage of that name is mounted is the run's to check."""
+    """Refuses unknown names. Whether a storage or a run of that name can be used is the run's to check."""
     for name in names(value):
-        if name not in NODE_NAMES and not name.startswith("storage."):
-            hint = suggest(name, [*NODE_NAMES, "storage.NAME"], "names")
+        if name not in NODE_NAMES and not name.startswith("storage.") and not RUN_OUTPUT.fullmatch(name):
+            hint = suggest(name, [*NODE_NAMES, "storage.NAME", "runs.NAME.output"], "names")
             raise ValueError(f"`{name}` cannot be substituted. {hint} For the text itself write ${{{{ {ESCAPE} }}}}.")
     return value
 
@@ -39,15 +41,23 @@ def escape(value: Any) -> Any:
     return value.replace("${{", "${{ " + ESCAPE + " }}") if isinstance(value, str) else value
 
 
-def substitute(value: Any, known: Mapping[str, str]) -> Any:
-    """Fills in the names that are known when planning, in every string inside `value`. The node fills in the rest."""
+def substitute(value: Any, known: Known) -> Any:
+    """Fills in the names that are known when planning, in every string inside `value`. The node fills in the rest.
+
+    A list that stands alone stays one, and inside a list becomes items of it. In longer text it is joined with colons.
+    """
 
     def fill(found: re.Match[str]) -> str:
-        name = found[1].strip()
-        return escape(known[name]) if name in known else found[0]
+        given = known.get(found[1].strip())
+        return found[0] if given is None else escape(given if isinstance(given, str) else ":".join(given))
 
     if isinstance(value, Mapping):
         return {key: substitute(item, known) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [substitute(item, known) for item in value]
-    return PLACEHOLDER.sub(fill, value) if isinstance(value, str) else value
+        done = [(item, substitute(item, known)) for item in value]
+        return [each for item, new in done for each in (new if type(item) is str and type(new) is list else [new])]
+    if not isinstance(value, str) or "${{" not in value:
+        return value
+    whole = PLACEHOLDER.fullmatch(value)
+    several = whole and known.get(whole[1].strip())
+    return escape(several) if isinstance(several, list) else PLACEHOLDER.sub(fill, value)

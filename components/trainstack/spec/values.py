@@ -76,7 +76,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
-def _words(value: Any) -> Any:
+def split_words(value: Any) -> Any:
     """Splits one string as a shell would, but refuses what only a shell could carry out."""
     if isinstance(value, int | float):
         return [value]
@@ -128,7 +128,7 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Template = Annotated[Text, AfterValidator(template.check)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Templates = Annotated[tuple[Template, ...], BeforeValidator(_listed)]
-Words = Annotated[tuple[Template, ...], BeforeValidator(_words)]
+Words = Annotated[tuple[Template, ...], BeforeValidator(split_words)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Variables = Annotated[dict[VariableName, Template], BeforeValidator(_variables)]
 Secrets = Annotated[dict[VariableName, Text], BeforeValidator(_variables)]

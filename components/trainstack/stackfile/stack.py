@@ -7,16 +7,19 @@ from typing import Any
 
 from trainstack.errors import Problem, suggest
 from trainstack.planner import Planner
-from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
 from trainstack.spec.defaults import is_written, with_defaults
 from trainstack.spec.parsing import parse
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
+from trainstack.spec.sweep import MAX_RUNS, Point, expand, filled, sweep_of
 from trainstack.stackfile.document import SECTIONS
 from trainstack.targets.base import Target, parse_target
 
-MAX_RUNS = 10_000
+
+Sections = Mapping[str, Mapping[str, Any]]
+_MOST_ALIKE = 10
 
 
 @dataclass
@@ -28,6 +31,10 @@ class StackPlan:
     queues: dict[str, QueuePlan] = field(default_factory=dict)
     storage: dict[str, StoragePlan] = field(default_factory=dict)
     runs: dict[str, RunPlan] = field(default_factory=dict)
+    """With the points of sweeps."""
+    sweeps: dict[str, dict[str, Point]] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
+    """The keys of `runs`, each behind those that it comes after."""
 
 
 def plan_stack(config: Mapping[str, Any], planner: Planner) -> StackPlan:
@@ -39,9 +46,7 @@ def plan_stack(config: Mapping[str, Any], planner: Planner) -> StackPlan:
         if storage and stack.target and not problems:
             stack.storage[key], problems = planner.storage(key, storage, stack.target)
         stack.problems += problems
-    for key, written in sections["runs"].items():
-        problems = _plan_run(key, written or {}, sections, stack, planner)
-        stack.problems += [_blame(problem, written or {}, sections["defaults"]) for problem in problems]
+    _plan_runs(sections, stack, planner)
     return stack
 
 
@@ -81,23 +86,82 @@ def _plan_queues(written: Mapping[str, Any], stack: StackPlan, planner: Planner)
         stack.problems.append(Problem(("queues",), f"these are each other's parents: {' -> '.join(cycle.args[1])}."))
 
 
+def _plan_runs(sections: Sections, stack: StackPlan, planner: Planner) -> None:
+    merged = {
+        name: with_defaults(written or {}, sections["defaults"]) if isinstance(written or {}, Mapping) else written
+        for name, written in sections["runs"].items()
+    }
+    found: dict[str, list[Problem]] = {name: [] for name in merged}
+    owners = {name: name for name in merged}
+    for name, keys in merged.items():
+        if isinstance(keys, Mapping) and sweep_of(keys) is not None:
+            stack.sweeps[name], problems = expand(name, keys, len(owners) - len(stack.sweeps) - 1)
+            taken = sorted(stack.sweeps[name].keys() & owners.keys())
+            problems += [Problem(("sweep",), f"`{key}` is the name of another run. Rename that.") for key in taken]
+            found[name] += [problem.under("runs", name) for problem in problems]
+            owners |= dict.fromkeys(stack.sweeps[name], name)
+    specs = {name: _parse_runs(name, keys, stack, found[name]) for name, keys in merged.items()}
+    stack.order = _order(specs, owners, stack.problems)
+    for name in stack.order:
+        for key, spec in specs[name].items():
+            problems = _plan_run(key, spec, sections, owners, stack, planner)
+            found[name] += [replace(problem, path=("runs", name, *problem.path[2:])) for problem in problems]
+    for name, problems in found.items():
+        written = sections["runs"][name] or {}
+        stack.problems += [_blame(problem, written, sections["defaults"]) for problem in _few(problems)]
+
+
+def _parse_runs(name: str, keys: Any, stack: StackPlan, problems: list[Problem]) -> dict[str, RunSpec]:
+    specs = {}
+    for key, point in stack.sweeps.get(name, {name: {}}).items():
+        spec, found = parse(RunSpec, filled(keys, point) if point else keys, ("runs", name))
+        problems += found
+        specs |= {key: spec} if spec else {}
+    return specs
+
+
+def _order(specs: Mapping[str, Mapping[str, RunSpec]], owners: Mapping[str, str], problems: list[Problem]) -> list[str]:
+    before = {
+        name: sorted({owners[other] for spec in runs.values() for other in spec.after if other in owners})
+        for name, runs in specs.items()
+    }
+    try:
+        return list(TopologicalSorter(before).static_order())
+    except CycleError as cycle:
+        circle = " -> ".join(reversed(cycle.args[1]))
+        problems.append(Problem(("runs",), f"each of these comes after the next: {circle}. Remove one `after`."))
+        return list(specs)
+
+
 def _plan_run(
-    key: str, written: Any, sections: Mapping[str, Mapping[str, Any]], stack: StackPlan, planner: Planner
+    key: str, spec: RunSpec, sections: Sections, owners: Mapping[str, str], stack: StackPlan, planner: Planner
 ) -> list[Problem]:
-    merged = with_defaults(written, sections["defaults"]) if isinstance(written, Mapping) else written
-    spec, problems = parse(RunSpec, merged, ("runs", key))
-    if spec is None:
-        return problems
+    problems = []
     references = [("queue", "queues", spec.queue)] if spec.queue else []
-    for place, section, name in references + [("mounts", "storage", name) for name in spec.mounts]:
-        if name not in sections[section]:
-            hint = suggest(name, sections[section], f"keys of `{section}`")
+    references += [("mounts", "storage", name) for name in spec.mounts]
+    for place, section, name in references + [("after", "runs", name) for name in spec.after]:
+        if name not in (known := owners if section == "runs" else sections[section]):
+            hint = suggest(name, known, f"keys of `{section}`")
             problems.append(Problem(("runs", key, place), f"`{section}` has no such key. {hint}", name))
     if stack.target:
         mounts = [stack.storage[name] for name in dict.fromkeys(spec.mounts) if name in stack.storage]
-        stack.runs[key], found = planner.run(key, spec, stack.target, stack.queues.get(spec.queue or ""), mounts)
+        after = {
+            name: runs
+            for name in spec.after
+            if (runs := tuple(Upstream.of(stack.runs[k]) for k in stack.sweeps.get(name, [name]) if k in stack.runs))
+        }
+        queue = stack.queues.get(spec.queue or "")
+        stack.runs[key], found = planner.run(key, spec, stack.target, queue, mounts, after=after)
         problems += found
     return problems
+
+
+def _few(problems: list[Problem]) -> list[Problem]:
+    """The points of a sweep may each have the same fault, with values of their own."""
+    alike: dict[object, dict[str, Problem]] = {}
+    for problem in problems:
+        alike.setdefault((problem.path, problem.warning), {}).setdefault(str(problem), problem)
+    return [problem for group in alike.values() for problem in list(group.values())[:_MOST_ALIKE]]
 
 
 def _blame(problem: Problem, run: Any, defaults: Mapping[str, Any]) -> Problem:

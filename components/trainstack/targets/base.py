@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -20,6 +20,9 @@ from trainstack.targets import TARGETS, load
 
 class Target(Model):
     """A target's settings. Its checks may look at the scheduler, but change nothing."""
+
+    chains: ClassVar[bool] = False
+    """Whether the scheduler can hold a run back until others have completed."""
 
     kind: str
     owner: Name | None = Field(None, description="Keeps apart people who use the same project and stack names.")
@@ -56,6 +59,10 @@ class Target(Model):
 
     def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return 0
+
+    def price_per_hour(self, run: RunPlan) -> float | None:
+        """Of the whole run, if the platform tells."""
+        return None
 
     def has_secrets(self) -> bool:
         return False

@@ -31,6 +31,11 @@ class State(StrEnum):
     def unsuccessful(self) -> bool:
         return self in (State.FAILED, State.CANCELLED, State.LOST)
 
+    @property
+    def ending(self) -> str:
+        """For a sentence that starts with the run."""
+        return {State.FAILED: "failed", State.CANCELLED: "was cancelled"}.get(self, f"is {self}")
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -104,6 +109,16 @@ class Status:
 
 
 INTERRUPTED = Status(State.CANCELLED, "an update that did not finish had stopped it", withdrawn=True)
+
+
+def held_back(before: Mapping[str, Status]) -> Status | None:
+    """The status of a run that comes after these, unless all have completed."""
+    for name, status in before.items():
+        if status.state.unsuccessful:
+            return Status(State.CANCELLED, f"it does not start, since `{name}` {status.state.ending}")
+    waiting = [name for name, status in before.items() if status.state is not State.COMPLETED]
+    more = f" and {len(waiting) - 1} more" * (len(waiting) > 1)
+    return Status(State.QUEUED, f"waiting for `{waiting[0]}`{more}") if waiting else None
 
 
 def _is_numeric(value: Any) -> bool:

@@ -131,7 +131,7 @@ class RemoteClient(SubmittingClient):
         return Occupant(live[0].fingerprint, live[0].ledger) if live else None
 
     def observe(self, handle: Handle) -> Status:
-        known = _latest(self.jobs(handle.name), handle)
+        known = latest(self.jobs(handle.name), handle)
         status = self.explain(handle, known) if known else self.evidence(handle)
         if handle.suspended and not status.state.live and status.state is not State.COMPLETED:
             return Status(State.SUSPENDED, metrics=status.metrics)
@@ -142,7 +142,7 @@ class RemoteClient(SubmittingClient):
 
     def apply(self, job: Submission, previous: Submission | None) -> None:
         handle, found = job.handle, self.jobs(job.handle.name)
-        known = _latest(found, handle)
+        known = latest(found, handle)
         status = self.explain(handle, known) if known else self.evidence(handle)
         if handle.suspended or status.state is State.COMPLETED:
             self._stop(handle.name, found)
@@ -196,7 +196,7 @@ class RemoteClient(SubmittingClient):
         return chosen
 
 
-def _latest(found: Sequence[Known], handle: Handle) -> Known | None:
+def latest(found: Sequence[Known], handle: Handle) -> Known | None:
     """Of twins, the one that was not stopped."""
     own = (known for known in found if known.marks.is_for(handle))
     return max(own, key=lambda each: (each.marks.turn, not each.status.withdrawn, each.status.state.live), default=None)

@@ -9,7 +9,7 @@ from trainstack.planning.plan import RunPlan
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.run import TrainingRun
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.airflow.dag import script
@@ -27,7 +27,7 @@ def storage(component: Storage) -> list[pulumi.Resource]:
     return []
 
 
-def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
     airflow, early = run.target, run.planned.early
     assert isinstance(airflow, AirflowTarget)
 

@@ -9,7 +9,7 @@ from trainstack.planning.plan import RunPlan
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.run import TrainingRun
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 from trainstack.targets.local.render import job_request, queue_request, snapshot_address
 from trainstack.targets.local.target import LocalTarget
@@ -24,7 +24,7 @@ def storage(component: Storage) -> list[pulumi.Resource]:
     return []
 
 
-def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
     """The resource that reports on the run, and the one whose creation submits it. Here they are the same."""
     assert isinstance(run.target, LocalTarget)
     emulated = run.target.emulate_gpus if run.planned.early.spec.gpu_count else 0

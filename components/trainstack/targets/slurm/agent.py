@@ -160,9 +160,8 @@ def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str,
     with (_registry() / f".{entry['run']}.lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Some shared file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if any(
-            job["name"] == entry["name"] and job["state"] in ("PENDING", "RUNNING", "CONFIGURING") for job in _queue()
-        ):
+        known = _queue() if any(_registry().glob(f"{entry['run']}-*.json")) else []
+        if any(job["name"] == entry["name"] and job["state"] in ("PENDING", "RUNNING", "CONFIGURING") for job in known):
             return 0, "", ""
         for name, content in files.items():
             _write(folder / name, base64.b64decode(content))
@@ -171,7 +170,7 @@ def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str,
             _link(archive, folder / "code.tar.gz")
         note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False})
         given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": entry["marks"]}
-        words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items())]
+        words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items()), *entry["flags"]]
         places = {"TRAINSTACK_FILES": str(folder), "TRAINSTACK_OUTPUT": entry["output"]}
         code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock.fileno())
         note(key, None if code else {"id": printed.split()[-1].partition(";")[0]})

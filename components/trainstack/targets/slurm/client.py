@@ -7,14 +7,15 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from trainstack.code.runtime import runtime_zip
 from trainstack.errors import TrainstackError, Unreachable
-from trainstack.targets.client import INTERRUPTED, Handle, State, Status, judge_records
-from trainstack.targets.remote import Known, Marks, RemoteClient
+from trainstack.targets.client import INTERRUPTED, Handle, State, Status, held_back, judge_records
+from trainstack.targets.remote import Known, Marks, RemoteClient, latest
+from trainstack.targets.slurm import chains
 from trainstack.targets.slurm.demand import script_directives
 from trainstack.targets.slurm.limits import check_limits
 from trainstack.targets.slurm.shell import Shell
@@ -36,7 +37,10 @@ _HOPELESS = re.compile(
 )
 _WORDS = {"GRES": "its GPU limit is in use", "Resources": "no nodes are free", "Priority": "other jobs come first"}
 
-_surveys: dict[str, tuple[float, dict[str, Any]]] = {}
+_surveys: dict[str, tuple[float, float, dict[str, Any]]] = {}
+_own = threading.local()
+_rehearsed: set[tuple[str, str]] = set()
+_REHEARSING = threading.Lock()
 _SURVEYING = threading.Lock()
 
 
@@ -58,15 +62,15 @@ class SlurmClient(RemoteClient):
     def _survey(self) -> dict[str, Any]:
         """One look serves every run, so that a large stack does not flood the controller."""
         with _SURVEYING:
-            taken, found = _surveys.get(self.site["host"], (-math.inf, {}))
-            if time.monotonic() - taken > _FRESH_SECONDS:
-                found = self.shell.call("survey")
-                _surveys[self.site["host"]] = time.monotonic(), found
+            began, ended, found = _surveys.get(self.site["host"], (-math.inf, -math.inf, {}))
+            if began < getattr(_own, "changed_at", -math.inf) or time.monotonic() - ended > _FRESH_SECONDS:
+                began, found = time.monotonic(), self.shell.call("survey")
+                _surveys[self.site["host"]] = began, time.monotonic(), found
             return found
 
     def _changed(self) -> None:
-        with _SURVEYING:
-            _surveys.pop(self.site["host"], None)
+        """A look that began before this moment will not do for this thread. Others are busy with other runs."""
+        _own.changed_at = time.monotonic()
 
     def jobs(self, name: str) -> list[Known]:
         survey = self._survey()
@@ -90,7 +94,25 @@ class SlurmClient(RemoteClient):
 
     def explain(self, handle: Handle, known: Known) -> Status:
         status = super().explain(handle, known)
-        return self.evidence(handle) if status.state is State.LOST else status
+        entry = known.details
+        unstarted = status.state in (State.QUEUED, State.CANCELLED, State.LOST) and not status.withdrawn
+        if unstarted and entry.get("after") and not entry["found"]["records"]:
+            status = chains.explain(status, entry["after"], self._look)
+        return self.evidence(handle) if status.state is State.LOST and not status.withdrawn else status
+
+    def _look(self, handle: Handle) -> tuple[Status, str]:
+        known = latest(self.jobs(handle.name), handle)
+        return self.observe(handle), known.id if known else ""
+
+    def _links(self, job: Submission) -> list[chains.Link]:
+        if job.extras.get("after"):
+            self._changed()  # Other threads have submitted those.
+        handles = [Handle.load(each) for each in job.extras.get("after", [])]
+        seen = [(handle, *self._look(handle)) for handle in handles]
+        held = held_back({handle.run: status for handle, status, _ in seen})
+        if held and held.state is State.CANCELLED:
+            raise TrainstackError(f"Run `{job.handle.run}` is not submitted: {held.reason}. Mend that run first.")
+        return [{"handle": asdict(handle), "id": number * status.state.live} for handle, status, number in seen]
 
     def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
         chunk = self.shell.call("read", path=str(path), start=start)
@@ -104,10 +126,13 @@ class SlurmClient(RemoteClient):
                 line for line in script.splitlines(keepends=True) if not line.startswith(f"#SBATCH --{own}=")
             )
         try:
-            code, _, errors = self.shell.run("sbatch", "--test-only", script=script)
-            if code:
-                raise _refusal(errors)
-            check_limits(self.shell, script_directives(script), request["own_queue"])
+            with _REHEARSING:  # The points of a sweep have the same script.
+                if (self.site["host"], script) not in _rehearsed:
+                    code, _, errors = self.shell.run("sbatch", "--test-only", script=script)
+                    if code:
+                        raise _refusal(errors)
+                    check_limits(self.shell, script_directives(script), request["own_queue"])
+                    _rehearsed.add((self.site["host"], script))
             if previewing and any(_would_extend(known, job) for known in self.jobs(job.handle.name)):
                 warn("Only Slurm's operators may give a running job more time. For others it stops, and queues again.")
         except Unreachable as error:
@@ -128,6 +153,7 @@ class SlurmClient(RemoteClient):
         files = {"runtime.zip": runtime_zip(), **{name: text.encode() for name, text in texts.items()}}
         entry = {"format": 1, "run": handle.name, "name": handle.id, "marks": marks.text(), "files": folder}
         entry |= {"output": handle.output, "fingerprint": handle.fingerprint, "queue": job.scheduling.get("queue")}
+        entry |= {"after": (links := self._links(job)), "flags": chains.flags(links)}
         packed = {name: base64.b64encode(content).decode() for name, content in files.items()}
         try:
             code, _, errors = self.shell.call(
@@ -140,7 +166,9 @@ class SlurmClient(RemoteClient):
                 return
             raise
         self._changed()
-        if code:
+        if code and "dependency" in errors and self._links(job) != links:
+            self.submit(job, marks)  # One of those has ended in the meantime, and Slurm has forgotten it.
+        elif code:
             raise _refusal(errors)
 
     def change(self, known: Known, job: Submission, marks: Marks) -> bool:

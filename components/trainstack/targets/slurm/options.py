@@ -14,7 +14,7 @@ from trainstack.targets.base import Target
 _OURS = (
     *("job-name", "comment", "chdir", "output", "error", "open-mode", "nodes", "ntasks", "ntasks-per-node", "time"),
     *("cpus-per-task", "array", "wrap", "wait", "test-only", "parsable", "export", "export-file", "signal", "clusters"),
-    *("qos", "account", "partition", "ntasks-per-gpu", "gpu-bind", "nice"),
+    *("qos", "account", "partition", "ntasks-per-gpu", "gpu-bind", "nice", "kill-on-invalid-dep"),
 )
 GPU_DIRECTIVES = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
 

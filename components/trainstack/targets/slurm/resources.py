@@ -6,11 +6,11 @@ from typing import Any
 import pulumi
 
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.component import Component
+from trainstack.resources.component import Part
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.run import TrainingRun
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.slurm.options import RunOptions
@@ -20,7 +20,7 @@ from trainstack.targets.slurm.target import SlurmTarget
 _SETTINGS = {"partition", "account", "qos", "container", "gpu_flag"}
 
 
-def _cluster(component: Component[Any]) -> SlurmTarget:
+def _cluster(component: Part[Any]) -> SlurmTarget:
     assert isinstance(component.target, SlurmTarget)
     return component.target
 
@@ -34,7 +34,7 @@ def storage(component: Storage) -> list[pulumi.Resource]:
     return []
 
 
-def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
     cluster, early, scope = _cluster(run), run.planned.early, run.deployment.planner.scope
 
     def request(plan: RunPlan) -> dict[str, Any]:

@@ -22,6 +22,8 @@ _VARIABLES = OWN_VARIABLES | {"node_rank": "SLURM_NODEID"}
 
 
 class SlurmTarget(Cluster, HostTarget):
+    chains = True
+
     kind: Literal["slurm"] = "slurm"
 
     def node_path(self, written: str, scope: Scope) -> str:

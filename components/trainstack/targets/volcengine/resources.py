@@ -6,18 +6,18 @@ from typing import Any
 import pulumi
 
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.component import Component
+from trainstack.resources.component import Part
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot, store_inputs
 from trainstack.resources.plugin import PluginResource, Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.run import TrainingRun
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.volcengine.options import Platform, RunOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
 
 
-def _platform(component: Component[Any]) -> Platform:
+def _platform(component: Part[Any]) -> Platform:
     assert isinstance(component.target, Platform)
     return component.target
 
@@ -34,7 +34,7 @@ def storage(component: Storage) -> list[pulumi.Resource]:
     return [PluginResource("volcengine:Fileset", component.key, {"site": component.target.site(), **inputs}, options)]
 
 
-def job(run: TrainingRun) -> tuple[Watcher, pulumi.Resource]:
+def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
     platform, early = _platform(run), run.planned.early
 
     def request(plan: RunPlan) -> dict[str, Any]:

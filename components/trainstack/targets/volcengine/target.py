@@ -1,13 +1,15 @@
 """What `kind: volcengine` cannot run, as far as that can be told offline."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from trainstack.errors import Problem, count, suggest
+from trainstack.errors import Problem, TrainstackError, count, suggest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options, parse
 from trainstack.targets.containers import ContainerTarget
+from trainstack.targets.volcengine.api import Api
 from trainstack.targets.volcengine.demand import gpus_of
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
@@ -19,6 +21,11 @@ _MAX_STORAGES = 10
 
 class VolcengineTarget(Platform, ContainerTarget):
     kind: Literal["volcengine"] = "volcengine"
+
+    def price_per_hour(self, run: RunPlan) -> float | None:
+        name = instance_type(self, run)
+        price = _prices(json.dumps(self.site())).get(name) if name else None
+        return price and price * run.spec.node_count
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         yield from parse(QueueOptions, queue.spec.volcengine, ("volcengine",))[1]
@@ -121,6 +128,16 @@ class VolcengineTarget(Platform, ContainerTarget):
             "runs": {run.key: {key: job_request(self, run)[key] for key in shown} for run in runs},
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+@functools.cache
+def _prices(site: str) -> dict[str, float | None]:
+    """By instance type. A plan needs no credentials, and without them has no prices."""
+    try:
+        listed = Api(json.loads(site)).call("ListInstanceTypes", {})
+    except TrainstackError:
+        return {}
+    return {each["Id"]: each.get("PriceByHour") for each in listed.get("Items", [])}
 
 
 TARGET = VolcengineTarget

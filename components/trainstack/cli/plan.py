@@ -1,0 +1,20 @@
+"""`plan`: the table that ends a preview, from the stack file alone."""
+
+import json
+from argparse import Namespace
+
+from trainstack.cli.render import plan_from_file
+from trainstack.cli.table import table
+from trainstack.planning import outlook
+
+
+def plan(arguments: Namespace) -> None:
+    stack = plan_from_file(arguments.stack)
+    assert stack.target is not None
+    rows = {key: outlook.row(run, stack.target.price_per_hour(run)) for key, run in stack.runs.items()}
+    total = outlook.totals(rows.values())
+    if arguments.json:
+        print(json.dumps({"runs": rows, "totals": total}, indent=2, ensure_ascii=False))
+    else:
+        sweeps = {name: list(points) for name, points in stack.sweeps.items()}
+        print(table(outlook.cells(rows, sweeps)), outlook.sentence(total), sep="\n")

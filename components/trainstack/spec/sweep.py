@@ -1,0 +1,141 @@
+"""A sweep's points. Their values go into the run's keys before those are validated, so any key can be swept."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from trainstack.errors import Problem
+from trainstack.spec.base import snake_case
+from trainstack.spec.template import NODE_NAMES
+from trainstack.spec.values import split_words
+
+MAX_RUNS = 10_000
+Point = dict[str, Any]
+Points = dict[str, list[Any]] | list[Point]
+_NAME = re.compile(r"\$\{\{\s*(\w[\w-]*)\s*\}\}")
+_TEXT_KEYS = ("args", "command", "env")
+
+
+def check(sweep: Any) -> Points:
+    """Raises ValueError. Nothing is expanded."""
+    try:
+        plain = json.loads(json.dumps(sweep, allow_nan=False, default=_listed))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a sweep's values are text, numbers, lists and mappings ({error}).") from None
+    if isinstance(plain, dict):
+        plain = {name: values if isinstance(values, list) else [values] for name, values in plain.items()}
+    parts = [plain] if isinstance(plain, dict) else plain
+    if not (isinstance(parts, list) and parts and all(isinstance(part, dict) and part for part in parts)):
+        raise ValueError("expected a grid, as in {lr: [0.1, 0.01]}, or a list of points, as in [{lr: 0.1}].")
+    for name in {name for part in parts for name in part}:
+        if name in NODE_NAMES or not re.fullmatch(r"\w[\w-]*", name):
+            raise ValueError(f"`{name}` cannot name a value. Use a word that is none of: {', '.join(NODE_NAMES)}.")
+    if not (number := size(plain)):
+        raise ValueError("one of these lists is empty, so there is no point to run. Give it a value.")
+    if number > MAX_RUNS:
+        raise ValueError(f"this is {number:,} runs, and a stack holds {MAX_RUNS:,}. Use fewer values.")
+    checked: Points = plain
+    return checked
+
+
+def _listed(value: Any) -> Any:
+    """A range, or an array of NumPy's."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, range) and len(value) > MAX_RUNS:
+        raise ValueError(f"a range of {len(value):,} is more than the {MAX_RUNS:,} runs of a stack")
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(f"this holds a {type(value).__name__}")
+
+
+Sweep = Annotated[Points, PlainValidator(check, json_schema_input_type=dict[str, Any] | list[dict[str, Any]])]
+
+
+def size(sweep: Points) -> int:
+    return math.prod(map(len, sweep.values())) if isinstance(sweep, dict) else len(sweep)
+
+
+def _points(key: str, sweep: Points) -> dict[str, Point]:
+    """By the names of their runs. Changing how those are made replaces users' runs."""
+    if isinstance(sweep, dict):
+        sweep = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+    named: dict[str, Point] = {}
+    for point in sweep:
+        label = ",".join(f"{name}={_label(point[name])}" for name in sorted(point))
+        if named.setdefault(f"{key}/{label}", point) is not point:
+            raise ValueError(f"the point {label} is there twice. Remove one.")
+    return named
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) and "," in value else _text(value)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def sweep_of(keys: Mapping[str, Any]) -> Any:
+    return next((value for key, value in keys.items() if snake_case(key) == "sweep"), None)
+
+
+def expand(key: str, keys: Mapping[str, Any], other_runs: int) -> tuple[dict[str, Point], list[Problem]]:
+    """The points of the run with those keys, or none if its sweep is wrong."""
+    try:
+        sweep = check(sweep_of(keys))
+        if size(sweep) + other_runs > MAX_RUNS:
+            raise ValueError(f"with these {size(sweep):,} runs the stack has more than {MAX_RUNS:,}. Split it.")
+        points = _points(key, sweep)
+    except ValueError as error:
+        return {}, [Problem(("sweep",), str(error))]
+    unused = {name for point in points.values() for name in point} - set(_names(keys))
+    message = "nothing uses this, so it changes no run. Write ${{{{ {} }}}} where it belongs."
+    return points, [Problem(("sweep", name), message.format(name), warning=True) for name in sorted(unused)]
+
+
+def _names(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from _NAME.findall(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _names(item)
+
+
+def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
+    """A placeholder that stands alone keeps its value's type, except where only text can go."""
+    result = {}
+    for written, value in keys.items():
+        key = snake_case(written)
+        if key in ("args", "command") and isinstance(value, str):
+            value = _split(value)
+        if key != "sweep":
+            result[written] = value if key == "secrets" else _fill(value, point, key in _TEXT_KEYS)
+    return result
+
+
+def _split(text: str) -> Any:
+    """First, so that a value with a space stays one argument. What cannot be split is reported with its key."""
+    try:
+        return split_words(text)
+    except ValueError:
+        return text
+
+
+def _fill(value: Any, point: Point, as_text: bool) -> Any:
+    if isinstance(value, str):
+        if not as_text and (whole := _NAME.fullmatch(value)) and whole[1] in point:
+            return point[whole[1]]
+        return _NAME.sub(lambda found: _text(point[found[1]]) if found[1] in point else found[0], value)
+    if isinstance(value, Mapping):
+        return {key: _fill(item, point, as_text) for key, item in value.items()}
+    return [_fill(item, point, as_text) for item in value] if isinstance(value, list | tuple) else value
