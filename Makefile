@@ -53,10 +53,12 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.preview
 	$(BIN)/python -m benchmarks.policies
+	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.token_memory
 	$(BIN)/python -m benchmarks.training
 
 bench-cluster: setup
+	tests/testbed/slurm/run.sh $(BIN)/python -m benchmarks.sweeps slurm
 	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.kubeflow_launch
 
 docs: setup

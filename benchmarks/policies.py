@@ -1,6 +1,5 @@
 """`pulumi preview` with the policy pack against the same preview without it, for one run and for 1,000."""
 
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +18,7 @@ def measure(folder: Path, runs: int, rounds: int) -> bool:
         "queues": {"q": {"gpus": 2}},
         "runs": {f"run-{seed}": run | {"trainer": {"workload": "llama", "seed": seed}} for seed in range(runs)},
     }
-    project.stack_file.write_text(f"{project.stack_file.read_text().splitlines()[0]}\nconfig: {json.dumps(config)}")
+    project.write_config(config)
     cases = {f"{runs} with policies": lambda: project.preview(*_FLAGS), "without": project.preview}
     return compare(medians(cases, rounds), *cases, target=1.3)
 

@@ -15,7 +15,18 @@ if TYPE_CHECKING:
     from trainstack.spec.run import RunSpec
     from trainstack.spec.storage import StorageSpec
 
-__all__ = ["Queue", "QueueSpec", "RunSpec", "SpecError", "Storage", "StorageSpec", "Sweep", "TrainingRun", "declare_stack", "estimate_memory"]
+__all__ = [
+    "Queue",
+    "QueueSpec",
+    "RunSpec",
+    "SpecError",
+    "Storage",
+    "StorageSpec",
+    "Sweep",
+    "TrainingRun",
+    "declare_stack",
+    "estimate_memory",
+]
 
 # Loaded on first use: the provider and the local supervisor start without Pulumi's SDK or pydantic.
 _MODULES = {

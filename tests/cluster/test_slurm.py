@@ -245,3 +245,18 @@ def test_a_failure_before_the_launcher_shows_its_cause_and_more_continuations_re
     project.up()
     (told,) = Path(project.starts("a")[0]["output"]).glob("slurm/*/manifest.json")
     assert json.loads(told.read_text())["stop_grace_seconds"] == 290
+
+
+def test_a_pipeline_goes_on_without_up_and_follows_a_job_that_is_submitted_anew(project):
+    runs = {"a": project.probe("a"), "b": project.probe("b", after="a"), "c": project.probe("c", after="b")}
+    project.write(runs)
+    project.up()
+    project.await_starts("a")
+    assert slurm("squeue", "--noheader", "--format=%E", "--jobs", ",".join(project.bed.jobs())).count("afterok") == 2
+    project.write(runs | {"a": project.probe("a", cpus_per_node=2)})
+    project.up()
+    project.assert_no_changes()
+    for name in "abc":
+        project.finish(name)
+    project.await_state("c", "completed")
+    assert [start["name"] for start in project.starts(None)] == ["a", "a", "b", "c"]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness.kubernetes_bed import needed
 from tests.harness.waiting import eventually
+from tests.testbed.volcengine.catalogue import INSTANCE_TYPES
 
 pytestmark = pytest.mark.targets("volcengine")
 
@@ -166,3 +167,9 @@ def test_the_standalone_script_runs_the_same_command(project):
     project.command("env", "PROBE_TOKEN=secret", "sh", "alone.sh")
     (start,) = project.starts("a")
     assert start["args"] == ["it's $HOME"] and start["output"].endswith("-standalone")
+
+
+def test_the_plan_has_the_platforms_price(project):
+    run = project.probe("a", nodes=2, gpus_per_node=1, time_limit="2h", volcengine={"instance_type": "ml.pni2.3xlarge"})
+    project.write({"a": run})
+    assert f"cost {2 * 2 * INSTANCE_TYPES['ml.pni2.3xlarge']['PriceByHour']:.2f}" in project.trainstack("plan")

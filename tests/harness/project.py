@@ -97,7 +97,10 @@ class Project:
         config = self.bed.config()
         for key, value in sections.items():
             config[key] = config.get(key, {}) | value
-        document = yaml.safe_load(self.stack_file.read_text()) | {"config": config | {"runs": runs or {}}}
+        self.write_config(config | {"runs": runs or {}})
+
+    def write_config(self, config):
+        document = yaml.safe_load(self.stack_file.read_text()) | {"config": config}
         self.stack_file.write_text(json.dumps(document, ensure_ascii=False, indent=1))
 
     def write_program(self, text):

@@ -3,11 +3,11 @@
 import json
 import math
 import os
-import time
-from collections.abc import Sequence
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from trainstack.errors import TrainstackError, suggest
 from trainstack.files import require_project_file
 from trainstack.formats import STATE_FORMAT, refuse_newer
 from trainstack.targets.client import Handle, State, Status, connect, held_back
-
 
 _UNSENT = Status(State.QUEUED, "`pulumi up` has not submitted it yet")
 

@@ -15,10 +15,10 @@ from trainstack.kubernetes.volumes import claim_name, storage_objects
 from trainstack.planning.names import digest
 from trainstack.planning.plan import RunPlan
 from trainstack.resources.component import Part
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.job import declare_job, declare_snapshot, store_inputs
 from trainstack.resources.plugin import Carrier, Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 
 

@@ -44,7 +44,11 @@ class Shipment:
 
 
 def computation(
-    spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec], after: Mapping[str, str], defaults: bool = True
+    spec: RunSpec,
+    shipment: Shipment,
+    storage: Mapping[str, StorageSpec],
+    after: Mapping[str, str],
+    defaults: bool = True,
 ) -> dict[str, Any]:
     """What the run computes, in the user's terms."""
     terms = spec.model_dump(mode="json", include=_COMPUTING, exclude_defaults=not defaults, exclude_none=True)

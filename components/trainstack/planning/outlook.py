@@ -75,7 +75,10 @@ def sentence(total: Row) -> str:
     if total["runs_without_time_limit"]:
         parts.append(f"{total['runs_without_time_limit']} with no time limit")
     if total["cost"] is not None:
-        parts.append(f"cost {total['cost']:,.2f}" + f", and {total['runs_without_cost']} unpriced" * bool(total["runs_without_cost"]))
+        parts.append(
+            f"cost {total['cost']:,.2f}"
+            + f", and {total['runs_without_cost']} unpriced" * bool(total["runs_without_cost"])
+        )
     return f"In all: {'; '.join(parts)}."
 
 
@@ -84,7 +87,9 @@ def _amount(number: float) -> str:
 
 
 def _short(number: float) -> str:
-    unit, letter = next((pair for pair in zip((1e12, 1e9, 1e6, 1e3), "TBMK", strict=True) if number >= pair[0]), (1, ""))
+    unit, letter = next(
+        (pair for pair in zip((1e12, 1e9, 1e6, 1e3), "TBMK", strict=True) if number >= pair[0]), (1, "")
+    )
     return f"{_amount(number / unit)}{letter}"
 
 

@@ -54,7 +54,9 @@ After = Mapping[str, tuple[Upstream, ...]]
 
 def versions(after: After) -> dict[str, str]:
     """What a run's fingerprint has of those before it."""
-    told = {name: sorted([run.key, run.fingerprint, run.output_as_written] for run in runs) for name, runs in after.items()}
+    told = {
+        name: sorted([run.key, run.fingerprint, run.output_as_written] for run in runs) for name, runs in after.items()
+    }
     return {name: digest(runs)[:16] for name, runs in told.items()}
 
 

@@ -99,7 +99,9 @@ def _watch(
                 raise TrainstackError(f"Run `{stuck.run}` cannot start: {statuses[stuck.id].reason.rstrip('.')}. {fix}")
         # Never more than half of the time is spent asking.
         if call.cancelled.wait(max(connect(pending[0].site).poll_seconds, time.monotonic() - began)):
-            raise TrainstackError(f"Stopped waiting. Run `{pending[0].run}` goes on, and `pulumi up` waits for it again.")
+            raise TrainstackError(
+                f"Stopped waiting. Run `{pending[0].run}` goes on, and `pulumi up` waits for it again."
+            )
 
 
 def _progress(statuses: Statuses) -> str:

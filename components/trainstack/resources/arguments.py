@@ -9,9 +9,9 @@ from pulumi import Input
 
 if TYPE_CHECKING:
     from trainstack.resources.declared import DeclaredRun
-    from trainstack.resources.sweep import Sweep
     from trainstack.resources.queue import Queue
     from trainstack.resources.storage import Storage
+    from trainstack.resources.sweep import Sweep
 
 Scalar = str | int | float | bool | PathLike[str]
 

@@ -13,7 +13,7 @@ from trainstack.errors import Problem, suggest
 from trainstack.planning.names import PLACEHOLDER
 from trainstack.planning.plan import RunPlan, Upstream
 from trainstack.resources import late
-from trainstack.resources.component import Component, Part, TargetInput, given_keys, reported, valid
+from trainstack.resources.component import Part, TargetInput, given_keys, reported, valid
 from trainstack.resources.deployment import Deployment
 from trainstack.resources.late import Planned
 from trainstack.resources.plugin import Waiter, Watcher
@@ -116,7 +116,11 @@ class DeclaredRun(Part[RunPlan]):
     @property
     def upstream_handles(self) -> pulumi.Output[list[Any]]:
         def gather() -> pulumi.Output[list[Any]]:
-            return pulumi.Output.all(*(run.submitted for run in self.upstream)) if self.upstream else pulumi.Output.from_input([])
+            return (
+                pulumi.Output.all(*(run.submitted for run in self.upstream))
+                if self.upstream
+                else pulumi.Output.from_input([])
+            )
 
         return self.deployment.shared(("handles", *self._after), gather)
 

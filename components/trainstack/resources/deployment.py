@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeVar
 import pulumi
 
 from trainstack.cli.table import table
-from trainstack.planning import outlook
 from trainstack.errors import Problem
 from trainstack.files import find_project_file
 from trainstack.planner import Planner
+from trainstack.planning import outlook
 from trainstack.planning.names import Scope, digest
 from trainstack.resources.ledger import Ledger, is_mocked
 from trainstack.resources.reporting import report

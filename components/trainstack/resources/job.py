@@ -8,9 +8,9 @@ import pulumi
 from trainstack import targets
 from trainstack.planning.identity import Code, computation
 from trainstack.planning.plan import QueuePlan, RunPlan, versions
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.plugin import Carrier, PluginResource, Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.declared import DeclaredRun
 from trainstack.spec.code_store import CodeStore
 
 _LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request", "script")

@@ -6,7 +6,6 @@ from typing import Any, Unpack
 
 import pulumi
 
-from trainstack.errors import Problem
 from trainstack.resources.arguments import RunArgs
 from trainstack.resources.component import Component, TargetInput, given_keys
 from trainstack.resources.declared import DeclaredRun
@@ -61,7 +60,9 @@ class Sweep(Component[None]):
             self.runs[key].origin = {"sweep": name, "point": json.dumps(point, sort_keys=True)}
         runs = list(self.runs.values())
         self.target = runs[0].target
-        protection = pulumi.ResourceOptions(protect=True) if any(run.planned.early.spec.protect for run in runs) else None
+        protection = (
+            pulumi.ResourceOptions(protect=True) if any(run.planned.early.spec.protect for run in runs) else None
+        )
         self._register("sweeps", pulumi.ResourceOptions.merge(opts, protection))
         for run in runs:
             run._join("runs", self)

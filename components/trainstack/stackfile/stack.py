@@ -17,7 +17,6 @@ from trainstack.spec.sweep import MAX_RUNS, Point, expand, filled, sweep_of
 from trainstack.stackfile.document import SECTIONS
 from trainstack.targets.base import Target, parse_target
 
-
 Sections = Mapping[str, Mapping[str, Any]]
 _MOST_ALIKE = 10
 

@@ -29,6 +29,7 @@ INSTANCE_TYPES = {
         "GpuCount": gpus,
         "Cpu": cpus,
         "MemoryMiB": memory * 1024,
+        "PriceByHour": 10.0 * gpus + 0.25 * cpus,  # Made up.
         "RdmaEniCount": 4 if family.startswith("ml.hpc") else 0,
         "ZoneInfo": [{"ZoneId": ZONE, "SupportStatus": "Valid"}],
     }

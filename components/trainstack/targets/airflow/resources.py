@@ -6,10 +6,10 @@ from typing import Any
 import pulumi
 
 from trainstack.planning.plan import RunPlan
+from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.airflow.dag import script

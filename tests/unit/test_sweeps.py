@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import pytest
+
+from trainstack.planner import Planner
+from trainstack.planning import outlook
+from trainstack.planning.manifest import manifest
+from trainstack.planning.names import Scope
+from trainstack.stackfile.stack import plan_stack
+
+ECHO = {"command": ["echo", "${{ x }}"]}
+
+
+def planned(runs, **sections):
+    config = {"target": {"kind": "slurm", "root": "/runs"}, "runs": runs, **sections}
+    return plan_stack(config, Planner(Scope("p", "s", Path("/"))))
+
+
+def sent(plan):
+    return manifest(plan, variables={}, code={})
+
+
+def test_values_keep_their_types_and_name_their_runs():
+    sweep = [{"lr": 1e-5, "deep": True, "sizes": [1, 2], "name": "a b,c"}]
+    function = {"function": "m:f", "params": {key: f"${{{{ {key} }}}}" for key in sweep[0]}, "sweep": sweep}
+    words = {"command": "run ${{ name }} --lr=${{lr}} ${{ sizes }}", "env": {"DEEP": "${{ deep }}"}, "sweep": sweep}
+    trainer = {"trainer": {"workload": "mlp", "lr": "${{ lr }}"}, "nodes": "${{ n }}", "sweep": {"lr": 0.1, "n": [2]}}
+    stack = planned({"f": function, "w": words, "t": trainer})
+    label = 'deep=true,lr=1e-05,name="a b,c",sizes=[1,2]'
+    assert stack.problems == [] and set(stack.runs) == {f"f/{label}", f"w/{label}", "t/lr=0.1,n=2"}
+    assert sent(stack.runs[f"f/{label}"])["entry"]["params"] == sweep[0]
+    told = sent(stack.runs[f"w/{label}"])
+    assert (told["entry"]["argv"], told["env"]) == (["run", "a b,c", "--lr=1e-05", "[1,2]"], {"DEEP": "true"})
+    assert (stack.runs["t/lr=0.1,n=2"].spec.trainer.lr, stack.runs["t/lr=0.1,n=2"].spec.nodes) == (0.1, 2)
+
+
+@pytest.mark.parametrize(
+    ("runs", "message"),
+    [
+        ({"a": ECHO | {"sweep": {name: list(range(100)) for name in "xyzuvw"}}}, "1,000,000,000,000 runs"),
+        ({name: ECHO | {"sweep": {"x": list(range(6000))}, "nodes": 0} for name in "ab"}, "more than 10,000"),
+        ({"a": ECHO | {"sweep": {"x": []}}}, "is empty"),
+        ({"a": ECHO | {"sweep": [1, 2]}}, "expected a grid"),
+        ({"a": ECHO | {"sweep": {"x": [1, "1"]}}}, "x=1 is there twice"),
+        ({"a": ECHO | {"sweep": {"output": [1]}}}, "cannot name a value"),
+        ({"a": ECHO | {"sweep": {"y": [1]}}}, "`x` cannot be substituted"),
+        ({"a": ECHO | {"sweep": {"x": [1], "y": [1]}}}, "sweep.y: nothing uses this"),
+        ({"a": ECHO | {"sweep": {"x": [1, 2]}, "output": "/one"}}, "writes there too"),
+        ({"a": ECHO | {"sweep": {"x": [1]}}, "a/x=1": {"command": "true"}}, "name of another run"),
+        ({"a": {"command": "true", "after": "bb"}, "b": {"command": "true"}}, "Did you mean `b`?"),
+        ({"a": {"command": ["ls", "${{ runs.b.output }}"]}, "b": {"command": "true"}}, "Add it to `after`"),
+        (
+            {name: {"command": "true", "after": other} for name, other in zip("abc", "bca", strict=True)},
+            "a -> b -> c -> a",
+        ),
+    ],
+)
+def test_what_is_wrong_is_named_and_not_a_thousand_times(runs, message):
+    problems = [str(problem) for problem in planned(runs).problems]
+    assert any(message in problem for problem in problems) and len(problems) < 4, problems
+
+
+def test_a_point_can_follow_its_counterpart_and_inherits_a_change_or_a_suspension():
+    def stack(**keys):
+        follower = {"command": ["ls", "${{ runs.a/x=${{ x }}.output }}"], "after": "a/x=${{ x }}"}
+        return planned({"b": follower, "a": ECHO | keys}, defaults={"sweep": {"x": [1, 2]}}).runs
+
+    runs = stack()
+    assert sent(runs["b/x=2"])["entry"]["argv"] == ["ls", runs["a/x=2"].output]
+    assert stack(attempt=2)["b/x=2"].fingerprint != runs["b/x=2"].fingerprint == stack(retries=2)["b/x=2"].fingerprint
+    assert stack(suspend=True)["b/x=1"].spec.suspend
+
+
+def test_the_totals_say_what_they_leave_out():
+    runs = {
+        "a": {"command": "true", "gpus": 4, "queue": "q", "time_limit": "2h"},
+        "b": {"command": "true", "gpus": 4, "queue": "q"},
+        "c": {"command": "true", "gpus": 1, "time_limit": "1h"},
+        "d": {"command": "true", "gpus": 4, "time_limit": "1h", "suspend": True},
+    }
+    stack = planned(runs, queues={"q": {"gpus": 6, "price_per_gpu_hour": 1.5}})
+    rows = {key: outlook.row(run, None) for key, run in stack.runs.items()}
+    assert outlook.cells(rows, {})[1] == ["a", "1", "4", "q", "67%", "8", "12.00"]
+    assert outlook.sentence(outlook.totals(rows.values())) == (
+        "In all: 3 runs on 9 GPUs; at most 7 at once; 9 GPU-hours at the time limits, without retries; "
+        "1 with no time limit; cost 12.00, and 2 unpriced."
+    )
