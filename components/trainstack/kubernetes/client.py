@@ -157,6 +157,12 @@ class KubernetesClient(Client):
                 f"Node {node} has no pod with a log. The run is {status.summary().rstrip('.')}. {kept}"
             )
 
+    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
+        """Of each pod that node 0 still has, oldest first."""
+        first = [pod for pod in self.api.items(self.path(PODS), {JOB: handle.id}) if pods.rank(pod) == 0]
+        for pod in sorted(filter(pods.has_started, first), key=lambda pod: pod["metadata"]["creationTimestamp"]):
+            yield self.api.read("GET", self._log_path(pod), container=CONTAINER) or b""
+
     def pod_log(self, handle: Handle, pod: Object, follow: bool) -> Iterator[bytes]:
         yield from self.api.send(
             "GET", self._log_path(pod), patient=True, container=CONTAINER, follow=str(follow).lower()

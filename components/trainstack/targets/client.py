@@ -194,6 +194,10 @@ class Client(ABC):
                 return
             time.sleep(max(0.25, self.poll_seconds))
 
+    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
+        """What the scheduler has kept of node 0's output, with the metrics that the launcher relays in it."""
+        return iter(())
+
     def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
         """The next part, or None if there is no such file."""
         try:

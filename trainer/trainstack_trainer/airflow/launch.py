@@ -16,6 +16,7 @@ from typing import Any
 from trainstack_trainer.node.relay import MARK, relayed
 
 LOGGER = "trainstack.node"
+METRICS_LOGGER = f"{LOGGER}.metrics"
 
 
 class Launch:
@@ -69,5 +70,6 @@ class Launch:
             line = raw.decode(errors="replace").rstrip("\n")
             if line.startswith(MARK):
                 self.metrics = relayed(line)
+                logging.getLogger(METRICS_LOGGER).info("%s", line)
             else:
                 logging.getLogger(LOGGER).info("%s", line)

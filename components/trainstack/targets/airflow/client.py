@@ -82,6 +82,11 @@ class AirflowClient(RemoteClient):
                     break
                 time.sleep(self.poll_seconds)
 
+    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
+        for known in self.jobs(handle.name):
+            if known.marks.is_for(handle):
+                yield from (f"{line}\n".encode() for line in known.details.log(0, {}, metrics=True))
+
     def rehearse(self, job: Submission, warn: Callable[[str], None], previewing: bool) -> None:
         request = json.loads(job.request)
         name, slots = (request["settings"]["FIRST_NODE"].get(key) for key in ("pool", "pool_slots"))

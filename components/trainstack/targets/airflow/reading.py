@@ -9,7 +9,7 @@ from trainstack.errors import count
 from trainstack.targets.airflow.api import Api, path
 from trainstack.targets.client import State, Status
 from trainstack_trainer.airflow.board import ENTRY_KEY, Entry, task_id
-from trainstack_trainer.airflow.launch import LOGGER
+from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
 from trainstack_trainer.node import records
 
 
@@ -65,14 +65,15 @@ class DagRun:
         first = "prepare" if "prepare" in failed else next(iter(failed), "summary")
         return Status(State.FAILED, f"task {first} of DAG {self.dag_id} failed or was stopped; see its log in Airflow")
 
-    def log(self, node: int, positions: dict[int, tuple[str | None, int]]) -> Iterator[str]:
+    def log(self, node: int, positions: dict[int, tuple[str | None, int]], *, metrics: bool = False) -> Iterator[str]:
         """The launcher's lines that are new. `positions` has, for each try, Airflow's token and the lines since it."""
+        loggers = (LOGGER, METRICS_LOGGER) if metrics else (LOGGER,)
         tries = self.tasks().get(task_id(node), {}).get("try_number", 0)
         for number in range(max(positions, default=1), tries + 1):
             token, seen = positions.get(number, (None, 0))
             route = f"{self.route}/taskInstances/{task_id(node)}/logs/{number}"
             page = self._api.call("GET", route, allow=[404], **({"token": token} if token else {})) or {}
-            lines = [each["event"] for each in page.get("content", []) if each.get("logger") == LOGGER]
+            lines = [each["event"] for each in page.get("content", []) if each.get("logger") in loggers]
             further = page.get("continuation_token")
             positions[number] = (further, 0) if further else (token, max(seen, len(lines)))
             yield from lines[seen:]
