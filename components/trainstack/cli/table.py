@@ -13,6 +13,17 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
+def clip(text: str, columns: int) -> str:
+    """Printable text within that many columns. An ellipsis marks a cut."""
+    text = printable(text)
+    if _width(text) <= columns:
+        return text
+    text = text[:columns]
+    while text and _width(text) > columns - 3:
+        text = text[:-1]
+    return text + "..."[:columns]
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]

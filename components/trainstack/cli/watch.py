@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import Namespace
 
+from trainstack.cli.live import follow
 from trainstack.cli.state import Run, choose, deployed_runs
 from trainstack.cli.table import printable, table
 from trainstack.errors import TrainstackError, count
@@ -15,6 +16,12 @@ _NO_RUNS = "The stack has no runs. `pulumi up` submits them."
 
 
 def status(arguments: Namespace) -> None:
+    if arguments.watch:
+        if arguments.json:
+            raise TrainstackError("--watch draws a table and --json prints one document. Give only one of them.")
+        if not follow(arguments.stack):
+            print(_NO_RUNS)
+        return
     runs = deployed_runs(arguments.stack)
     seen = {name: (run.handle, run.status()) for name, run in runs.items()}
     if arguments.json:

@@ -1,0 +1,92 @@
+"""Shows the board: redrawn in place on a terminal, and as a line for each change anywhere else."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TextIO
+
+from trainstack.cli.live.board import Row
+from trainstack.cli.table import clip, printable, table
+from trainstack.targets.client import State
+
+_BAR = 10
+_URGENCY = (State.RUNNING, State.FAILED, State.LOST, State.CANCELLED, State.QUEUED, State.SUSPENDED, State.COMPLETED)
+
+
+def frame(rows: Sequence[Row], notice: str, columns: int, height: int) -> list[str]:
+    """Lines that fit. Where not all runs do, those that run or have failed come first."""
+    tally = Counter(row.state for row in rows)
+    summary = ", ".join(f"{tally[state]} {state}" for state in _URGENCY if tally[state])
+    room = max(0, height - 2 - bool(notice))
+    if len(rows) > room:
+        summary = f"{len(rows) - room} not shown; {summary}"
+        rows = sorted(rows, key=lambda row: _URGENCY.index(row.state))[:room]
+    lines = [*(_table(rows, columns) if rows else []), *filter(None, [summary, notice])]
+    return [clip(line, columns) for line in lines[-height:]]
+
+
+def _table(rows: Sequence[Row], columns: int) -> list[str]:
+    cells = [("STATE", "PROGRESS", "LOSS", "LEFT")]
+    cells += [(row.state, _progress(row, bar=columns >= 100), row.loss, row.left) for row in rows]
+    reserved = max(map(len, table(cells).split("\n"))) + 2 + 20 * any(row.reason for row in rows)
+    names = ["RUN", *(_shortened(printable(row.name), max(16, columns - reserved)) for row in rows)]
+    reasons = ["DETAIL" * any(row.reason for row in rows), *(row.reason for row in rows)]
+    return table([(name, *own, reason) for name, own, reason in zip(names, cells, reasons, strict=True)]).split("\n")
+
+
+def _shortened(name: str, columns: int) -> str:
+    """In the middle, since the points of a sweep differ at the end."""
+    head = columns // 3
+    return clip(name if len(name) <= columns else f"{name[:head]}...{name[head + 3 - columns :]}", columns)
+
+
+def _progress(row: Row, bar: bool) -> str:
+    if row.done is None:
+        return row.steps
+    drawn = f"[{'#' * int(row.done * _BAR):-<{_BAR}}] " if bar else ""
+    return f"{drawn}{int(row.done * 100):3}% {row.steps}"
+
+
+class Screen:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._drawn = 0
+        self._columns = 0
+
+    @staticmethod
+    def suits(stream: TextIO) -> bool:
+        return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+    def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
+        """The last table is never redrawn, so it may scroll and has every run."""
+        columns, height = shutil.get_terminal_size()
+        lines = frame(rows, notice, max(1, columns - 1), len(rows) + 3 if final else max(1, height - 1))
+        # A window that was narrowed has wrapped the old lines, so that their number is not known.
+        back = "\x1b[H" if columns < self._columns else f"\r\x1b[{self._drawn}A" if self._drawn else "\r"
+        self._stream.write(back + "\x1b[J" + "".join(f"{line}\n" for line in lines))
+        self._stream.flush()
+        self._drawn, self._columns = len(lines), columns
+
+
+class Pipe:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._told: dict[str, Row] = {}
+        self._notice = ""
+
+    def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
+        """That time passes is no change."""
+        told = {row.name: replace(row, left="") for row in rows}
+        lines = [_line(row) for row in rows if told[row.name] != self._told.get(row.name)]
+        lines += [f"{name}: removed from the stack" for name in self._told if name not in told]
+        lines += [notice] if notice and notice != self._notice else []
+        self._told, self._notice = told, notice
+        self._stream.writelines(f"{printable(line)}\n" for line in lines)
+        self._stream.flush()
+
+
+def _line(row: Row) -> str:
+    parts = [row.steps and f"step {row.steps}", row.loss and f"loss {row.loss}", row.left and f"{row.left} left"]
+    return f"{row.name}: " + ", ".join(filter(None, [row.state, *parts, row.reason]))
