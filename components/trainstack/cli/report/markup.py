@@ -1,0 +1,20 @@
+"""HTML in which every string is text, unless it was built here."""
+
+from html import escape
+
+from trainstack.cli.table import printable
+
+
+class Markup(str):
+    """Safe to put into a page as it is."""
+
+
+def tag(name: str, *children: str, **attributes: object) -> Markup:
+    """`class_` gives `class`, and `text_anchor` gives `text-anchor`."""
+    given = "".join(f' {key.rstrip("_").replace("_", "-")}="{_text(str(value))}"' for key, value in attributes.items())
+    inner = "".join(child if isinstance(child, Markup) else _text(child) for child in children)
+    return Markup(f"<{name}{given}>{inner}</{name}>")
+
+
+def _text(text: str) -> str:
+    return escape("\n".join(printable(line.expandtabs(4)) for line in text.split("\n")))

@@ -1,0 +1,110 @@
+"""The report's part on one sweep, or on the runs outside sweeps: best point, curves and table."""
+
+from collections.abc import Sequence
+
+from trainstack.cli.figures import metric_text, rough_duration, steps_text
+from trainstack.cli.report.chart import Curve, chart
+from trainstack.cli.report.markup import Markup, tag
+from trainstack.cli.report.results import Best, Result, best
+from trainstack.cli.report.settings import Settings, differing, settings, show
+from trainstack.errors import shorten
+
+_COLOURS = 8
+_SETTING_COLUMNS = 5
+_CHIPS = 8
+
+
+def section(title: str, results: Sequence[Result], varied: Sequence[str]) -> Markup:
+    """`varied` are the settings that differ anywhere in the stack."""
+    is_sweep = results[0].run.sweep is not None
+    winner = best(results) if is_sweep else None
+    ranked = sorted(results, key=lambda each: _rank(each, winner))
+    coloured = [each.name for each in ranked if each.history.losses][:_COLOURS]
+    classes = {name: f"c{index}" for index, name in enumerate(coloured)}
+    if winner:
+        classes[winner.result.name] = "c0 best"
+    drawn = chart([Curve(each.name, each.history.losses, classes.get(each.name, "rest")) for each in ranked[::-1]])
+    parts = [tag("h2", title), _verdict(winner) if is_sweep else "", _in_common(results, varied)]
+    parts.append(tag("div", drawn, class_="scroll") if drawn else tag("p", "No loss has been reported.", class_="note"))
+    if sum(bool(each.history.losses) for each in results) > _COLOURS:
+        hint = f"The first {_COLOURS} runs of the table have colours. Point at a curve for its name."
+        parts.append(tag("p", hint, class_="note"))
+    return tag("section", *parts, _table(ranked if is_sweep or len(results) > _COLOURS else results, classes))
+
+
+def gpu_hours(results: Sequence[Result]) -> str:
+    hours = sum(each.gpu_hours for each in results)
+    text = f"{hours:,.1f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.001 or not hours else f"{hours:.5f}"
+    if any(each.partial and each.run.handle.gpus for each in results):
+        return f"≥ {text}" if hours else "unknown"
+    return text
+
+
+def _rank(result: Result, winner: Best | None) -> tuple[bool, bool, float]:
+    metric = winner.metric if winner else "loss"
+    value = result.final(metric)
+    return not (winner and winner.result is result), value is None, (value or 0) * (1 if metric == "loss" else -1)
+
+
+def _verdict(winner: Best | None) -> Markup:
+    if winner is None:
+        return tag("p", "No best point: none has a finite loss or accuracy without having failed.", class_="note")
+    value = metric_text(winner.result.status.metrics, winner.metric)
+    why = tag("span", f" ({winner.rule})", class_="note")
+    return tag("p", "Best point: ", tag("strong", winner.result.name), f", {winner.metric} {value}", why)
+
+
+def _in_common(results: Sequence[Result], varied: Sequence[str]) -> Markup:
+    """What these runs share, and the stack's other runs do not."""
+    own = [found for each in results if (found := settings(each.run))]
+    within = differing(own)
+    shared = {key: own[0][key] for key in varied if own and key in own[0] and key not in within}
+    summary = tag("summary", "Settings that set these apart from the stack's other runs")
+    return tag("details", summary, *_chips(shared)) if shared else Markup()
+
+
+def _differences(results: Sequence[Result]) -> dict[str, list[str | None]]:
+    """A column for each value of the sweep, and for each other setting that differs and does not just repeat one."""
+    points = [{key: show(value) for key, value in each.run.point.items()} for each in results]
+    columns = {key: [each.get(key) for each in points] for key in dict.fromkeys(key for each in points for key in each)}
+    swept, own = list(columns.values()), [settings(each.run) for each in results]
+    for key in differing(own):
+        column = [each.get(key) for each in own]
+        if not any(all(a == b for a, b, known in zip(column, other, own, strict=True) if known) for other in swept):
+            columns.setdefault(key, column)
+    return columns
+
+
+def _table(results: Sequence[Result], classes: dict[str, str]) -> Markup:
+    columns = _differences(results)
+    folded = len(columns) > _SETTING_COLUMNS
+    metrics = [key for key in ("loss", "accuracy") if any(key in each.status.metrics for each in results)]
+    head = [tag("th", name) for name in ("Run", "State", *(["What differs"] if folded else columns))]
+    head += [tag("th", name, class_="n") for name in ("Step", *map(str.title, metrics), "GPUs", "Time", "GPU-hours")]
+    rows = []
+    for index, each in enumerate(results):
+        own = {key: value for key, column in columns.items() if (value := column[index]) is not None}
+        state = each.status.state
+        cells = [tag("td", tag("i", class_=classes.get(each.name, "rest")), each.name, class_="name")]
+        cells.append(tag("td", state, class_=f"state {state}"))
+        cells += [tag("td", *_chips(own))] if folded else [tag("td", _value(own.get(key, ""))) for key in columns]
+        numbers = [
+            steps_text(each.run, each.status.metrics),
+            *(metric_text(each.status.metrics, key) for key in metrics),
+        ]
+        took = "≥ " * each.partial + rough_duration(each.seconds) if each.seconds else ""
+        cells += [
+            tag("td", text, class_="n") for text in (*numbers, str(each.run.handle.gpus), took, gpu_hours([each]))
+        ]
+        rows.append(tag("tr", *cells))
+    return tag("div", tag("table", tag("thead", tag("tr", *head)), tag("tbody", *rows)), class_="scroll")
+
+
+def _value(text: str) -> Markup:
+    return tag("code", text) if len(text) <= 80 else tag("code", shorten(text), title=shorten(text, 2000))
+
+
+def _chips(values: Settings) -> list[Markup]:
+    chips = [tag("span", f"{key} ", _value(value), class_="chip") for key, value in values.items()]
+    more = chips[_CHIPS:]
+    return [*chips[:_CHIPS], tag("details", tag("summary", f"{len(more)} more"), *more)] if more else chips

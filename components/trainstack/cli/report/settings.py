@@ -1,0 +1,44 @@
+"""What differs between runs, in the stack file's terms."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trainstack.cli.state import Run
+from trainstack.errors import Location, format_path
+
+Settings = dict[str, str]
+
+_ENTRY_MARKS = {"trainer": "trainer.workload", "nanotron": "nanotron.steps"}
+_PULUMI_SIGNATURE = "4dabf18193072939515e22adb298388d"
+
+
+def settings(run: Run) -> Settings:
+    terms = run.inputs.get("spec", {}) | run.inputs.get("scheduling", {})
+    return {format_path(path) or "settings": show(value) for path, value in _leaves((), terms)} if terms else {}
+
+
+def show(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "[secret]" if _PULUMI_SIGNATURE in text else text
+
+
+def differing(runs: Sequence[Settings]) -> list[str]:
+    """A run whose settings are not known yet differs from none."""
+    known = [each for each in runs if each]
+    keys = dict.fromkeys(key for each in known for key in each)
+    return [key for key in keys if len({each.get(key) for each in _comparable(key, known)}) > 1]
+
+
+def _comparable(key: str, runs: Sequence[Settings]) -> Sequence[Settings]:
+    """An entry's many options are compared only among the runs with that entry. One key stands for the entry."""
+    mark = _ENTRY_MARKS.get(key.partition(".")[0])
+    return [each for each in runs if mark in each or key in each] if mark and key != mark else runs
+
+
+def _leaves(path: Location, value: Any) -> Iterator[tuple[Location, Any]]:
+    if isinstance(value, Mapping) and _PULUMI_SIGNATURE not in value:
+        for key, item in value.items():
+            yield from _leaves((*path, key), item)
+    else:
+        yield path, value
