@@ -1,4 +1,4 @@
-"""Previews of sweeps of 100 and 1,000 runs against an empty program. With `slurm`, submitting 100 runs to the test bed."""
+"""Previews of 100 and 1,000 runs against an empty program. With `slurm`, submitting 100 runs to the test bed."""
 
 import sys
 import tempfile
@@ -39,9 +39,8 @@ def submissions(folder: Path) -> bool:
         plain = [slurm("sbatch", "--parsable", "--begin=now+1hour", "--wrap=true").strip() for _ in range(100)]
         bare = (time.perf_counter() - started) / len(plain)
         slurm("scancel", *plain)
-    print(
-        f"a run: {ours:.3f} s; bare sbatch: {bare:.3f} s; {ours / bare:.1f}x (0.2 s: {'met' if ours <= 0.2 else 'MISSED'})"
-    )
+    verdict = "met" if ours <= 0.2 else "MISSED"
+    print(f"a run: {ours:.3f} s; bare sbatch: {bare:.3f} s; {ours / bare:.1f}x (0.2 s: {verdict})")
     return ours <= 0.2
 
 

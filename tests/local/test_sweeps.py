@@ -11,7 +11,8 @@ from trainstack import Sweep, TrainingRun
 def train(x):
     return {"loss": 10 / x}
 
-sweep = Sweep("s", function=train, params={"x": "${{ x }}"}, sweep={"x": range(XS, 3)}, launcher="none", wait="completed")
+keys = {"function": train, "params": {"x": "${{ x }}"}, "launcher": "none"}
+sweep = Sweep("s", **keys, sweep={"x": range(XS, 3)}, wait="completed")
 last = TrainingRun("last", command=["ls", "${{ runs.s.output }}"], after=[sweep], wait="completed")
 pulumi.export("loss", sweep.runs["s/x=2"].metrics["loss"])
 """

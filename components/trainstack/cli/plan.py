@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 
 from trainstack.cli.render import plan_from_file
-from trainstack.cli.table import table
 from trainstack.planning import outlook
+from trainstack.table import table
 
 
 def plan(arguments: Namespace) -> None:

@@ -70,7 +70,7 @@ def pulumi(*arguments: str) -> str:
 
 def deployed_runs(stack: str | None) -> dict[str, Run]:
     exported = json.loads(pulumi("stack", "export", *(["--stack", stack] if stack else [])))
-    resources = exported["deployment"].get("resources") or []
+    resources = (exported["deployment"] or {}).get("resources") or []
     ours = [each for each in resources if each["type"].startswith("trainstack:") and each.get("custom")]
     for resource in ours:
         refuse_newer(resource["inputs"], STATE_FORMAT, "The stack's state")

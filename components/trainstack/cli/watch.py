@@ -7,8 +7,8 @@ from argparse import Namespace
 
 from trainstack.cli.live import follow
 from trainstack.cli.state import Run, choose, deployed_runs
-from trainstack.cli.table import printable, table
 from trainstack.errors import TrainstackError, count
+from trainstack.table import printable, table
 from trainstack.targets.client import State, Status, connect
 from trainstack.units import parse_duration
 

@@ -17,11 +17,11 @@ _SUMS = ("gpu_hours", "cost")
 def row(run: RunPlan, price_per_hour: float | None) -> Row:
     """`price_per_hour` is the platform's, for the whole run. A queue's own price wins. What is not known is None."""
     spec, queue = run.spec, run.queue and run.queue.spec
-    hours = 0 if spec.suspend else spec.time_limit and spec.time_limit.total_seconds() / 3600
+    hours = 0 if spec.suspend else spec.time_limit.total_seconds() / 3600 if spec.time_limit else None
     if queue and queue.price_per_gpu_hour is not None:
         price_per_hour = queue.price_per_gpu_hour * spec.gpu_count
     capacity = sum(queue.gpus_by_type.values()) if queue and not queue.existing else None
-    found = {
+    found: Row = {
         "nodes": spec.node_count,
         "gpus": spec.gpu_count,
         "queue": spec.queue,

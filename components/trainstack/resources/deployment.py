@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeVar
 
 import pulumi
 
-from trainstack.cli.table import table
 from trainstack.errors import Problem
 from trainstack.files import find_project_file
 from trainstack.planner import Planner
@@ -17,6 +16,7 @@ from trainstack.planning import outlook
 from trainstack.planning.names import Scope, digest
 from trainstack.resources.ledger import Ledger, is_mocked
 from trainstack.resources.reporting import report
+from trainstack.table import table
 from trainstack.targets.base import Target, parse_target
 
 T = TypeVar("T")

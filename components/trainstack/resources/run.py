@@ -29,6 +29,7 @@ class TrainingRun(DeclaredRun, Component[RunPlan]):
         plan = self.planned.early
         protection = pulumi.ResourceOptions(protect=True) if plan.spec.protect else None
         self._register("runs", pulumi.ResourceOptions.merge(opts, protection))
+        vars(self).pop("id", None)  # Pulumi gives every component an `id` of None, which would hide ours.
         if plan.spec.nanotron and (sizes := llama_run(plan.spec, plan.shipment)):
             pulumi.log.info(sizes.summary(), self)
         declare_runs(name, [self])

@@ -52,6 +52,6 @@ def _waiter(name: str, runs: Sequence[DeclaredRun]) -> Waiter:
             await submissions.then(None)
         return handles
 
-    jobs = pulumi.Output.all(*(run.submitted for run in runs)).apply(after_all)
+    jobs: pulumi.Output[list[Any]] = pulumi.Output.all(*(run.submitted for run in runs)).apply(after_all)
     inputs = {"jobs": jobs, "until": [run.planned.early.spec.wait for run in runs]}
     return Waiter("index:Wait", name, inputs, pulumi.ResourceOptions(parent=runs[0].owner, protect=False))

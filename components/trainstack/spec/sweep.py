@@ -89,7 +89,15 @@ def sweep_of(keys: Mapping[str, Any]) -> Any:
     return next((value for key, value in keys.items() if snake_case(key) == "sweep"), None)
 
 
-def expand(key: str, keys: Mapping[str, Any], other_runs: int) -> tuple[dict[str, Point], list[Problem]]:
+def run_count(keys: Any) -> int:
+    """Keys that are wrong count as one run."""
+    try:
+        return size(check(sweep_of(keys))) if isinstance(keys, Mapping) else 1
+    except ValueError:
+        return 1
+
+
+def expand(key: str, keys: Mapping[str, Any], other_runs: int = 0) -> tuple[dict[str, Point], list[Problem]]:
     """The points of the run with those keys, or none if its sweep is wrong."""
     try:
         sweep = check(sweep_of(keys))

@@ -13,7 +13,7 @@ from trainstack.spec.parsing import parse
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-from trainstack.spec.sweep import MAX_RUNS, Point, expand, filled, sweep_of
+from trainstack.spec.sweep import MAX_RUNS, Point, expand, filled, run_count, sweep_of
 from trainstack.stackfile.document import SECTIONS
 from trainstack.targets.base import Target, parse_target
 
@@ -63,9 +63,6 @@ def _sections(config: Mapping[str, Any], problems: list[Problem]) -> dict[str, M
             sections[name] = {}
         elif "" in sections[name]:
             problems.append(Problem((name,), "a name is empty. Give it some text."))
-    if len(sections["runs"]) > MAX_RUNS:
-        problems.append(Problem(("runs",), f"a stack holds at most {MAX_RUNS} runs. Split it."))
-        sections["runs"] = {}
     return sections
 
 
@@ -90,11 +87,14 @@ def _plan_runs(sections: Sections, stack: StackPlan, planner: Planner) -> None:
         name: with_defaults(written or {}, sections["defaults"]) if isinstance(written or {}, Mapping) else written
         for name, written in sections["runs"].items()
     }
+    if (total := sum(map(run_count, merged.values()))) > MAX_RUNS:
+        stack.problems.append(Problem(("runs",), f"these {total:,} runs are more than {MAX_RUNS:,}. Split the stack."))
+        return
     found: dict[str, list[Problem]] = {name: [] for name in merged}
     owners = {name: name for name in merged}
     for name, keys in merged.items():
         if isinstance(keys, Mapping) and sweep_of(keys) is not None:
-            stack.sweeps[name], problems = expand(name, keys, len(owners) - len(stack.sweeps) - 1)
+            stack.sweeps[name], problems = expand(name, keys)
             taken = sorted(stack.sweeps[name].keys() & owners.keys())
             problems += [Problem(("sweep",), f"`{key}` is the name of another run. Rename that.") for key in taken]
             found[name] += [problem.under("runs", name) for problem in problems]
@@ -111,7 +111,7 @@ def _plan_runs(sections: Sections, stack: StackPlan, planner: Planner) -> None:
 
 
 def _parse_runs(name: str, keys: Any, stack: StackPlan, problems: list[Problem]) -> dict[str, RunSpec]:
-    specs = {}
+    specs: dict[str, RunSpec] = {}
     for key, point in stack.sweeps.get(name, {name: {}}).items():
         spec, found = parse(RunSpec, filled(keys, point) if point else keys, ("runs", name))
         problems += found

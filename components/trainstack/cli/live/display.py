@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TextIO
 
 from trainstack.cli.live.board import Row
-from trainstack.cli.table import clip, printable, table
+from trainstack.table import clip, printable, table
 from trainstack.targets.client import State
 
 _BAR = 10

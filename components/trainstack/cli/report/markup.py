@@ -2,7 +2,7 @@
 
 from html import escape
 
-from trainstack.cli.table import printable
+from trainstack.table import printable
 
 
 class Markup(str):
