@@ -56,10 +56,13 @@ class Planner:
         # A stack file is planned whole, and then once more by its components.
         if known and known[0].spec is spec and known[2] == (target, queue, list(mounts), after):
             return known[:2]
-        if any(run.suspended for runs in after.values() for run in runs):
+        halted = None if spec.suspend else next((run for runs in after.values() for run in runs if run.suspended), None)
+        if halted:
             spec = spec.model_copy(update={"suspend": True})
         surroundings = target, queue, list(mounts), after
         spec, shipment, problems = self._read(key, spec)
+        if halted:
+            problems.append(Problem(("after",), f"`{halted.key}` is suspended, so this run is too.", warning=True))
         if queue and any(other.parent and other.parent.key == queue.key for other in self._queues.values()):
             queue = replace(queue, has_children=True)
         storage = {mount.key: mount.spec for mount in mounts}

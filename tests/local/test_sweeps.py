@@ -1,4 +1,7 @@
 import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -59,3 +62,35 @@ def test_preview_ends_with_the_plan_and_policies_count_each_point_once(project):
     assert "10 runs on 10 GPUs; at most 2 at once; 15 GPU-hours" in printed and "cost 30.00" in printed
     point = json.loads(project.trainstack("plan", "--json"))["runs"]["s/n=3"]
     assert (point["queue_share"], point["cost"], point["tokens"]) == (0.5, 3, 100 * 8 * 128)
+
+
+def test_a_changed_head_frees_the_queue_of_every_run_behind_it(project):
+    def write(head):
+        runs = {"a": project.probe(head), "b": project.probe("b", after="a"), "c": project.probe("c", after="b")}
+        project.write(runs, queues={"q": {"gpus": 1}}, defaults={"queue": "q", "gpus": 1})
+
+    for name in ("a", "b", "new"):
+        project.finish(name)
+    write("a")
+    project.up()
+    project.await_starts("c")
+    write("new")
+    project.up()
+    project.await_starts("c", 2)
+    assert [event["name"] for event in project.events("started")] == ["a", "b", "c", "new", "b", "c"]
+
+
+def test_gates_without_a_slot_open_in_any_order_and_wait_sees_their_runs(project):
+    values = {"sweep": {"x": ["1", "2", "3", "a,b"]}}
+    follower = project.probe("e${{ x }}", "${{ runs.t/x=${{ x }}.output }}", after="t/x=${{ x }}")
+    project.write({"t": project.probe("t${{ x }}") | values, "e": follower | values})
+    up = project.start_up("--parallel", "3")
+    project.await_starts(None, 4)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(project.trainstack, "wait", 'e/x="a,b"', "--timeout", "2m")
+        project.finish("ea,b")
+        project.finish("ta,b")
+        assert "completed" in waiting.result()
+    assert project.starts("ea,b")[0]["args"] == [project.starts("ta,b")[0]["output"]] and not project.starts("e1")
+    os.killpg(up.pid, signal.SIGINT)
+    assert up.wait(60) != 0

@@ -17,7 +17,7 @@ from trainstack.files import require_project_file
 from trainstack.formats import STATE_FORMAT, refuse_newer
 from trainstack.targets.client import Handle, State, Status, connect, held_back
 
-_UNSENT = Status(State.QUEUED, "`pulumi up` has not submitted it yet")
+_UNSENT = Status(State.QUEUED, "it is left for `pulumi up` to submit. If none is running, run it")
 
 
 @dataclass
@@ -31,17 +31,24 @@ class Run:
     sweep: str | None = None
     point: dict[str, Any] = field(default_factory=dict)
     """Its values in that sweep."""
+    queue: str | None = None
+    """Its key in the stack."""
     after: Sequence["Run"] = ()
     """The runs for which `pulumi up` holds it back."""
     _recent: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def status(self) -> Status:
-        if held := held_back({run.handle.run: run.recent_status() for run in self.after}):
-            return held
+        held = held_back({run.handle.run: run.recent_status() for run in self.after})
         if not self.handle.fingerprint:
-            return _UNSENT
+            return held or _UNSENT
         seen = connect(self.handle.site).observe(self.handle).or_recorded(self.recorded)
-        return _UNSENT if self.unsent and seen.state is State.LOST else seen
+        if held:
+            return (
+                replace(seen, reason=f"an earlier version; the new one is {held.summary()}")
+                if seen.state.live
+                else held
+            )
+        return _UNSENT if (self.unsent and seen.state is State.LOST) or (self.after and seen.withdrawn) else seen
 
     def recent_status(self) -> Status:
         """Each point of a sweep asks about the same runs."""
@@ -99,6 +106,7 @@ def _add_from_ledger(runs: dict[str, Run], ledger: dict[str, Any]) -> None:
             runs[key] = Run(Handle(site, name, key, "", "", entry["nodes"], entry["demand"].get("gpus", 0)))
         if run := runs.get(key):
             run.sweep, run.point = entry.get("sweep"), json.loads(entry.get("point", "{}"))
+            run.queue = entry.get("queue")
             for alias in filter(None, [key, run.sweep]):
                 named.setdefault(alias, []).append(run)
     for entry in ledger["runs"].values():

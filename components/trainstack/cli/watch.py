@@ -69,6 +69,8 @@ def wait(arguments: Namespace) -> None:
         if pending and time.monotonic() > deadline:
             raise TrainstackError(f"Gave up after {arguments.timeout}. Still going: {', '.join(pending)}.")
         time.sleep(1 if pending else 0)
+        if any(run.after or run.unsent for run in pending.values()):  # `up` may have submitted it by now.
+            pending |= {name: run for name, run in deployed_runs(arguments.stack).items() if name in pending}
     unfinished = [(name, now) for name, now in seen.items() if now.state is not State.COMPLETED]
     if unfinished:
         lines = [f"Run `{name}` did not complete ({now.state}). {now.reason}".rstrip() for name, now in unfinished]

@@ -27,11 +27,11 @@ from google.protobuf.empty_pb2 import Empty  # noqa: E402
 
 from trainstack.provider.handler import Call, Handler, Level  # noqa: E402
 from trainstack.provider.ledger import LedgerHandler  # noqa: E402
-from trainstack.provider.wait import GateHandler, WaitHandler  # noqa: E402
+from trainstack.provider.wait import GateHandler, HoldHandler, WaitHandler  # noqa: E402
 from trainstack.provider.wire import Properties, decode, encode  # noqa: E402
 
 _LIMITS = [("grpc.max_receive_message_length", 400 * 2**20), ("grpc.max_send_message_length", 400 * 2**20)]
-_SHARED = {"Ledger": LedgerHandler(), "Wait": WaitHandler(), "Gate": GateHandler()}
+_SHARED = {"Ledger": LedgerHandler(), "Wait": WaitHandler(), "Gate": GateHandler(), "Hold": HoldHandler()}
 
 
 def _handler(urn: str) -> Handler:

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from trainstack.errors import TrainstackError, Unreachable, shorten
-from trainstack.provider.handler import Call, Handler
+from trainstack.provider.changes import changes
+from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.wire import Properties
 from trainstack.targets.client import Handle, State, Status, connect
 
@@ -45,19 +46,31 @@ class GateHandler(WaitHandler):
 
     def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
         handles = [Handle.load(job) for job in news["jobs"]]
-        watching = _watch(call, handles, state.get("statuses", {}), lambda _, status: not status.state.live)
-        for look, statuses in enumerate(watching):
+        for statuses in _watch(call, handles, state.get("statuses", {}), lambda _, status: not status.state.live):
             for handle in handles:
                 if (status := statuses[handle.id]).state.unsuccessful:
                     raise TrainstackError(f"`{news['run']}` does not start, since {_failure(call, handle, status)}")
                 if status.state is State.SUSPENDED:
                     raise TrainstackError(f"`{news['run']}` does not start, since `{handle.run}` is suspended.")
-            if look == 0 and any(status.state.live for status in statuses.values()):
-                for version in news["versions"]:
-                    client = connect(version["site"])
-                    if (found := client.occupant(version["name"])) and found.fingerprint != version["fingerprint"]:
-                        client.withdraw(version["name"], news["ledger"])
         return _dump(statuses)
+
+
+class HoldHandler(Handler):
+    """Stops the earlier versions of runs behind a gate, which would else keep their GPUs for as long as it waits."""
+
+    def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
+        return Diff(changes(olds, news, ["versions"]))
+
+    def identify(self, news: Properties) -> str:
+        return "hold"
+
+    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+        if any(_observe(Handle.load(job), {}).state.live for job in news["jobs"]):
+            for run in (*news["versions"], *news["later"]):
+                client = connect(run["site"])
+                if (found := client.occupant(run["name"])) and found.fingerprint != run.get("fingerprint"):
+                    client.withdraw(run["name"], news["ledger"])
+        return {}
 
 
 def _dump(statuses: Statuses) -> Properties:

@@ -35,6 +35,8 @@ class DeclaredRun(Part[RunPlan]):
     """The one whose creation submits it."""
     gate: Waiter | None = None
     waiter: Waiter | None = None
+    chained = False
+    """Whether the scheduler itself holds the run back until those before it have completed."""
     origin: Mapping[str, Any] = {}
     """For a point: its `sweep`, and its values as `point`."""
 
@@ -49,6 +51,9 @@ class DeclaredRun(Part[RunPlan]):
             report([Problem(("runs", name, "sweep"), "a TrainingRun is one run. Declare this as a Sweep.")])
         self._resolve_references(spec, target)
         self.planned = self._plan(spec, known)
+        self.downstream: list[DeclaredRun] = []
+        for run in self.upstream:
+            run.downstream.append(self)
         if spec.secrets or self.target.has_secrets():
             report(passphrase_problems(("runs", name, "secrets")))
         self.secrets = secret_inputs(keys.get("secrets"), spec.secrets)
@@ -57,11 +62,6 @@ class DeclaredRun(Part[RunPlan]):
     def upstream(self) -> list["DeclaredRun"]:
         """The runs that must complete first."""
         return list({run.key: run for runs in self._after.values() for run in runs}.values())
-
-    @property
-    def chained(self) -> bool:
-        """Whether the scheduler itself holds the run back until then."""
-        return self.target.chains and all(run.site_key == self.site_key for run in self.upstream)
 
     @property
     def prerequisites(self) -> list[pulumi.Resource]:

@@ -1,9 +1,7 @@
 """What the components of one Pulumi program share."""
 
-import asyncio
-import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -16,6 +14,7 @@ from trainstack.planning import outlook
 from trainstack.planning.names import Scope, digest
 from trainstack.resources.ledger import Ledger, is_mocked
 from trainstack.resources.reporting import report
+from trainstack.resources.slots import Slots
 from trainstack.table import table
 from trainstack.targets.base import Target, parse_target
 
@@ -31,30 +30,6 @@ def read_config(key: str) -> Any:
         return text
 
 
-class Submissions:
-    """A wait takes one of Pulumi's parallel slots, so none starts while a job still needs one."""
-
-    def __init__(self) -> None:
-        self._jobs: list[pulumi.Resource] = []
-
-    def expect(self, owner: pulumi.Resource, jobs: Sequence[pulumi.Resource]) -> None:
-        """A component that depends on another's result is not registered yet, and so holds up no wait."""
-        if jobs:
-            owner.urn.apply(lambda _: self._jobs.extend(jobs))
-
-    async def then(self, value: T) -> T:
-        await self._submitted
-        return value
-
-    @functools.cached_property
-    def _submitted(self) -> asyncio.Future[None]:
-        async def drain() -> None:
-            while self._jobs:
-                await self._jobs.pop().urn.future()
-
-        return asyncio.ensure_future(drain())
-
-
 class Deployment:
     _current: ClassVar["Deployment | None"] = None
 
@@ -66,8 +41,7 @@ class Deployment:
         self._stack = pulumi.runtime.get_root_resource()
         self._ledger: Ledger | None = None
         self._shared: dict[Any, Any] = {}
-        self.submissions = {False: Submissions(), True: Submissions()}
-        """By whether they come after a gate."""
+        self.slots = Slots()
 
     @classmethod
     def current(cls) -> "Deployment":

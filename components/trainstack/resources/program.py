@@ -39,8 +39,8 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
     stack = plan_stack({key: None for key in written if key not in ignore} | config, planner)
     secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
     exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []
-    # The components repeat the plan's warnings, but for those about sweeps.
-    own = [problem for problem in stack.problems if not problem.warning or problem.path[2:3] == ("sweep",)]
+    # The components repeat the plan's warnings, but for those about sweeps and pipelines.
+    own = [each for each in stack.problems if not each.warning or each.path[2:3] in (("sweep",), ("after",))]
     report([*pitfalls, *own, *exposed], source)
     queues = {key: Queue(key, plan.spec, target=stack.target) for key, plan in stack.queues.items()}
     storage = {key: Storage(key, plan.spec, target=stack.target) for key, plan in stack.storage.items()}

@@ -7,12 +7,18 @@ import pulumi
 
 from trainstack.planning.names import digest
 from trainstack.resources.declared import DeclaredRun
-from trainstack.resources.plugin import Waiter
+from trainstack.resources.plugin import PluginResource, Waiter
+from trainstack.resources.slots import Handles
+
+# Each dependency is stored with its job, so a sweep after a sweep can have too many for the scheduler to be given.
+_MOST_DEPENDENCIES = 10_000
 
 
 def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
+    few = sum(len(run.upstream) for run in runs) <= _MOST_DEPENDENCIES
     held: dict[tuple[str, ...], list[DeclaredRun]] = {}
     for run in runs:
+        run.chained = few and run.target.chains and all(other.site_key == run.site_key for other in run.upstream)
         if run.upstream and not (run.chained or run.planned.early.spec.suspend):
             held.setdefault(run.planned.early.spec.after, []).append(run)
     for after, group in held.items():
@@ -21,7 +27,7 @@ def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
             run.gate = gate
     for run in runs:
         run.declare()
-    for gated, submissions in runs[0].deployment.submissions.items():
+    for gated, submissions in runs[0].deployment.slots.submissions.items():
         submissions.expect(runs[0].owner, [run.last for run in runs if run.gated == gated and not run.awaits_values])
     if waited := [run for run in runs if run.planned.early.spec.wait != "submitted"]:
         waiter = _waiter(name, waited)
@@ -30,28 +36,53 @@ def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
 
 
 def _gate(name: str, runs: Sequence[DeclaredRun]) -> Waiter:
-    first = runs[0]
-    # Their earlier versions are stopped now, or they would hold GPUs for as long as the wait lasts.
-    versions = [
-        {"site": run.target.site(), "name": run.planned.early.name, "fingerprint": run.planned.late.fingerprint}
-        for run in runs
-        if run.planned.late is not None and not (run.planned.early.spec.frozen or run.kept)
-    ]
-    inputs = {
-        "jobs": first.upstream_handles.apply(first.deployment.submissions[False].then),
-        "run": first.key if len(runs) == 1 else name,
-        "versions": versions,
-        "ledger": first.deployment.ledger.resource.mark,
-    }
+    first, slots = runs[0], runs[0].deployment.slots
+    before = slots.before_gate(has_slot=slots.take())
+    jobs: pulumi.Output[Handles] = pulumi.Output.all(first.upstream_handles, _hold(name, runs).urn).apply(
+        lambda known: before(known[0])
+    )
+    inputs = {"jobs": jobs, "run": first.key if len(runs) == 1 else name}
     return Waiter("index:Gate", name, inputs, pulumi.ResourceOptions(parent=first.owner, protect=False))
 
 
-def _waiter(name: str, runs: Sequence[DeclaredRun]) -> Waiter:
-    async def after_all(handles: list[Any]) -> list[Any]:
-        for submissions in runs[0].deployment.submissions.values():
-            await submissions.then(None)
-        return handles
+def _hold(name: str, runs: Sequence[DeclaredRun]) -> PluginResource:
+    first, stoppable = runs[0], [run for run in runs if _follows_changes(run)]
+    ledger = first.deployment.ledger.resource
+    inputs = {
+        "jobs": first.upstream_handles,
+        "versions": [
+            _place(run) | {"fingerprint": late.fingerprint} for run in stoppable if (late := run.planned.late)
+        ],
+        "later": ledger.urn.apply(lambda _: list(map(_place, _later(stoppable)))),  # Known at the program's end.
+        "ledger": ledger.mark,
+    }
+    return PluginResource("index:Hold", name, inputs, pulumi.ResourceOptions(parent=first.owner, protect=False))
 
-    jobs: pulumi.Output[list[Any]] = pulumi.Output.all(*(run.submitted for run in runs)).apply(after_all)
+
+def _follows_changes(run: DeclaredRun) -> bool:
+    return not (run.planned.early.spec.frozen or run.kept)
+
+
+def _place(run: DeclaredRun) -> dict[str, Any]:
+    return {"site": run.target.site(), "name": run.planned.early.name}
+
+
+def _later(runs: Sequence[DeclaredRun]) -> list[DeclaredRun]:
+    """All that become new runs when these do."""
+    found: dict[str, DeclaredRun] = {}
+    pending = list(runs)
+    while pending:
+        for run in pending.pop().downstream:
+            if run.key not in found and _follows_changes(run):
+                found[run.key] = run
+                pending.append(run)
+    return list(found.values())
+
+
+def _waiter(name: str, runs: Sequence[DeclaredRun]) -> Waiter:
+    slots = runs[0].deployment.slots
+    jobs: pulumi.Output[Handles] = pulumi.Output.all(*(run.submitted for run in runs)).apply(
+        slots.before_wait(has_slot=slots.take())
+    )
     inputs = {"jobs": jobs, "until": [run.planned.early.spec.wait for run in runs]}
     return Waiter("index:Wait", name, inputs, pulumi.ResourceOptions(parent=runs[0].owner, protect=False))

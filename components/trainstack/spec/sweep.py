@@ -18,6 +18,7 @@ MAX_RUNS = 10_000
 Point = dict[str, Any]
 Points = dict[str, list[Any]] | list[Point]
 _NAME = re.compile(r"\$\{\{\s*(\w[\w-]*)\s*\}\}")
+_RUN_OUTPUT = re.compile(r"\$\{\{\s*runs\..*?\.output\s*\}\}")
 _TEXT_KEYS = ("args", "command", "env")
 
 
@@ -126,7 +127,11 @@ def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
         key = snake_case(written)
         if key in ("args", "command") and isinstance(value, str):
             value = _split(value)
-        if key != "sweep":
+        if key == "after":
+            result[written] = (
+                [_named(name, point) for name in value] if isinstance(value, list | tuple) else _named(value, point)
+            )
+        elif key != "sweep":
             result[written] = value if key == "secrets" else _fill(value, point, key in _TEXT_KEYS)
     return result
 
@@ -139,10 +144,18 @@ def _split(text: str) -> Any:
         return text
 
 
+def _named(name: Any, point: Point) -> Any:
+    """A run's name, in which a value is written as its sweep writes it."""
+    if not isinstance(name, str):
+        return name
+    return _NAME.sub(lambda found: _label(point[found[1]]) if found[1] in point else found[0], name)
+
+
 def _fill(value: Any, point: Point, as_text: bool) -> Any:
     if isinstance(value, str):
         if not as_text and (whole := _NAME.fullmatch(value)) and whole[1] in point:
             return point[whole[1]]
+        value = _RUN_OUTPUT.sub(lambda found: _named(found[0], point), value)
         return _NAME.sub(lambda found: _text(point[found[1]]) if found[1] in point else found[0], value)
     if isinstance(value, Mapping):
         return {key: _fill(item, point, as_text) for key, item in value.items()}

@@ -70,9 +70,16 @@ def _differences(results: Sequence[Result]) -> dict[str, list[str | None]]:
     swept, own = list(columns.values()), [settings(each.run) for each in results]
     for key in differing(own):
         column = [each.get(key) for each in own]
-        if not any(all(a == b for a, b, known in zip(column, other, own, strict=True) if known) for other in swept):
+        if not any(_follows(column, other, own) for other in swept):
             columns.setdefault(key, column)
     return columns
+
+
+def _follows(column: Sequence[str | None], swept: Sequence[str | None], own: Sequence[Settings]) -> bool:
+    """Whether the column holds the swept value, and changes only with it."""
+    pairs = {(text, value) for text, value, known in zip(column, swept, own, strict=True) if known}
+    holds = all(text == value or (text and value and value in text) for text, value in pairs)
+    return holds and len(pairs) == len({value for _, value in pairs})
 
 
 def _table(results: Sequence[Result], classes: dict[str, str]) -> Markup:

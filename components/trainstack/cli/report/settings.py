@@ -15,6 +15,8 @@ _PULUMI_SIGNATURE = "4dabf18193072939515e22adb298388d"
 
 def settings(run: Run) -> Settings:
     terms = run.inputs.get("spec", {}) | run.inputs.get("scheduling", {})
+    terms |= {"after": ", ".join(terms["after"])} if "after" in terms else {}
+    terms |= {"queue": run.queue} if "queue" in terms and run.queue else {}
     return {format_path(path) or "settings": show(value) for path, value in _leaves((), terms)} if terms else {}
 
 
