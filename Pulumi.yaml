@@ -3,7 +3,7 @@ description: Training runs, one stack for each experiment
 runtime: python
 main: stacks
 stackConfigDir: stacks
-backend: {url: "file://."}  # The state is in .pulumi/. PULUMI_BACKEND_URL chooses another backend.
+backend: {url: "file://.?metadata=skip"}  # The state is in .pulumi/. PULUMI_BACKEND_URL chooses another backend.
 plugins:
   providers:
     - {name: trainstack, path: stacks/plugins}

@@ -19,6 +19,7 @@ def test_the_next_up_adopts_the_job_of_one_that_was_killed(project, moment):
     up = project.start_up()
     eventually(lambda: MOMENTS[moment](project), moment, pause=0.002)
     project.kill(up)
+    assert not list(project.state_file.parent.glob("*.attrs")), "a kill can leave these empty, and the state unreadable"
 
     again = project.start_up()
     project.await_starts("a")

@@ -79,7 +79,7 @@ class Project:
     def other_checkout(self, path):
         """A copy of the project's files, with new time stamps and the same backend."""
         shutil.copytree(self.path, path, ignore=shutil.ignore_patterns(".pulumi"), copy_function=shutil.copy)
-        backend = {"PULUMI_BACKEND_URL": f"file://{self.path}"}
+        backend = {"PULUMI_BACKEND_URL": f"file://{self.path}?metadata=skip"}
         return Project(path, self.environment | backend, self.bed, self.stack)
 
     # What the user writes

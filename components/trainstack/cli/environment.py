@@ -11,7 +11,8 @@ from pathlib import Path
 
 from trainstack.files import find_project_file, home, read_json
 
-LOCAL_BACKEND = "file://."
+# Else Pulumi writes a side file for the state in place, and cannot open the stack after being killed just then.
+LOCAL_BACKEND = "file://.?metadata=skip"
 
 
 def env(arguments: Namespace) -> None:
@@ -34,7 +35,7 @@ def logged_in_backend() -> str | None:
     folder = os.environ.get("PULUMI_CREDENTIALS_PATH") or os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi"
     with contextlib.suppress(OSError, ValueError):
         current = (read_json(Path(folder, "credentials.json")) or {}).get("current")
-        return str(current) if current and current != LOCAL_BACKEND else None
+        return str(current) if current and current not in (LOCAL_BACKEND, "file://.") else None
     return None
 
 
