@@ -219,7 +219,7 @@ class KubernetesClient(Client):
         found = self.api.items(self.path(CONFIG_MAPS), {STACK: cluster_wide(stack_id, self.namespace)})
         return {name for each in found for name in json.loads(each["metadata"].get("annotations", {}).get(USES, "[]"))}
 
-    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         labels = {STACK: cluster_wide(stack_id, self.namespace)}
         if self._clear(labels, ledger, keep) and not keep:
             return  # Another stack of the same name is at work, and the rest may be its own.

@@ -49,7 +49,7 @@ def request(cluster: Cluster, run: RunPlan) -> Object:
         "durable": [mount.mount for mount in run.mounts if not mount.spec.read_only],
         "claims": [mount.name for mount in run.mounts if mount.spec.existing],
         "retries": run.spec.retries,
-        "time_limit": run.spec.time_limit and int(run.spec.time_limit.total_seconds()),
+        "time_limit": run.limit_seconds,
     }
 
 

@@ -86,6 +86,15 @@ class RunPlan:
         return job_id(self.name, self.fingerprint)
 
     @property
+    def in_own_queue(self) -> bool:
+        """Whether the stack makes the run's queue, which may then not be there yet."""
+        return self.queue is not None and not self.queue.spec.existing
+
+    @property
+    def limit_seconds(self) -> int | None:
+        return int(self.spec.time_limit.total_seconds()) if self.spec.time_limit else None
+
+    @property
     def snapshot_name(self) -> str:
         """Empty without code. Two folders with the same files have an archive each, so that either can be deleted."""
         code = self.shipment.code

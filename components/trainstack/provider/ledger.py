@@ -55,7 +55,7 @@ class LedgerHandler(Handler):
         entries = [*olds["runs"].items(), *olds["queues"].items()]
         kept = {entry.get("name", name) for name, entry in entries if entry["kept"]}
         for entry in olds["sites"].values():
-            connect(entry["site"]).sweep(entry["stack"], state["mark"], kept)
+            connect(entry["site"]).clear_stack(entry["stack"], state["mark"], kept)
 
 
 def _site(name: str, ledger: Properties) -> Properties:

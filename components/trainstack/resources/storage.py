@@ -41,7 +41,8 @@ class Storage(Component[StoragePlan]):
             lambda spec, check: self.deployment.planner.storage(name, spec, self.target, check),
         )
         self._register("storage", opts)
-        self.parts = targets.load(self.target.kind, "resources").storage(self)
+        declare = getattr(targets.load(self.target.kind, "resources"), "storage", None)
+        self.parts = declare(self) if declare else []
         self.mount = pulumi.Output.all(self.planned.final).apply(lambda known: known[0].mount)
         made = [part.urn for part in self.parts]
         self.name = pulumi.Output.all(self.planned.final, *made).apply(lambda known: known[0].name)

@@ -1,7 +1,7 @@
 """The places where runs can go. Each is a folder with these modules, of which only those in use are loaded:
 
 target     its settings, checks and renderer: `TARGET`, a `trainstack.targets.base.Target`
-resources  the Pulumi resources of a queue, a storage and a run: `queue`, `storage` and `job`
+resources  the Pulumi resources of a queue and a run: `queue` and `job`, and `storage` if that needs any
 client     what talks to the scheduler: `CLIENT`, a `trainstack.targets.client.Client`
 handlers   what the provider does for its resource types: `HANDLERS`
 demand     what those resources ask for, for the policy pack: `demand`, and `capacity` if it has a Queue

@@ -150,9 +150,9 @@ class Client(ABC):
     def prepare(self) -> None:
         """Called when a stack first uses this site."""
 
-    @abstractmethod
     def origin(self) -> str:
-        """Which instance of the scheduler this client reaches. It is found without asking the scheduler."""
+        """Which instance of the scheduler this client reaches, if the site does not say. The scheduler is not asked."""
+        return ""
 
     @abstractmethod
     def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
@@ -177,7 +177,7 @@ class Client(ABC):
         """Stops a run that has left the stack, and returns when its resources are free."""
 
     @abstractmethod
-    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         """Removes whatever of the stack is still there, except the names in `keep`. Data is never removed."""
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:

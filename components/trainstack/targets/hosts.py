@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from trainstack.demand.model import ANY_TYPE, Capacity
 from trainstack.errors import Problem
-from trainstack.files import home
+from trainstack.files import absolute, home
 from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, StoragePlan
 from trainstack.spec.storage import StorageSpec
@@ -20,6 +20,9 @@ def host_path(storage: StorageSpec) -> str:
 
 
 class HostTarget(Target):
+    def node_path(self, written: str, scope: Scope) -> str:
+        return str(absolute(written, scope.root))
+
     def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
         return self.node_path(host_path(storage), scope)
 

@@ -172,7 +172,7 @@ class RemoteClient(SubmittingClient):
     def withdraw(self, name: str, ledger: str) -> None:
         self._stop(name, [known for known in self.jobs(name) if known.marks.ledger == ledger])
 
-    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         self._clear([known for known in self.jobs("") if known.marks.ledger == ledger and known.marks.name not in keep])
 
     def _clear(self, found: Sequence[Known]) -> None:

@@ -87,7 +87,7 @@ class VolcanoQueueing(Queueing):
         mode = chosen.network_topology or ("hard" if chosen.required_topology else chosen.preferred_topology and "soft")
         gang = {
             "queue": run.queue.name if run.queue else "default",
-            "own_queue": bool(run.queue and not run.queue.spec.existing),
+            "own_queue": run.in_own_queue,
             "topology": mode and {"mode": mode, "highestTierAllowed": chosen.highest_tier},
         }
         return request | {"pod": pod | {key: value for key, value in added.items() if value}, "volcano": gang}

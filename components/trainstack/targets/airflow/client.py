@@ -37,9 +37,6 @@ class AirflowClient(RemoteClient):
         self.folder.require()
         self.api.call("GET", "dags", limit=1)
 
-    def origin(self) -> str:
-        return ""
-
     def jobs(self, name: str) -> list[Known]:
         """A DAG run's `conf` cannot be changed, so later marks are in its note."""
         found = []
@@ -202,8 +199,8 @@ class AirflowClient(RemoteClient):
                 return
             time.sleep(self.poll_seconds / 2)
 
-    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
-        super().sweep(stack_id, ledger, keep)
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+        super().clear_stack(stack_id, ledger, keep)
         for dag_id, text in self.folder.marks().items():
             if (marks := Marks.parse(text)) and marks.ledger == ledger and marks.name not in keep:
                 self._remove_if_unused(dag_id)

@@ -10,7 +10,6 @@ from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.airflow.dag import script
 from trainstack.targets.airflow.options import RunOptions
@@ -20,11 +19,6 @@ from trainstack.targets.airflow.target import AirflowTarget
 def queue(component: Queue) -> list[pulumi.Resource]:
     capacity = component.target.capacity
     return declare_queue(component, lambda plan: {"name": plan.name, "gpus": int(capacity(plan).total)})
-
-
-def storage(component: Storage) -> list[pulumi.Resource]:
-    """The workers' file systems are already there."""
-    return []
 
 
 def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:

@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from trainstack.errors import Problem
-from trainstack.files import absolute
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
-from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import parse
 from trainstack.targets.airflow import dag
@@ -17,18 +15,15 @@ from trainstack.targets.hosts import HostTarget
 class AirflowTarget(Installation, HostTarget):
     kind: Literal["airflow"] = "airflow"
 
-    def node_path(self, written: str, scope: Scope) -> str:
-        return str(absolute(written, scope.root))
-
     def job_request(self, run: RunPlan) -> dict[str, Any]:
         told = manifest(run, variables=OWN_VARIABLES, code={"archive": "code.tar.gz"})
         # Airflow counts the retries. Its own time-out would leave the workers no time to save.
-        limits = {"seconds": run.spec.time_limit and int(run.spec.time_limit.total_seconds()), "retries": 2**31}
+        limits = {"seconds": run.limit_seconds, "retries": 2**31}
         return {
             "manifest": told | {"limits": limits, "relay_metrics": True},
             "snapshot": run.snapshot_name,
             "settings": dag.settings(self, run),
-            "own_queue": bool(run.queue and not run.queue.spec.existing),
+            "own_queue": run.in_own_queue,
         }
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:

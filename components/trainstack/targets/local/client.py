@@ -108,7 +108,7 @@ class LocalClient(SubmittingClient):
             if self.spool.job(name).request().get("ledger") == ledger:
                 processes.stop(self.spool.job(name), WITHDRAWN)
 
-    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         def discard(folder: JobFolder) -> None:
             with self.spool.lock(f"job-{folder.path.name}"):
                 self._discard(folder)

@@ -10,18 +10,12 @@ from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.storage import Storage
 from trainstack.targets.local.render import job_request, queue_request, snapshot_address
 from trainstack.targets.local.target import LocalTarget
 
 
 def queue(component: Queue) -> list[pulumi.Resource]:
     return declare_queue(component, queue_request)
-
-
-def storage(component: Storage) -> list[pulumi.Resource]:
-    """The folder is already there, and is the user's."""
-    return []
 
 
 def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:

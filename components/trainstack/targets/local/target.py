@@ -10,15 +10,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from trainstack.demand.model import Capacity
 from trainstack.errors import Problem, count, suggest
-from trainstack.files import absolute, home
+from trainstack.files import home
 from trainstack.planning.fit import misfits
-from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.queue import QueueSpec
-from trainstack.spec.storage import StorageSpec
 from trainstack.spec.values import Bytes, Count
 from trainstack.targets.base import Target
+from trainstack.targets.hosts import HostTarget
 from trainstack.targets.local.render import job_request, queue_request
 from trainstack.targets.local.spool import Spool
 from trainstack_trainer.node.devices import real_gpus
@@ -26,7 +26,7 @@ from trainstack_trainer.node.devices import real_gpus
 MAX_PROCESSES = 256
 
 
-class LocalTarget(Target):
+class LocalTarget(HostTarget):
     kind: Literal["local"] = "local"
     emulate_gpus: Annotated[Count, Field(le=4096)] = Field(
         0, description="Pretend to have this many GPUs, and run their ranks on the CPU."
@@ -35,17 +35,9 @@ class LocalTarget(Target):
     def site(self) -> dict[str, Any]:
         return {"kind": self.kind, "spool": str(_spool().path)}
 
-    def node_path(self, written: str, scope: Scope) -> str:
-        return str(absolute(written, scope.root))
-
-    def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
-        """Nothing can be mounted without root. A host's folder is used where it is; other kinds must be mounted."""
-        if storage.kind == "host":
-            return self.node_path(os.path.join(storage.path or "", storage.sub_path or ""), scope)
-        return storage.mount or storage.path or ""
-
-    def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
-        return self.node_path(self.root, scope) if self.root else str(home() / "runs")
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        """A local queue has one type, and holds its runs to it."""
+        return Target.capacity(self, queue)
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         if len(queue.spec.gpus_by_type) > 1:
@@ -65,9 +57,7 @@ class LocalTarget(Target):
         elif missing:
             yield Problem(("path",), f"there is no folder {storage.mount}. Create it, or mend the path.", spec.path)
         elif spec.mount and os.path.realpath(spec.mount) != os.path.realpath(storage.mount):
-            fix = f"Write ${{{{ storage.{storage.key} }}}} for its place, which is right on every target."
-            message = f"the local target mounts nothing, so runs find the files at {storage.mount}. {fix}"
-            yield Problem(("mount",), message, spec.mount, warning=True)
+            yield from super().check_storage(storage)
 
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         yield from self._check_gpus(run)

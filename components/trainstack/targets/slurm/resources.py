@@ -11,7 +11,6 @@ from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
 from trainstack.resources.plugin import Watcher
 from trainstack.resources.queue import Queue
-from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.slurm.options import RunOptions
 from trainstack.targets.slurm.script import script
@@ -27,11 +26,6 @@ def _cluster(component: Part[Any]) -> SlurmTarget:
 
 def queue(component: Queue) -> list[pulumi.Resource]:
     return declare_queue(component, _cluster(component).queue_request)
-
-
-def storage(component: Storage) -> list[pulumi.Resource]:
-    """The cluster's file systems are already there."""
-    return []
 
 
 def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:

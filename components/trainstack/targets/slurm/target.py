@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from trainstack.errors import Problem
-from trainstack.files import absolute
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
@@ -27,7 +26,7 @@ class SlurmTarget(Cluster, HostTarget):
     kind: Literal["slurm"] = "slurm"
 
     def node_path(self, written: str, scope: Scope) -> str:
-        return posixpath.normpath(written) if self.host else str(absolute(written, scope.root))
+        return posixpath.normpath(written) if self.host else super().node_path(written, scope)
 
     def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
         return (self.container and storage.mount) or super().mount_point(storage, scope)
@@ -44,14 +43,13 @@ class SlurmTarget(Cluster, HostTarget):
         return run.snapshot_name and f"{self.output_root((), scope)}/.snapshots/{run.snapshot_name}"
 
     def job_request(self, run: RunPlan, scope: Scope) -> dict[str, Any]:
-        own = run.queue and not run.queue.spec.existing
         chosen = options(RunOptions, run.spec.slurm)
         told = manifest(run, variables=_VARIABLES, code={"archive": self.snapshot_address(run, scope)})
         if chosen.continuations:
             told["stop_grace_seconds"] = max(1, chosen.warning_seconds - _REQUEUE_SECONDS)
         return {
             "manifest": told,
-            "own_queue": options(QueueOptions, run.queue.spec.slurm).kind if run.queue and own else None,
+            "own_queue": options(QueueOptions, run.queue.spec.slurm).kind if run.queue and run.in_own_queue else None,
             "continuations": chosen.continuations,
         }
 

@@ -38,9 +38,6 @@ class VolcengineClient(RemoteClient):
     def prepare(self) -> None:
         self.api.call("ListJobs", {"PageNumber": 1, "PageSize": 10})
 
-    def origin(self) -> str:
-        return ""
-
     def jobs(self, name: str) -> list[Known]:
         """A retry is a new job, so each chain is followed to its latest. Only a list can show that a job is gone."""
         listed = {each["Id"]: each for each in self.api.pages("ListJobs", {"NameContains": name} if name else {})}
@@ -247,9 +244,9 @@ class VolcengineClient(RemoteClient):
             with contextlib.suppress(Refused):  # A finished job that stays in the list does no harm.
                 self.api.call("DeleteJob", {"Id": job_id})
 
-    def sweep(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         self._await_unsettled(ledger)
-        super().sweep(stack_id, ledger, keep)
+        super().clear_stack(stack_id, ledger, keep)
         for queue in list(self.api.pages("ListResourceQueues", {})):
             if queue.get("Description") == queue_mark(ledger) and queue["Name"] not in keep:
                 self.api.call("DeleteResourceQueue", {"Id": queue["Id"]})

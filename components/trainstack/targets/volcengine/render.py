@@ -40,7 +40,7 @@ def job_request(platform: Platform, run: RunPlan) -> Document:
     return {
         "body": body,
         "queue": run.queue.name if run.queue else platform.queue,
-        "own_queue": bool(run.queue and not run.queue.spec.existing),
+        "own_queue": run.in_own_queue,
         "manifest": told | {"secrets": sorted(run.spec.secrets.keys() - {chosen.registry_token})},
         "registry": _present(username=chosen.registry_username, token=chosen.registry_token),
         "types": {name: vars(known) for name in types if (known := platform.catalogue.get(name))},
@@ -82,7 +82,7 @@ def _create_job(platform: Platform, run: RunPlan, chosen: RunOptions) -> Documen
         ResourceConfig=_present(
             Priority=run.priority if isinstance(run.priority, int) else None,
             Preemptible=chosen.preemptible,
-            MaxRuntimeSeconds=spec.time_limit and int(spec.time_limit.total_seconds()),
+            MaxRuntimeSeconds=run.limit_seconds,
             Roles=[role],
         ),
         RuntimeConfig=_present(Command=command(spec.launcher_python), Framework="PyTorch", Image=image, Envs=port),
