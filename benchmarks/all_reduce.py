@@ -11,3 +11,7 @@ def all_reduce() -> None:
     if total.item() != 2:
         raise SystemExit(f"two ranks summed to {total.item()}")
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    all_reduce()

@@ -43,20 +43,29 @@ class Contestant:
             rank.send_signal(number)
 
 
-@contextlib.contextmanager
-def started(module: str, options: dict[str, Any]) -> Iterator[Contestant]:
+def rank_environments(output: str) -> list[dict[str, str]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    shared = {
+        **os.environ,
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(_RANKS)),
+        **dict.fromkeys(["OMP_NUM_THREADS", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"], "1"),
+        **{
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "TRAINSTACK_OUTPUT": output,
+            "GLOO_SOCKET_IFNAME": "lo",
+        },
+    }
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(_RANKS)]
+
+
+@contextlib.contextmanager
+def started(module: str, options: dict[str, Any]) -> Iterator[Contestant]:
     with tempfile.TemporaryDirectory() as output, contextlib.ExitStack() as stack:
-        shared = {
-            **os.environ,
-            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(_RANKS)),
-            **dict.fromkeys(["OMP_NUM_THREADS", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"], "1"),
-            **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TRAINSTACK_OUTPUT": output},
-        }
         command = [sys.executable, "-m", module, json.dumps(options)]
-        environments = (shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(_RANKS))
+        environments = rank_environments(output)
         ranks = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) for env in environments]
         contestant = Contestant([stack.enter_context(rank) for rank in ranks])
         stack.callback(contestant.signal, signal.SIGKILL)
