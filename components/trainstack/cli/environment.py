@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shlex
+import shutil
 import sys
 import tempfile
 from argparse import Namespace
@@ -28,6 +29,12 @@ def env(arguments: Namespace) -> None:
         settings["PULUMI_BACKEND_URL"] = chosen
     for name, value in settings.items():
         print(f"export {name}={shlex.quote(value)};")
+
+
+def activation() -> str:
+    """The shell line that applies these settings, with our path unless we are on PATH."""
+    own = os.path.join(os.path.dirname(sys.executable), "trainstack")
+    return f'eval "$({"trainstack" if shutil.which("trainstack") == own else shlex.quote(own)} env)"'
 
 
 def logged_in_backend() -> str | None:

@@ -8,7 +8,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from trainstack.cli.environment import logged_in_backend
+from trainstack.cli.environment import activation, logged_in_backend
+from trainstack.cli.schema import FILE_NAME, schema_text
 from trainstack.errors import TrainstackError
 from trainstack.planning.names import slug
 
@@ -32,16 +33,16 @@ def init(arguments: Namespace) -> None:
         destination.write_text(text)
         if text.startswith("#!"):
             destination.chmod(0o755)
+    (folder / FILE_NAME).write_text(schema_text(name))
     print(f"Made the project {name} in {folder}. To train:\n", *_next_steps(arguments.directory), sep="\n  ")
 
 
 def _next_steps(directory: str) -> list[str]:
     tools = os.path.dirname(sys.executable)
-    own = os.path.join(tools, "trainstack")
     has_pulumi = shutil.which("pulumi") or shutil.which("pulumi", path=tools)
     return [
         f"cd {shlex.quote(directory)}",
-        f'eval "$({"trainstack" if shutil.which("trainstack") == own else shlex.quote(own)} env)"',
+        activation(),
         *([] if has_pulumi else ["trainstack install-pulumi"]),
         "pulumi stack init local",
         "pulumi up --policy-pack policy --policy-pack-config policy/limits.json",

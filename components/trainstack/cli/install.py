@@ -18,14 +18,18 @@ _PACKAGES = ["pulumi-core", "pulumi-sdk-python"]  # The CLI, and its Python lang
 def install_pulumi(arguments: Namespace) -> None:
     link = Path(sys.executable).with_name("pulumi")
     candidates = [link, *(Path(folder, "pulumi") for folder in os.get_exec_path())]
-    program = next((path for path in candidates if _version(path) >= OLDEST), None) or _from_conda_forge()
+    program = next((path for path in candidates if pulumi_version(path) >= OLDEST), None) or _from_conda_forge()
     if program != link:
         link.unlink(missing_ok=True)
         link.symlink_to(program.absolute())
-    print(f"Pulumi {'.'.join(map(str, _version(link)))} is at {link}")
+    print(f"Pulumi {dotted(pulumi_version(link))} is at {link}")
 
 
-def _version(program: Path) -> tuple[int, ...]:
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def pulumi_version(program: Path) -> tuple[int, ...]:
     if not shutil.which(program):
         return ()
     quiet = os.environ | {"PULUMI_SKIP_UPDATE_CHECK": "true"}
@@ -44,7 +48,7 @@ def _from_conda_forge() -> Path:
 
     async def install() -> None:
         # Both are static programs, and need none of the dependencies that their packages declare.
-        wanted = [f"{name}=={'.'.join(map(str, OLDEST))}" for name in _PACKAGES]
+        wanted = [f"{name}=={dotted(OLDEST)}" for name in _PACKAGES]
         (found,) = await rattler.Gateway().query(["conda-forge"], [rattler.Platform.current()], wanted, recursive=False)
         newest = {record.name.normalized: record for record in sorted(found, key=lambda record: record.build_number)}
         if len(newest) < len(_PACKAGES):

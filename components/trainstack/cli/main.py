@@ -26,6 +26,8 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("directory", metavar="DIR")
     command("env", "environment:env", 'print the settings for eval "$(trainstack env)"', on_stack=False)
     command("install-pulumi", "install:install_pulumi", "put a Pulumi CLI into this environment", on_stack=False)
+    command("doctor", "doctor:doctor", "check Pulumi, the backend, the stack and its scheduler; exit with 1 on a fault")
+    command("schema", "schema:schema", "print a JSON Schema of stack files, for editors", on_stack=False)
 
     status = command("status", "watch:status", "show every run's state, progress and reason for waiting")
     status.add_argument("--json", action="store_true", help="print an object of runs by name")

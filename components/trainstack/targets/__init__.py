@@ -5,6 +5,7 @@ resources  the Pulumi resources of a queue and a run: `queue` and `job`, and `st
 client     what talks to the scheduler: `CLIENT`, a `trainstack.targets.client.Client`
 handlers   what the provider does for its resource types: `HANDLERS`
 demand     what those resources ask for, for the policy pack: `demand`, and `capacity` if it has a Queue
+doctor     what `trainstack doctor` looks at: `checks`, of which one is named `scheduler`
 """
 
 from importlib import import_module
@@ -17,6 +18,14 @@ TARGETS = {
     "volcengine": "trainstack.targets.volcengine",
     "slurm": "trainstack.targets.slurm",
     "airflow": "trainstack.targets.airflow",
+}
+
+# For each key that holds a scheduler's options, the module with its `RunOptions`, `QueueOptions` or `StorageOptions`.
+OPTIONS = {
+    "kubernetes": "trainstack.kubernetes.options",
+    "volcengine": "trainstack.targets.volcengine.options",
+    "slurm": "trainstack.targets.slurm.options",
+    "airflow": "trainstack.targets.airflow.options",
 }
 
 

@@ -1,0 +1,58 @@
+"""`doctor`: checks all that `pulumi up` depends on, and says how to mend what is wrong."""
+
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trainstack.cli.doctor import backend, passphrase, tools
+from trainstack.cli.doctor.redaction import redacted
+from trainstack.cli.doctor.stack import Examination
+from trainstack.diagnosis import Caution, Check
+from trainstack.errors import TrainstackError, count
+from trainstack.files import find_project_file
+
+_FAILED, _SKIPPED = "FAILED", "skipped"
+
+
+def doctor(arguments: Namespace) -> None:
+    if failed := examine(_checks(arguments.stack)):
+        raise TrainstackError(f"{count(len(failed), 'check')} failed: {', '.join(failed)}.")
+
+
+def examine(checks: Iterable[Check]) -> list[str]:
+    """Prints each verdict as it comes, and returns the names of the checks that failed."""
+    verdicts: dict[str, str] = {}
+    for check in checks:
+        verdicts[check.name], said = _verdict(check, verdicts)
+        head = f"{verdicts[check.name]:<8} {check.name:<12} "
+        print(head + textwrap.indent(redacted(said), " " * len(head)).lstrip(), flush=True)
+    return [name for name, verdict in verdicts.items() if verdict == _FAILED]
+
+
+def _verdict(check: Check, earlier: dict[str, str]) -> tuple[str, str]:
+    if missing := [name for name in check.needs if earlier.get(name) in (_FAILED, _SKIPPED)]:
+        return _SKIPPED, f"It needs: {', '.join(missing)}."
+    try:
+        return "ok", check.probe()
+    except Caution as caution:
+        return "warning", str(caution)
+    except TrainstackError as error:
+        return _FAILED, str(error)
+    except Exception as error:  # Whatever one check meets, the others still run.
+        return _FAILED, f"{type(error).__name__}: {error}. Mend what this names, or report it as a bug."
+
+
+def _checks(stack: str | None) -> Iterator[Check]:
+    yield Check("pulumi", tools.pulumi_cli)
+    yield Check("python", tools.python_on_path)
+    if find_project_file(Path.cwd()) or stack:
+        yield from Examination(stack).checks()
+    else:
+        yield Check("backend", backend.without_project, needs=("pulumi",))
+        yield Check("passphrase", passphrase.source)
+        yield Check("project", _no_project)
+
+
+def _no_project() -> str:
+    raise Caution("There is none here, so no stack or scheduler is checked. Make one with `trainstack init DIR`.")

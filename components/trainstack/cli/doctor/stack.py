@@ -1,0 +1,123 @@
+"""The checks of a project, of one of its stacks, and of that stack's target."""
+
+import json
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainstack.cli.doctor import backend, passphrase, tools
+from trainstack.cli.schema import FILE_NAME, schema_text
+from trainstack.cli.state import deployed_runs
+from trainstack.diagnosis import Caution, Check, libraries
+from trainstack.errors import TrainstackError, count, raise_errors, suggest
+from trainstack.files import find_project_file
+from trainstack.planner import Planner
+from trainstack.planning.names import Scope
+from trainstack.stackfile.document import Project
+from trainstack.stackfile.stack import StackPlan, plan_stack
+from trainstack.targets import load
+from trainstack.targets.base import Target, parse_target
+from trainstack.targets.client import connect
+
+
+class Examination:
+    """Each check keeps what it has learnt for those after it."""
+
+    def __init__(self, stack: str | None) -> None:
+        self._asked = stack
+        self._stacks: dict[str, bool] | None = None
+        self._name = ""
+        self._target: Target | None = None
+        self._plan = StackPlan(None, [])
+
+    def checks(self) -> Iterator[Check]:
+        yield Check("project", lambda: f"{self._project.name} in {self._project.root}")
+        yield Check("provider", lambda: tools.provider(self._project), needs=("project",))
+        if (project := find_project_file(Path.cwd())) and project.with_name(FILE_NAME).exists():
+            yield Check("schema", self._schema, needs=("project",))
+        yield Check("backend", self._backend, needs=("pulumi", "project"))
+        yield Check("stack", self._choose, needs=("project",))
+        if not self._name:
+            yield Check("passphrase", passphrase.source)
+            return
+        yield Check("passphrase", self._passphrase)
+        yield Check("stack file", self._stack_file)
+        if self._target is None:
+            yield Check("scheduler", _no_target, needs=("stack file",))
+            return
+        yield from load(self._target.kind, "doctor").checks(self._target, self._plan)
+        if getattr(self._target, "code_store", None):
+            yield Check("code store", lambda: libraries("`code_store`", "s3", "boto3"))
+        if self._is_in_backend():
+            yield Check("state", self._state, needs=("scheduler",))
+
+    @cached_property
+    def _project(self) -> Project:
+        return Project.find(Path.cwd())
+
+    def _schema(self) -> str:
+        if (self._project.root / FILE_NAME).read_text().strip() != schema_text(self._project.name).strip():
+            raise Caution(f"Your editor's schema is out of date. Run `trainstack schema >{FILE_NAME}`.")
+        return FILE_NAME
+
+    def _backend(self) -> str:
+        self._stacks = backend.stacks(self._project)
+        return f"{backend.backend_url(self._project) or 'Pulumi Cloud'}, with {count(len(self._stacks), 'stack')}"
+
+    def _files(self) -> list[str]:
+        paths = self._project.stack_file("any").parent.glob("Pulumi.*.yaml")
+        return sorted(path.name.removeprefix("Pulumi.").removesuffix(".yaml") for path in paths)
+
+    def _is_in_backend(self) -> bool:
+        return self._name.rpartition("/")[2] in {name.rpartition("/")[2] for name in self._stacks or {}}
+
+    def _choose(self) -> str:
+        selected = [name for name, current in (self._stacks or {}).items() if current]
+        candidates = [self._asked] if self._asked else selected or self._files()
+        if len(candidates) != 1:
+            fix = f"Name one with --stack. {suggest('', candidates, 'stack files')}"
+            raise Caution(f"None is selected, so no stack file or scheduler is checked. {fix}")
+        self._name = candidates[0]
+        if self._stacks is not None and not self._is_in_backend():
+            raise Caution(f"The backend has no stack {self._name} yet. Run `pulumi stack init {self._name}`.")
+        return self._name
+
+    def _passphrase(self) -> str:
+        try:
+            document: Any = yaml.load(self._project.stack_file(self._name).read_bytes(), yaml.BaseLoader)
+        except (OSError, yaml.YAMLError):  # The stack file's own check says so.
+            document = None
+        url = backend.backend_url(self._project) or ""
+        return passphrase.opens(document if isinstance(document, dict) else {}, url)
+
+    def _stack_file(self) -> str:
+        project, name = self._project, self._name.rpartition("/")[2]
+        shown = os.path.relpath(project.stack_file(name), project.root)
+        if not project.stack_file(name).exists():
+            raise TrainstackError(f"There is no {shown}. {suggest(name, self._files(), 'stacks')}")
+        config, pitfalls = project.read(name)
+        target, faults = parse_target(config.get("target"))
+        # What is left of a faulty target has defaults in place of the faults, and may name another scheduler.
+        self._target = None if any(not fault.warning for fault in faults) else target
+        self._plan = plan_stack(config, Planner(Scope(project.name, name, project.root)))
+        problems = [*pitfalls, *self._plan.problems]
+        raise_errors(problems, shown)
+        if problems:
+            raise Caution("\n".join(dict.fromkeys(map(str, problems))))
+        return f"{shown}, with {count(len(self._plan.runs), 'run')}"
+
+    def _state(self) -> str:
+        """The state may name other schedulers than the file does. One run stands for each."""
+        runs = deployed_runs(self._name)
+        for run in {json.dumps(run.handle.site, sort_keys=True): run for run in runs.values()}.values():
+            connect(run.handle.site).occupant(run.handle.name)
+            run.status()
+        return f"{count(len(runs), 'run')} deployed"
+
+
+def _no_target() -> str:
+    raise TrainstackError("The stack file names no usable target. Mend `target`.")

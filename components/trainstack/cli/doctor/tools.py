@@ -1,0 +1,88 @@
+"""Checks the programs that an update starts: Pulumi, its Python and our provider."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from trainstack.cli.environment import activation
+from trainstack.cli.install import OLDEST, dotted, pulumi_version
+from trainstack.errors import TrainstackError
+from trainstack.stackfile.document import Project
+
+_PATIENCE_SECONDS = 60
+_PROVIDER = "pulumi-resource-trainstack"
+_DESCRIBE = "import importlib.util as u, sys; print(sys.prefix); print(bool(u.find_spec('pip')))"
+
+
+def output_of(words: Sequence[str], fix: str, cwd: Path | None = None, env: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            words,
+            cwd=cwd,
+            env={**(env or os.environ), "PULUMI_SKIP_UPDATE_CHECK": "true"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise TrainstackError(f"{words[0]} gave no answer in {_PATIENCE_SECONDS} s.\n{fix}") from None
+    if done.returncode:
+        cause = done.stderr.strip().removeprefix("error: ") or f"{words[0]} exited with {done.returncode}."
+        raise TrainstackError(f"{cause}\n{fix}")
+    return done.stdout
+
+
+def pulumi_cli() -> str:
+    install = "Run `trainstack install-pulumi`."
+    if not (program := shutil.which("pulumi")):
+        beside = shutil.which("pulumi", path=os.path.dirname(sys.executable))
+        raise TrainstackError(f"There is no `pulumi` on PATH. {f'Run `{activation()}`.' if beside else install}")
+    if not (version := pulumi_version(Path(program))):
+        raise TrainstackError(f"{program} does not tell its version. {install}")
+    if version < OLDEST:
+        raise TrainstackError(f"{program} is {dotted(version)}, and {dotted(OLDEST)} or later is needed. {install}")
+    folders = [os.path.dirname(os.path.realpath(program)), *os.get_exec_path()]
+    if not shutil.which("pulumi-language-python", path=os.pathsep.join(folders)):
+        raise TrainstackError(f"There is no pulumi-language-python beside {program}. Install Pulumi again, whole.")
+    return f"{dotted(version)} at {program}"
+
+
+def python_on_path() -> str:
+    """Pulumi runs the program, the policies and our provider with it."""
+    if chosen := os.environ.get("PULUMI_PYTHON_CMD"):
+        return _our_python(chosen, f"Unset PULUMI_PYTHON_CMD, or set it to {sys.executable}.")
+    return _our_python("python3", f"Run `{activation()}`.")
+
+
+def _our_python(command: str, fix: str) -> str:
+    if not (program := shutil.which(command)):
+        raise TrainstackError(f"Pulumi would run {command}, which is not there. {fix}")
+    prefix, has_pip = output_of([program, "-I", "-c", _DESCRIBE], fix).splitlines()[-2:]
+    if os.path.realpath(prefix) != os.path.realpath(sys.prefix):
+        raise TrainstackError(f"Pulumi would run {program}, but this trainstack is in {sys.prefix}. {fix}")
+    if has_pip != "True":
+        raise TrainstackError(f"{program} has no pip, which Pulumi calls. Run `{program} -m ensurepip`.")
+    return program
+
+
+def provider(project: Project) -> str:
+    declared = (project.settings.get("plugins") or {}).get("providers") or []
+    folder = next((each["path"] for each in declared if each.get("name") == "trainstack"), None)
+    if folder is None:
+        if program := shutil.which(_PROVIDER):
+            return program
+        raise TrainstackError(f"There is no {_PROVIDER} on PATH. Run `{activation()}`.")
+    path = project.root / folder / _PROVIDER
+    if not path.is_file():
+        raise TrainstackError(f"There is no {path}. Copy it from a new project, which `trainstack init DIR` makes.")
+    if not os.access(path, os.X_OK):
+        raise TrainstackError(f"{path} may not be run. Allow that with `chmod +x`.")
+    if path.read_bytes().partition(b"\n")[0].endswith(b"\r"):
+        raise TrainstackError(f"{path} has Windows line ends, so it cannot be run. Save it with LF.")
+    return os.path.relpath(path, project.root)

@@ -1,0 +1,32 @@
+"""Checks this machine."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainstack.diagnosis import Check, libraries
+from trainstack.errors import TrainstackError, count
+from trainstack.spec.run import RunSpec
+from trainstack.stackfile.stack import StackPlan
+from trainstack.targets.local.target import LocalTarget
+from trainstack_trainer.node.devices import real_gpus
+
+
+def checks(target: LocalTarget, stack: StackPlan) -> Iterator[Check]:
+    if any(_needs_our_torch(run.spec) for run in stack.runs.values()):
+        yield Check("libraries", lambda: libraries("Training on this machine", "torch", "torch", "numpy"))
+    yield Check("scheduler", lambda: _scheduler(target))
+
+
+def _needs_our_torch(spec: RunSpec) -> bool:
+    brings_its_own = spec.python or spec.packages or spec.setup
+    return not brings_its_own and bool(spec.trainer or spec.started_by in ("torchrun", "accelerate"))
+
+
+def _scheduler(target: LocalTarget) -> str:
+    spool = Path(target.site()["spool"])
+    nearest = next(path for path in (spool, *spool.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise TrainstackError(f"Nothing can be written in {nearest}. Set TRAINSTACK_HOME to a folder of your own.")
+    gpus = count(target.emulate_gpus, "emulated GPU") if target.emulate_gpus else count(len(real_gpus()), "GPU")
+    return f"this machine, with {gpus}, and its jobs in {spool}"

@@ -1,0 +1,56 @@
+"""Checks the login node, the controller and the accounting."""
+
+import re
+from collections.abc import Iterator
+
+from trainstack.diagnosis import Caution, Check
+from trainstack.errors import TrainstackError, suggest
+from trainstack.stackfile.stack import StackPlan
+from trainstack.targets.client import connect
+from trainstack.targets.slurm.accounting import rows
+from trainstack.targets.slurm.shell import Shell
+from trainstack.targets.slurm.target import SlurmTarget
+
+_OLDEST_TESTED = "22.05"
+
+
+def checks(target: SlurmTarget, stack: StackPlan) -> Iterator[Check]:
+    shell = Shell(target.site())
+    makes_queues = any(not queue.spec.existing for queue in stack.queues.values())
+    yield Check("login", lambda: f"{shell.call('user')} on {target.host or 'this machine'}")
+    yield Check("version", lambda: _version(shell), needs=("login",))
+    yield Check("scheduler", lambda: _controller(target, shell), needs=("login",))
+    yield Check("accounting", lambda: _accounting(shell, makes_queues), needs=("scheduler",))
+
+
+def _version(shell: Shell) -> str:
+    _, printed, errors = shell.run("sbatch", "--version")
+    if not (found := re.search(r"(\d\d\.\d\d)\S*", printed)):
+        raise TrainstackError(f"`sbatch --version` says: {errors or printed}. Use a login node, or `target.host`.")
+    if found[1] < _OLDEST_TESTED:
+        raise Caution(f"Slurm {found[0]} is older than {_OLDEST_TESTED}, the oldest tested. Try a short run first.")
+    return f"Slurm {found[0]}"
+
+
+def _controller(target: SlurmTarget, shell: Shell) -> str:
+    connect(target.site()).prepare()
+    partitions = shell.run("sinfo", "--noheader", "--all", "--format=%R")[1].split()
+    for name in (target.partition or "").split(","):
+        if name and name not in partitions:
+            hint = suggest(name, partitions, "partitions")
+            raise TrainstackError(f"There is no partition {name}. Mend `target.partition`. {hint}")
+    return f"the controller answers, with the partitions {', '.join(partitions)}"
+
+
+def _accounting(shell: Shell, makes_queues: bool) -> str:
+    user = shell.call("user")
+    found = rows(shell, "user", user, fields=["DefaultAccount", "AdminLevel"])
+    if found is None and makes_queues:
+        raise TrainstackError("A queue is a QOS or an account, and this cluster has no accounting. Remove `queues`.")
+    if found is None:
+        return "none on this cluster"
+    if not found:
+        raise Caution(f"{user} has no account. If Slurm refuses your jobs, ask an administrator for one.")
+    if makes_queues and user != "root" and found[0]["AdminLevel"] == "None":
+        raise Caution(f"{user} is no administrator, and may be refused new queues. Name yours with `existing`.")
+    return f"{user} has the account {found[0]['DefaultAccount']}"

@@ -1,0 +1,114 @@
+"""With a stand-in for `pulumi`. tests/install/ and the contract suite have the real one."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from trainstack.cli.doctor import examine
+from trainstack.cli.main import main
+from trainstack.diagnosis import Check
+from trainstack.errors import TrainstackError
+from trainstack.targets.airflow.api import Api
+
+
+@pytest.fixture
+def doctor(tmp_path, monkeypatch, capsys):
+    """Gives the exit code, and by check its verdict with what it said."""
+    for name in [name for name in os.environ if name.startswith(("PULUMI_", "AIRFLOW_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PULUMI_HOME", str(tmp_path))
+    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "open sesame")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.path.dirname(sys.executable)}")
+    monkeypatch.chdir(tmp_path)
+    program(tmp_path / "pulumi", '[ "$1" = version ] && echo v3.200.0 || echo []')
+    program(tmp_path / "pulumi-language-python", "")
+
+    def run(*words):
+        code = main(["doctor", *words])
+        found = re.findall(r"^(\w+) +(.{12}) (.*(?:\n .*)*)", capsys.readouterr().out, re.M)
+        return code, {name.strip(): f"{verdict}: {said}" for verdict, name, said in found}
+
+    return run
+
+
+def program(path, line):
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+
+
+def write_project(folder, config, **settings):
+    (folder / "Pulumi.yaml").write_text(json.dumps({"name": "p", "backend": {"url": "file://."}, **settings}))
+    (folder / "Pulumi.dev.yaml").write_text(json.dumps({"config": {"runs": {"a": {"command": "true"}}} | config}))
+
+
+def test_outside_a_project_the_tools_are_checked(doctor):
+    code, said = doctor()
+    assert code == 0 and said["pulumi"].startswith("ok: 3.200.0") and "trainstack init" in said["project"]
+    code, said = doctor("--stack", "dev")
+    assert code == 1 and said["project"].startswith("FAILED: There is no Pulumi.yaml")
+
+
+def test_every_fault_is_reported_at_once_with_its_fix(doctor, tmp_path, monkeypatch):
+    write_project(tmp_path, {"queus": {}}, plugins={"providers": [{"name": "trainstack", "path": "."}]})
+    program(tmp_path / "pulumi", "echo v3.99.0")
+    program(tmp_path / "python3", "echo /elsewhere; echo True")
+    (tmp_path / "pulumi-resource-trainstack").touch()
+    (tmp_path / "stack.schema.json").write_text("{}")
+    monkeypatch.delenv("PULUMI_CONFIG_PASSPHRASE")
+    code, said = doctor()
+    fixes = {"pulumi": "install-pulumi", "python": "trainstack env", "provider": "chmod +x", "stack file": "`queues`?"}
+    for name, fix in (fixes | {"passphrase": "trainstack env"}).items():
+        assert said[name].startswith("FAILED") and fix in said[name], said
+    assert said["backend"] == "skipped: It needs: pulumi." and "trainstack schema" in said["schema"]
+    assert code == 1 and said["scheduler"].startswith("ok")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"), [("", "", "is empty"), ("_FILE", "open sesame", "cannot be read")]
+)
+def test_a_useless_passphrase_fails(doctor, monkeypatch, variable, value, cause):
+    monkeypatch.delenv("PULUMI_CONFIG_PASSPHRASE")
+    monkeypatch.setenv(f"PULUMI_CONFIG_PASSPHRASE{variable}", value)
+    code, said = doctor()
+    assert code == 1 and cause in said["passphrase"] and "sesame" not in said["passphrase"]
+
+
+def test_secrets_that_another_program_repeats_are_not_shown(doctor, tmp_path, monkeypatch):
+    write_project(tmp_path, {})
+    monkeypatch.setenv("PULUMI_BACKEND_URL", "s3://me:hunter2@bucket?region=r&sas_token=hunter3")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter4")
+    refusal = 'echo "no: $PULUMI_BACKEND_URL $AWS_SECRET_ACCESS_KEY $PULUMI_CONFIG_PASSPHRASE" >&2; exit 1'
+    program(tmp_path / "pulumi", f'[ "$1" = version ] && echo v3.200.0 && exit; {refusal}')
+    code, said = doctor()
+    assert code == 1 and "AWS_ACCESS_KEY_ID" in said["backend"] and "bucket?region=r" in said["backend"]
+    assert not re.search("hunter|sesame", str(said))
+
+
+def test_no_scheduler_is_asked_for_a_faulty_target(doctor, tmp_path):
+    write_project(tmp_path, {"target": {"kind": "slurm", "hots": "login"}})
+    code, said = doctor()
+    assert code == 1 and "`host`?" in said["stack file"] and said["scheduler"].startswith("skipped")
+
+
+def test_airflow_needs_credentials_and_its_processes(doctor, tmp_path, monkeypatch):
+    write_project(tmp_path, {"target": {"kind": "airflow", "url": "http://127.0.0.1", "dags_folder": str(tmp_path)}})
+    up = {"status": "healthy"}
+    reply = {"version": "3.0.1", "metadatabase": up, "scheduler": up, "dag_processor": {"status": None}}
+    monkeypatch.setattr(Api, "_send", lambda *_: (200, reply))
+    assert "AIRFLOW_TOKEN" in doctor()[1]["scheduler"]
+    monkeypatch.setenv("AIRFLOW_TOKEN", "a token")
+    code, said = doctor()
+    assert code == 1 and said["version"].startswith("warning: Airflow 3.0.1")
+    assert said["health"] == "FAILED: Airflow's dag_processor is not healthy. Start `airflow dag-processor`."
+
+
+def test_a_check_that_breaks_hides_no_other(capsys):
+    def refuse():
+        raise TrainstackError("Mend it.")
+
+    checks = [Check("a", lambda: 1 / 0), Check("b", refuse), Check("c", refuse, needs=("a",)), Check("d", lambda: "")]
+    assert examine(checks) == ["a", "b"]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["FAILED", "FAILED", "skipped", "ok"]
