@@ -7,6 +7,7 @@ from jsonschema import Draft7Validator
 
 from trainstack.cli.main import main
 from trainstack.cli.schema import stack_schema
+from trainstack.code.listing import list_files
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "stacks").glob("Pulumi.*.yaml"))
 
@@ -94,3 +95,9 @@ def test_init_gives_editors_the_schema_that_the_command_prints(tmp_path, monkeyp
     assert list(Path().glob(pattern)) == [Path("stacks/Pulumi.local.yaml")]
     capsys.readouterr()
     assert main(["schema"]) == 0 and capsys.readouterr().out == Path(schema).read_text()
+
+
+def test_a_new_schema_changes_no_snapshot_of_the_project(tmp_path):
+    main(["init", str(tmp_path)])
+    shipped = {path.name for path in list_files(tmp_path, tmp_path)}
+    assert "Makefile" in shipped and not shipped & {"stack.schema.json", "settings.json"}
