@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test test-training test-cluster test-kubernetes test-slurm test-airflow lint bench bench-cluster docs lock
+.PHONY: setup run test test-training test-install test-cluster test-kubernetes test-slurm test-airflow lint bench bench-cluster docs lock
 
 setup: .venv/.ready
 
@@ -13,6 +13,7 @@ setup: .venv/.ready
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
 	$(BIN)/python -m compileall -q components trainer policy
 	$(BIN)/trainstack install-pulumi
+	$(BIN)/trainstack schema >stack.schema.json
 	touch $@
 
 # `pulumi stack init` writes a salt into a stack's file, so the example is deployed as a copy that git ignores.
@@ -25,10 +26,13 @@ run: setup stacks/Pulumi.dev.yaml
 	pulumi stack select --create dev && pulumi up --yes --policy-pack policy --policy-pack-config policy/limits.json
 
 test: setup
-	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster --ignore tests/training
+	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster --ignore tests/training --ignore tests/install
 
 test-training: setup
 	$(PYTEST) tests/training
+
+test-install: setup
+	$(PYTEST) tests/install
 
 TARGET_TESTS := $(PYTEST) --dist worksteal tests/contract tests/policy/test_enforcement.py tests/cluster
 
