@@ -1,30 +1,38 @@
 """The limits file: finding its typos, and the limits that apply to one stack."""
 
-import contextlib
-import json
-import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from trainstack.errors import Location, Problem, suggest
 from trainstack.units import parse_duration
 from trainstack_policy.rule import DURATION, Limits, Rule, Schema, keys
 
+_LEVEL: Schema = {"type": "string", "enum": ["mandatory", "advisory", "remediate", "disabled"]}
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "integer": ((int, float), "a whole number, without quotes"),
+    "number": ((int, float), "a number, without quotes"),
+    "boolean": ((bool,), "true or false, without quotes"),
+    "string": ((str,), "text, in double quotes"),
+    "array": ((list,), 'a list, as in ["a", "b"]'),
+    "object": ((dict,), 'keys with values, as in {"key": 1}'),
+}
 
-def problems(config: Mapping[str, Limits], rules: Sequence[Rule]) -> list[Problem]:
-    """Pulumi checks the values' types against the schemas, but lets unknown rules and keys pass."""
-    return list(_check(config, keys(**{rule.name: keys(**rule.schema()) for rule in rules}), ()))
+
+def problems(config: Any, rules: Sequence[Rule]) -> list[Problem]:
+    """Pulumi lets unknown keys pass, and names no fix for the rest."""
+    schemas = {rule.name: keys(**rule.schema(), enforcementLevel=_LEVEL) for rule in rules}
+    if isinstance(config, Mapping):
+        config = {name: {"enforcementLevel": own} if isinstance(own, str) else own for name, own in config.items()}
+    return list(_check(config, keys(**schemas, all=keys(enforcementLevel=_LEVEL)), ()))
 
 
 def _check(value: Any, schema: Schema, path: Location) -> Iterator[Problem]:
-    if schema is DURATION:
-        try:
-            parse_duration(str(value))
-        except ValueError as error:
-            yield Problem(path, str(error), value)
+    if fault := _fault(value, schema):
+        yield Problem(path, fault, value)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _check(item, schema["items"], (*path, index))
     elif isinstance(value, Mapping):
         known = schema.get("properties", {})
         for key, item in value.items():
@@ -35,22 +43,22 @@ def _check(value: Any, schema: Schema, path: Location) -> Iterator[Problem]:
                 yield Problem((*path, key), f"unknown {noun}. {suggest(key, known, f'{noun}s')}")
 
 
-def rules_on_the_command_line() -> list[str]:
-    """The rules in the file that our engine was given, as far as Linux shows it.
-
-    Pulumi refuses a misspelt rule before it configures the pack, but says only `invalid enforcement level ""`.
-    """
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        process = Path("/proc/self")
-        for _ in range(3):  # A script or a language host may stand between us.
-            process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
-            words = (process / "cmdline").read_bytes()
-            if len(re.findall(rb"\0--policy-pack[=\0]", words)) == 1:
-                (name,) = re.findall(rb"\0--policy-pack-config[=\0]([^\0]+)", words)
-                return [
-                    rule for rule in json.loads((process / "cwd" / os.fsdecode(name)).read_bytes()) if rule != "all"
-                ]
-    return []
+def _fault(value: Any, schema: Schema) -> str | None:
+    if value is None:
+        return "this is empty. Give it a value, or remove the key."
+    if schema is DURATION:
+        try:
+            parse_duration(str(value))
+        except ValueError as error:
+            return str(error)
+    types, expected = _TYPES[schema["type"]]
+    if type(value) not in types or (schema["type"] == "integer" and value % 1):
+        return f"expected {expected}."
+    if "enum" in schema and value not in schema["enum"]:
+        return f"unknown level. {suggest(value, schema['enum'], 'levels')}"
+    if "minimum" in schema and value < schema["minimum"]:
+        return f"expected {schema['minimum']} or more. For no limit, leave the key out."
+    return None
 
 
 def for_stack(limits: Limits, project: str, stack: str) -> Limits:
@@ -64,5 +72,8 @@ def for_stack(limits: Limits, project: str, stack: str) -> Limits:
 
 
 def _merge(base: Limits, over: Limits) -> dict[str, Any]:
+    if "gpu_types" in base and "gpu_types" in over:
+        spelt = {name.casefold(): name for name in base["gpu_types"]}
+        over = {**over, "gpu_types": {spelt.get(name.casefold(), name): own for name, own in over["gpu_types"].items()}}
     nested = {key: _merge(base[key], item) for key, item in over.items() if isinstance(item, Mapping) and key in base}
     return {**base, **over, **nested}

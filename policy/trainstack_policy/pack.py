@@ -13,7 +13,8 @@ from pulumi_policy import EnforcementLevel, PolicyConfigSchema, PolicyPack, Reso
 from trainstack.errors import Problem, SpecError
 from trainstack.provider.wire import decode, reveal
 from trainstack_policy.judge import RULES, Judge, is_relevant
-from trainstack_policy.limits import problems, rules_on_the_command_line
+from trainstack_policy.limits import problems
+from trainstack_policy.limits_file import file_problems, on_the_command_line
 from trainstack_policy.rule import Rule
 
 _found = threading.local()
@@ -30,7 +31,7 @@ class _Servicer(policy._PolicyAnalyzerServicer):
     _lock = threading.Lock()
 
     def GetAnalyzerInfo(self, request: Any, context: Any) -> Any:
-        _refuse(problems({name: {} for name in rules_on_the_command_line()}, RULES), context)
+        _refuse(file_problems(on_the_command_line(), RULES), context)
         return super().GetAnalyzerInfo(request, context)  # type: ignore[no-untyped-call]
 
     def Configure(self, request: Any, context: Any) -> Any:
