@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,13 +74,20 @@ def format_path(path: Location) -> str:
 def suggest(word: str, known: Iterable[str], noun: str) -> str:
     """The nearest known word as a question, or else all of them."""
     choices = sorted(known)
+    if alike := [choice for choice in choices if word != choice and _folded(choice) == _folded(word)]:
+        unseen = unicodedata.normalize("NFC", word) == unicodedata.normalize("NFC", alike[0])
+        return f"Did you mean `{alike[0]}`?" + " Its accents are encoded in another way: copy it." * unseen
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean `{nearest[0]}`?"
     return f"The {noun} are: {shorten(', '.join(choices), 400)}." if choices else f"There are no {noun}."
 
 
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold()
+
+
 def count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    return f"{number:.10g} {noun}{'' if number == 1 else 's'}"
 
 
 def shorten(text: str, limit: int = 80) -> str:

@@ -1,7 +1,7 @@
 """From specs to plans: reads the code, settles names and folders, and asks the target what it cannot run."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from trainstack.code.shipping import Shipper
@@ -13,6 +13,7 @@ from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.names import Scope
 from trainstack.planning.nanotron.settling import settle
 from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan, versions
+from trainstack.planning.texts import size_problems, slips
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
@@ -26,6 +27,7 @@ class Planner:
         self.scope = scope
         self._shipper = Shipper(scope.root)
         self._outputs: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
         self._queues: dict[str, QueuePlan] = {}
         self._checked: dict[str, tuple[RunPlan, list[Problem], object]] = {}
 
@@ -33,14 +35,16 @@ class Planner:
         name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
         parent = self._queues.get(target.parent_of(spec) or "")
         plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec, parent)
-        return plan, [problem.under("queues", key) for problem in (target.check_queue(plan) if check else ())]
+        problems = [*self._claim("queues", key, target), *(target.check_queue(plan) if check else ())]
+        return plan, [problem.under("queues", key) for problem in problems]
 
     def storage(
         self, key: str, spec: StorageSpec, target: Target, check: bool = True
     ) -> tuple[StoragePlan, list[Problem]]:
         name = spec.existing or target.storage_name(spec, self.scope.name(target.owner, key))
         plan = StoragePlan(key, name, self.scope.stack_id(target.owner), spec, target.mount_point(spec, self.scope))
-        return plan, [problem.under("storage", key) for problem in (target.check_storage(plan) if check else ())]
+        problems = [*self._claim("storage", key, target), *(target.check_storage(plan) if check else ())]
+        return plan, [problem.under("storage", key) for problem in problems]
 
     def run(
         self,
@@ -84,7 +88,7 @@ class Planner:
         )
         if queue and not queue.spec.existing:
             problems += misfits(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
-        problems += memory_problems(plan)
+        problems += [*self._claim("runs", key, target), *memory_problems(plan), *size_problems(plan), *slips(spec)]
         if (other := self._outputs.setdefault(plan.output, key)) != key:
             message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
             problems.append(Problem(("output",), message, spec.output))
@@ -94,6 +98,12 @@ class Planner:
         if check:
             self._checked[key] = plan, problems, surroundings
         return plan, problems
+
+    def _claim(self, section: str, key: str, target: Target) -> Iterator[Problem]:
+        """A name's hash has 32 bits, so one in a hundred sweeps of the largest size has two points that share it."""
+        name = self.scope.name(target.owner, key)
+        if (other := self._names.setdefault((section, name), key)) != key:
+            yield Problem((), f"`{key}` and `{other}` are both shortened to {name}. Rename one, or their sweep.")
 
     def _read(self, key: str, spec: RunSpec) -> tuple[RunSpec, Shipment, list[Problem]]:
         """Reads and checks the run's files. The spec comes back with what they decide."""

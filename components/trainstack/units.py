@@ -15,6 +15,7 @@ _SECONDS = {
     for name in names.split()
 }
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+_LONGEST = 100
 _DURATION_FIX = "Write it with units, such as 90m, 12h, 1h30m or 1-12:00:00."
 _SIZE_FIX = "Write it with a unit, such as 512Mi, 64Gi or 64 GB."
 
@@ -22,6 +23,8 @@ _SIZE_FIX = "Write it with a unit, such as 512Mi, 64Gi or 64 GB."
 def parse_duration(text: str) -> int:
     """Seconds. Slurm's `[days-]hours:minutes:seconds` is understood too."""
     text = text.strip().lower()
+    if len(text) > _LONGEST:
+        raise ValueError(f"this is not a duration. {_DURATION_FIX}")
     if re.fullmatch(r"[\d.]+(:\d+)?", text):
         raise ValueError(f"without units this could be hours, minutes or seconds. {_DURATION_FIX}")
     if re.fullmatch(r"\d+-\d+(:[0-5]?\d){0,2}|\d+(:[0-5]?\d){2}", text):
@@ -48,7 +51,7 @@ def format_duration(seconds: float) -> str:
 def parse_size(text: str) -> int:
     """Bytes. As in Kubernetes, G is 10^9 and Gi is 2^30."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b?|b)", text.strip(), re.IGNORECASE)
-    if not found:
+    if not found or len(text) > _LONGEST:
         raise ValueError(f"this is not a size. {_SIZE_FIX}")
     if text.strip().endswith("m"):
         raise ValueError(f"`m` means a thousandth of a byte in Kubernetes and a megabyte elsewhere. {_SIZE_FIX}")
@@ -56,6 +59,8 @@ def parse_size(text: str) -> int:
     size = int(Decimal(amount) * (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
     if size < 1:
         raise ValueError("a size must be more than zero. For no limit, leave the key out.")
+    if size >= 2**63:
+        raise ValueError("a size must be less than 8192Pi. Check its unit.")
     return size
 
 

@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 
 import yaml
 
+from trainstack.code.yaml_file import read_yaml
 from trainstack.errors import TrainstackError
-from trainstack.spec.values import MAX_TEXT_BYTES
+from trainstack.spec.limits import MAX_TEXT_BYTES
 
 
 class _Loader(yaml.SafeLoader):
     """PyYAML, which those tools use, except that dates stay text and `1e-4` is a number."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(":timestamp")]
+        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":timestamp", ":merge", ":value"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
@@ -27,21 +28,29 @@ _Loader.add_implicit_resolver(
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """The file as JSON values, with its anchors written out."""
-    try:
-        with path.open("rb") as stream:
-            document = yaml.load(stream, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise TrainstackError(f"this is not valid YAML: {' '.join(str(error).split())}. Mend it there.") from None
+    file = read_yaml(path, _scalar)
+    if file.oddities:
+        raise TrainstackError(file.oddities[0])
+    document = file.content
     if not isinstance(document, dict) or not document:
         raise TrainstackError(f"{path} must hold keys with values. Check that it is the config file.")
     plain: dict[str, Any] = json.loads(_as_json(document))
     return plain
 
 
+def _scalar(event: yaml.ScalarEvent) -> Any:
+    loader: Any = _Loader("")
+    tag = event.tag or loader.resolve(yaml.ScalarNode, event.value, event.implicit)
+    try:
+        return loader.construct_object(yaml.ScalarNode(tag, event.value))
+    except (ValueError, LookupError):
+        raise ValueError("this is not the number or switch that it seems to be. Put it in quotes.") from None
+
+
 def _as_json(document: dict[Any, Any]) -> str:
     text = ""
     try:
-        # In pieces, since nested anchors can make a small file expand without bound.
+        # In pieces, since a long text may have many aliases.
         for piece in json.JSONEncoder(allow_nan=False).iterencode(document):
             text += piece
             if len(text) > MAX_TEXT_BYTES:

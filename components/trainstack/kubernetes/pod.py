@@ -81,11 +81,12 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: Delivery | No
     pairs = [volume(mount, f"storage-{index}") for index, mount in enumerate(run.mounts)]
     shm = {"medium": "Memory", **({"sizeLimit": size(chosen.shm)} if chosen.shm else {})}
     pairs.append(({"name": "shm", "emptyDir": shm}, {"name": "shm", "mountPath": "/dev/shm"}))
+    python = run.spec.launcher_python.replace("$", "$$")  # The kubelet expands `$(NAME)` and `$$` in a command.
     container = {
         "name": CONTAINER,
         "image": run.spec.image,
         "imagePullPolicy": chosen.image_pull_policy,
-        "command": [run.spec.launcher_python, f"{FILES}/runtime.zip", f"{FILES}/manifest.json"],
+        "command": [python, f"{FILES}/runtime.zip", f"{FILES}/manifest.json"],
         "env": _variables(cluster, run, sent),
         "resources": _resources(cluster, run, chosen),
         "volumeMounts": [mount for _, mount in pairs] + [{"name": "trainstack", "mountPath": FILES, "readOnly": True}],

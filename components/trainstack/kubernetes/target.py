@@ -1,5 +1,6 @@
 """What planning asks of any target on Kubernetes."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -19,6 +20,7 @@ from trainstack.kubernetes.settings import Cluster
 from trainstack.kubernetes.volumes import storage_objects
 from trainstack.planning.names import slug
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.texts import texts
 from trainstack.spec.base import Conflict
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.queue import QueueSpec
@@ -123,8 +125,8 @@ class KubernetesTarget(Cluster, ContainerTarget):
     def _check_size(self, run: RunPlan) -> Iterator[Problem]:
         if run.shipment.code and (refusal := self.courier.refusal(run.shipment.code)):
             yield Problem(("code",), refusal, run.spec.code)
-        text = [*run.spec.args, *run.spec.env.values(), str(run.spec.params), run.shipment.function_source or ""]
-        if sum(len(ascii(each)) for each in text) > _MAX_MANIFEST_BYTES:
+        sent = [*(text for _, text in texts(run)), run.shipment.function_source or ""]
+        if sum(len(f"   {json.dumps(text)},\n") for text in sent) > _MAX_MANIFEST_BYTES:
             yield Problem((), "its arguments and variables do not fit a ConfigMap of 1 MiB. Put them in a file.")
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:

@@ -19,9 +19,7 @@ def manifest(
 ) -> dict[str, Any]:
     """`variables` names those in which the scheduler gives a node its rank, and `code` says where the snapshot is."""
     spec, snapshot = plan.spec, plan.shipment.code
-    known: dict[str, str | list[str]] = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
-    for name, runs in plan.after.items():
-        known[f"runs.{name}.output"] = runs[0].output if runs[0].key == name else [run.output for run in runs]
+    known = known_values(plan)
     as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in known.items()}
     return {
         "format": FORMAT,
@@ -47,6 +45,14 @@ def manifest(
         **({"peer_timeout_seconds": spec.trainer.peer_timeout.total_seconds()} if spec.trainer else {}),
         **_launcher_options(plan),
     }
+
+
+def known_values(plan: RunPlan) -> Known:
+    """What is substituted when planning."""
+    known: dict[str, str | list[str]] = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
+    for name, runs in plan.after.items():
+        known[f"runs.{name}.output"] = runs[0].output if runs[0].key == name else [run.output for run in runs]
+    return known
 
 
 def _entry_variables(plan: RunPlan) -> dict[str, str]:

@@ -22,6 +22,11 @@ def snake_case(key: object) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(key)).replace("-", "_").lower()
 
 
+def value_of(key: str, keys: Mapping[Any, Any]) -> Any:
+    """In whichever spelling it was written."""
+    return next((value for written, value in keys.items() if snake_case(written) == key), None)
+
+
 def _error(location: Location, message: str, value: Any) -> InitErrorDetails:
     return {"type": PydanticCustomError("spec", "{text}", {"text": message}), "loc": location, "input": value}
 

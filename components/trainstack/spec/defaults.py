@@ -1,11 +1,13 @@
 """Merges a stack's `defaults` into a run, before either is validated."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from trainstack.errors import Location
 from trainstack.spec.base import snake_case
 from trainstack.spec.run import ENTRIES
+from trainstack.spec.values import listed_variables
 
 _VERBATIM = {
     "env",
@@ -35,7 +37,16 @@ def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
         unwanted.add("params")
     if run.get("launcher", "accelerate") != "accelerate":
         unwanted.add("accelerate")
-    return _merge({key: value for key, value in defaults.items() if snake_case(key) not in unwanted}, run, False)
+    wanted = {key: value for key, value in defaults.items() if snake_case(key) not in unwanted}
+    return _merge(wanted, run, False)
+
+
+def _as_mapping(key: str, value: Any) -> Any:
+    """Variables merge in whichever form they were written. A wrong list is reported with its key."""
+    if key in ("env", "secrets") and isinstance(value, list) and value:
+        with contextlib.suppress(ValueError):
+            return listed_variables(value)
+    return value
 
 
 def _merge(base: Mapping[str, Any], over: Mapping[str, Any], verbatim: bool) -> dict[str, Any]:
@@ -45,6 +56,8 @@ def _merge(base: Mapping[str, Any], over: Mapping[str, Any], verbatim: bool) -> 
     merged = {key: value for key, value in base.items() if spell(key) not in given}
     for key, value in over.items():
         below = inherited.get(spell(key))
+        if below and not verbatim:
+            below, value = _as_mapping(spell(key), below), _as_mapping(spell(key), value)
         if isinstance(below, Mapping) and isinstance(value, Mapping):
             value = _merge(below, value, verbatim or spell(key) in _VERBATIM)
         merged[key] = value

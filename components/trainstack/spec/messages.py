@@ -24,7 +24,7 @@ _WORDING = {
     "string_too_short": "this is empty. Give it a value, or remove the key.",
     "greater_than": "expected more than {gt:g}.",
     "greater_than_equal": "expected {ge:g} or more.",
-    "less_than_equal": "expected at most {le:.0f}.",
+    "less_than_equal": "expected at most {le:,.0f}.",
 }
 
 
@@ -35,6 +35,8 @@ def explain(error: ErrorDetails) -> tuple[Location, str, Any]:
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])
         message = f"unknown choice. {suggest(str(error['input']), choices, 'choices')}"
+    elif kind == "string_type" and error["input"] is None:
+        message = 'this is empty. Remove it, or write "" for empty text.'
     elif kind == "value_error":
         message = str(context["error"])
     else:

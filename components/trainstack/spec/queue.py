@@ -40,6 +40,8 @@ class QueueSpec(Model):
     def conflicts(self) -> Iterator[Conflict]:
         if isinstance(self.gpus, dict) and self.gpu_type:
             yield Conflict(("gpu_type", "gpus"), "`gpus` already names the types. Remove this.")
+        if isinstance(self.gpus, dict) and len({name.casefold() for name in self.gpus}) < len(self.gpus):
+            yield Conflict(("gpus",), "a type is there twice, in capitals and without. Keep one.")
         if self.existing:
             for key in sorted(self.model_fields_set - {"existing", "slurm", "price_per_gpu_hour"}):
                 yield Conflict((key, "existing"), "an existing queue is never changed. Remove this, or `existing`.")

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, PlainValidator
 from trainstack.spec import template
 from trainstack.spec.accelerate import Accelerate
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.limits import MAX_NODES, MAX_PER_NODE
 from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.sweep import Sweep
 from trainstack.spec.trainer import Trainer
@@ -30,7 +31,6 @@ from trainstack.spec.values import (
 )
 
 ENTRIES = ("script", "module", "function", "command", "trainer", "nanotron")
-MAX_NODES = 10_000
 _USUAL_NODE_GPUS = 8
 _MODULE = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
@@ -81,13 +81,15 @@ class RunSpec(Model):
     secrets: Secrets = Field({}, repr=False, description="Variables that are never shown or stored in the clear.")
 
     nodes: Annotated[Positive, Field(le=MAX_NODES)] | None = Field(None, description="Default: one.")
-    gpus_per_node: Count | None = Field(None, description="Default: none.")
+    gpus_per_node: Annotated[Count, Field(le=MAX_PER_NODE)] | None = Field(None, description="Default: none.")
     gpus: Count | None = Field(None, description="In all. Any two of this, `nodes` and `gpus_per_node` give the third.")
-    processes_per_node: Positive | None = Field(None, description="Default: one per GPU, or one without GPUs.")
+    processes_per_node: Annotated[Positive, Field(le=MAX_PER_NODE)] | None = Field(
+        None, description="Default: one per GPU, or one without GPUs."
+    )
     gpu_type: Name | None = Field(None, description="Such as H100. Default: the queue's.")
     gpu_memory: Size | None = Field(None, description="Of one GPU, such as 80Gi. Default: that of `gpu_type`.")
     memory_check: bool = Field(True, description="`false`: only warn of a Llama run that is too large for its GPUs.")
-    cpus_per_node: Cpus | None = Field(None, description="May be fractional.")
+    cpus_per_node: Annotated[Cpus, Field(le=MAX_PER_NODE)] | None = Field(None, description="May be fractional.")
     memory_per_node: Size | None = Field(None, description="Such as 64Gi.")
 
     queue: Name | None = Field(None, description="A key of `queues`.")
@@ -176,7 +178,7 @@ class RunSpec(Model):
             yield Conflict(ENTRIES, f"there is nothing to run. Add one of: {', '.join(ENTRIES)}.")
         elif len(given) > 1:
             yield Conflict(given[::-1], f"a run has one entry, but this has {' and '.join(given)}. Keep one.")
-        if self.command == ():
+        if self.command is not None and not any(self.command[:1]):
             yield Conflict(("command",), "the command is empty. Name a program.")
         if self.args and self.entry in ("function", "trainer"):
             where = "`params`" if self.entry == "function" else "its own keys"
@@ -186,7 +188,10 @@ class RunSpec(Model):
 
     def _rank_conflicts(self) -> Iterator[Conflict]:
         ranks = ("gpus", "nodes", "gpus_per_node", "processes_per_node")
-        if self.gpus is not None and self.gpus != self.gpu_count:
+        if self.gpus and (self.node_count > MAX_NODES or self.node_gpus > MAX_PER_NODE):
+            most = f"a run has at most {MAX_NODES:,} nodes of {MAX_PER_NODE:,} GPUs"
+            yield Conflict(ranks, f"this makes {self.node_count:,} x {self.node_gpus:,}, and {most}. Ask for fewer.")
+        elif self.gpus is not None and self.gpus != self.gpu_count:
             product = f"{self.node_count} nodes x {self.node_gpus} gpus_per_node = {self.gpu_count}"
             yield Conflict(ranks, f"{product}, not {self.gpus}. Every node gets as many GPUs: make them multiply.")
         elif self.trainer:

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from trainstack.errors import Problem
-from trainstack.spec.base import snake_case
+from trainstack.spec.base import snake_case, value_of
+from trainstack.spec.limits import MAX_RUNS
 from trainstack.spec.template import NODE_NAMES
-from trainstack.spec.values import split_words
+from trainstack.spec.values import refuse_dates
+from trainstack.spec.words import split_words
 
-MAX_RUNS = 10_000
 Point = dict[str, Any]
 Points = dict[str, list[Any]] | list[Point]
 _NAME = re.compile(r"\$\{\{\s*(\w[\w-]*)\s*\}\}")
@@ -25,9 +26,11 @@ _TEXT_KEYS = ("args", "command", "env")
 def check(sweep: Any) -> Points:
     """Raises ValueError. Nothing is expanded."""
     try:
-        plain = json.loads(json.dumps(sweep, allow_nan=False, default=_listed))
+        encoded = json.dumps(sweep, allow_nan=False, default=_listed)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a sweep's values are text, numbers, lists and mappings ({error}).") from None
+    refuse_dates(encoded)
+    plain = json.loads(encoded)
     if isinstance(plain, dict):
         plain = {name: values if isinstance(values, list) else [values] for name, values in plain.items()}
     parts = [plain] if isinstance(plain, dict) else plain
@@ -87,7 +90,7 @@ def _text(value: Any) -> str:
 
 
 def sweep_of(keys: Mapping[str, Any]) -> Any:
-    return next((value for key, value in keys.items() if snake_case(key) == "sweep"), None)
+    return value_of("sweep", keys)
 
 
 def run_count(keys: Any) -> int:

@@ -9,7 +9,7 @@ from trainstack.errors import suggest
 T = TypeVar("T")
 Known = Mapping[str, str | list[str]]
 
-PLACEHOLDER = re.compile(r"\$\{\{(\s*'\$\{\{'\s*|.*?)\}\}", re.DOTALL)
+PLACEHOLDER = re.compile(r"\$\{\{(\s*'\$\{\{'\s*|(?:(?!\$\{\{).)*?)\}\}", re.DOTALL)
 ESCAPE = "'${{'"
 RUN_OUTPUT = re.compile(r"runs\.(.+)\.output", re.DOTALL)
 NODE_NAMES = ("output", "node_rank", "num_nodes", "processes_per_node", "master_addr", "master_port")

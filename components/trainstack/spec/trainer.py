@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny
 
 from trainstack.errors import suggest
 from trainstack.spec import template
-from trainstack.spec.base import Conflict, Model
+from trainstack.spec.base import Conflict, Model, value_of
 from trainstack.spec.llama import LlamaModel, ModelOrPreset, Parallel
 from trainstack.spec.values import Amount, Count, Duration, Name, Positive, Templates
 from trainstack_trainer.options import FASHION_MNIST_URL
@@ -142,7 +142,7 @@ def _workload(value: Any) -> Workload:
     if isinstance(value, Workload):
         return value
     keys = value if isinstance(value, Mapping) else {"workload": value}
-    name = keys.get("workload")
+    name = value_of("workload", keys)
     if not isinstance(name, str) or name not in _WORKLOADS:
         cause = "`workload` is needed." if name is None else f"there is no workload `{name}`."
         raise ValueError(f"{cause} {suggest(str(name), _WORKLOADS, 'workloads')}")

@@ -3,17 +3,19 @@
 import json
 import os
 import re
-import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from trainstack.spec import template
+from trainstack.spec.limits import MAX_TEXT_BYTES
+from trainstack.spec.words import split_words
 from trainstack.units import format_duration, format_size, parse_duration, parse_size
 
-MAX_TEXT_BYTES = 120_000  # Linux refuses a single argument or variable of 128 KiB.
+_DATE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)? [+-]\d{4} [\w+-]+"
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 class Bytes(int):
@@ -27,19 +29,25 @@ def _text(value: Any) -> Any:
         return str(value)
     if not isinstance(value, str):
         return value
-    if re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)? [+-]\d{4} \S+", value):
+    if re.fullmatch(_DATE, value):
         raise ValueError("Pulumi read this as a date and rewrote it. Write it again, in quotes.")
     if "\0" in value:
         raise ValueError("a process cannot be given a NUL character. Remove it.")
     if len(value.encode(errors="replace")) > MAX_TEXT_BYTES:
-        raise ValueError(f"this is longer than {MAX_TEXT_BYTES} bytes. Put it in a file in `code`.")
+        raise ValueError(f"this is longer than {MAX_TEXT_BYTES:,} bytes. Put it in a file in `code`.")
     return value
 
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number.")
-    return value
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", value) else value
+
+
+def refuse_dates(encoded: str) -> None:
+    """For values of any shape, as JSON."""
+    if found := re.search(f'"{_DATE}"', encoded):
+        raise ValueError(f"Pulumi read {found[0][1:11]} as a date and rewrote it. Write it again, in quotes.")
 
 
 def whole_number(value: Any) -> int | None:
@@ -73,41 +81,38 @@ def _size(value: Any) -> Bytes:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
-def split_words(value: Any) -> Any:
-    """Splits one string as a shell would, but refuses what only a shell could carry out."""
-    if isinstance(value, int | float):
-        return [value]
-    if not isinstance(value, str):
-        return value
-    try:
-        words = shlex.split(template.PLACEHOLDER.sub(lambda found: "${{" + found[1].strip() + "}}", value))
-    except ValueError:
-        raise ValueError("a quote is not closed. Close it, or write a list: [--name, value].") from None
-    if operator := next((word for word in words if re.fullmatch(r"&&?|\|\|?|;|\d?>>?|<|2>&1", word)), None):
-        raise ValueError(f"no shell reads this, so `{operator}` would be an argument. Write [bash, -c, '...'].")
-    return words
+def listed_variables(items: Sequence[Any]) -> dict[Any, Any]:
+    """From NAME=value, {NAME: value}, or Kubernetes' {name, value}."""
+    found: dict[Any, Any] = {}
+    for item in items:
+        if isinstance(item, str) and "=" in item:
+            name, _, value = item.partition("=")
+        elif isinstance(item, Mapping) and "name" in item and set(item) <= {"name", "value"}:
+            name, value = str(item["name"]), item.get("value", "")
+        elif isinstance(item, Mapping) and len(item) == 1 and "value" not in item:
+            ((name, value),) = item.items()
+        else:
+            raise ValueError("expected {NAME: value}, or a list of NAME=value.")
+        if found.setdefault(name, value) != value:
+            raise ValueError(f"{name} is given twice. Keep one.")
+    return found
 
 
 def _variables(value: Any) -> Any:
-    """Also reads a list of NAME=value, or of Kubernetes' {name, value}."""
     if isinstance(value, list | tuple):
-        pairs = []
-        for item in value:
-            if isinstance(item, str) and "=" in item:
-                pairs.append(item.partition("=")[::2])
-            elif isinstance(item, Mapping) and "name" in item and set(item) <= {"name", "value"}:
-                pairs.append((item["name"], item.get("value", "")))
-            else:
-                raise ValueError("expected {NAME: value}, or a list of NAME=value.")
-        value = dict(pairs)
-    return {name: text for name, text in value.items() if text is not None} if isinstance(value, Mapping) else value
+        value = listed_variables(value)
+    if not isinstance(value, Mapping):
+        return value
+    if any(text is None and not re.fullmatch(_VARIABLE, str(name)) for name, text in value.items()):
+        raise ValueError("a part of this is no `NAME: value`. Write each so, and put values with commas in quotes.")
+    return {name: text for name, text in value.items() if text is not None}
 
 
 def _variable_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+    if not re.fullmatch(_VARIABLE, name):
         raise ValueError("a variable's name is made of letters, digits and `_`, and starts with no digit.")
     if re.fullmatch(r"RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE|MASTER_(ADDR|PORT)|TRAINSTACK_\w+", name):
         raise ValueError("trainstack sets this variable for each rank. Remove it, or choose another name.")
@@ -116,9 +121,11 @@ def _variable_name(name: str) -> str:
 
 def _json(value: dict[str, Any]) -> dict[str, Any]:
     try:
-        return dict(json.loads(json.dumps(value, allow_nan=False)))
+        encoded = json.dumps(value, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ValueError(f"this travels as JSON ({error}). Use text, numbers, lists and mappings.") from None
+    refuse_dates(encoded)
+    return dict(json.loads(encoded))
 
 
 Options = dict[str, Any]
@@ -138,7 +145,7 @@ Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
 Priority = Annotated[int | str, PlainValidator(_priority, json_schema_input_type=int | str)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-Cpus = Annotated[float, Field(ge=0.001, allow_inf_nan=False), BeforeValidator(_cpus)]
+Cpus = Annotated[float, Field(ge=0.001, le=2**31 - 1, allow_inf_nan=False), BeforeValidator(_cpus)]
 Duration = Annotated[
     timedelta,
     PlainValidator(_duration, json_schema_input_type=str),

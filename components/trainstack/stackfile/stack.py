@@ -9,11 +9,12 @@ from trainstack.errors import Problem, suggest
 from trainstack.planner import Planner
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
 from trainstack.spec.defaults import is_written, with_defaults
+from trainstack.spec.limits import MAX_RUNS
 from trainstack.spec.parsing import parse
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-from trainstack.spec.sweep import MAX_RUNS, Point, expand, filled, run_count, sweep_of
+from trainstack.spec.sweep import Point, expand, filled, run_count, sweep_of
 from trainstack.stackfile.document import SECTIONS
 from trainstack.targets.base import Target, parse_target
 
@@ -51,7 +52,7 @@ def plan_stack(config: Mapping[str, Any], planner: Planner) -> StackPlan:
 
 def _sections(config: Mapping[str, Any], problems: list[Problem]) -> dict[str, Mapping[str, Any]]:
     for key in config:
-        if key not in SECTIONS:
+        if key not in SECTIONS and not key.startswith(("x-", ".")):  # Where Compose and GitLab keep anchors.
             problems.append(Problem((key,), f"unknown key. {suggest(key, SECTIONS, 'keys')}"))
     if not {"runs", "queues", "storage"} & config.keys():
         problems.append(Problem((), "It declares nothing. Add `runs`, `queues` or `storage` under `config`."))

@@ -10,7 +10,7 @@ from trainstack.demand.model import ANY_TYPE, Capacity
 from trainstack.errors import Problem, suggest
 from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
-from trainstack.spec.base import Model
+from trainstack.spec.base import Model, snake_case, value_of
 from trainstack.spec.parsing import parse
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.storage import StorageSpec
@@ -86,7 +86,8 @@ def parse_target(written: Any) -> tuple[Target | None, list[Problem]]:
     if isinstance(written, Target):
         return written, []
     keys = written if isinstance(written, Mapping) else {"kind": written}
-    kind = str(keys.get("kind") or "local").lower()
+    kind = str(value_of("kind", keys) or "local").lower()
     if kind not in TARGETS:
         return None, [Problem(("target", "kind"), f"unknown kind. {suggest(kind, TARGETS, 'kinds')}", kind)]
-    return parse(load(kind, "target").TARGET, {**keys, "kind": kind}, ("target",))
+    settings = {key: value for key, value in keys.items() if snake_case(key) != "kind"}
+    return parse(load(kind, "target").TARGET, {**settings, "kind": kind}, ("target",))

@@ -50,4 +50,5 @@ def whole(path: str, value: Any, least: int = 1, most: int = _LARGEST) -> Iterat
         yield f"`{path}` is missing. Add it."
     elif type(value) is not int or not least <= value <= most:
         bounds = f"of {least} or more" if most == _LARGEST else f"from {least} to {most}"
-        yield f"`{path}` is {shorten(json.dumps(value))}. Make it a whole number {bounds}."
+        quotes = ", without quotes" if isinstance(value, str) and value.isdigit() else ""
+        yield f"`{path}` is {shorten(json.dumps(value))}. Make it a whole number {bounds}{quotes}."

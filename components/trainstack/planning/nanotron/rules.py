@@ -16,7 +16,21 @@ _COUNTS = {
     f"{keys.MODEL}.max_position_embeddings": 1,
     **{f"profiler.{key}": 0 for key in ("skip_first", "repeat", "wait", "warmup", "active")},
 }
-_AMOUNTS = [keys.PLAIN[key] for key in ("lr", "min_lr", "weight_decay", "clip_grad")]
+_AMOUNTS = [
+    *(keys.PLAIN[key] for key in ("lr", "min_lr", "weight_decay", "clip_grad", "seed")),
+    *(f"{keys.SCHEDULE}.lr_decay_{key}" for key in ("steps", "starting_step")),
+    *(path for path, usual in keys.FIXED.items() if isinstance(usual, float)),
+    *(f"optimizer.optimizer_factory.adam_{key}" for key in ("beta1", "beta2", "eps")),
+    "model.init_method.std",
+]
+_SWITCHES = [
+    *(keys.PLAIN[key] for key in ("recompute", "save_initial_state")),
+    *(path for path, usual in keys.FIXED.items() if isinstance(usual, bool)),
+    *(f"checkpoints.load_{key}" for key in ("optimizer", "lr_scheduler")),
+    keys.SHAPE["tied"],
+    "general.ignore_sanity_checks",
+    "optimizer.optimizer_factory.torch_adam_is_fused",
+]
 
 
 def malformed(config: Document) -> Iterator[str]:
@@ -39,6 +53,13 @@ def malformed(config: Document) -> Iterator[str]:
         value = lookup(config, path, choices[0])
         if (str(value).upper() if path.endswith("tp_mode") else value) not in choices:
             yield f"`{path}` is {value!r}. Choose one of: {', '.join(choices)}."
+    yield from _wrong_types(config)
+
+
+def _wrong_types(config: Document) -> Iterator[str]:
+    for path in _SWITCHES:
+        if not isinstance(value := lookup(config, path, False), bool):
+            yield f"`{path}` is {value!r}. Make it true or false, without quotes."
     for path, least in _COUNTS.items():
         yield from whole(path, lookup(config, path, least), least)
     for path in _AMOUNTS:
@@ -89,7 +110,7 @@ def _shape(run: LlamaRun, config: Document) -> Iterator[str]:
 
 def _tensor_parallel(run: LlamaRun, config: Document) -> Iterator[str]:
     split = {"heads": run.shape.heads, "kv_heads": run.shape.kv_heads, "ffn": run.shape.ffn}
-    if lookup(config, "parallelism.tp_mode") == "REDUCE_SCATTER":
+    if run.method.sequence_parallel:
         split["sequence_length"] = run.sequence_length
     elif lookup(config, "parallelism.tp_linear_async_communication"):
         yield "`parallelism.tp_linear_async_communication` needs `tp_mode: REDUCE_SCATTER`. Set that, or turn it off."

@@ -7,9 +7,10 @@ from trainstack.planning.identity import Shipment
 from trainstack.planning.nanotron import rules
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.nanotron.reading import read_run
+from trainstack.spec.limits import MAX_NODES
 from trainstack.spec.llama import Parallel
 from trainstack.spec.nanotron import Nanotron
-from trainstack.spec.run import MAX_NODES, RunSpec
+from trainstack.spec.run import RunSpec
 
 
 def settle(spec: RunSpec, shipment: Shipment) -> tuple[RunSpec, list[Problem]]:

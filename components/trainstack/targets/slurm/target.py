@@ -78,6 +78,7 @@ class SlurmTarget(Cluster, HostTarget):
                 yield Problem((key,), f"expected an absolute path on {self.host}.", path)
         if spec.image and not self.container:
             yield Problem(("image",), "it is not used unless `target.container` says what starts it.", spec.image, True)
+        yield from self._check_binds(run)
         if isinstance(run.priority, str):
             yield Problem(
                 ("priority",),
@@ -97,6 +98,12 @@ class SlurmTarget(Cluster, HostTarget):
             yield Problem(
                 ("slurm", "continuations"), "this needs a `time_limit` that is longer than `checkpoint_before`."
             )
+
+    def _check_binds(self, run: RunPlan) -> Iterator[Problem]:
+        paths = [run.output, *(path for each in run.mounts for path in (host_path(each.spec), each.mount))]
+        for path in dict.fromkeys(paths) if self.container and run.spec.image else ():
+            if {",", ":"} & set(path):
+                yield Problem((), f"{self.container} cannot mount {path}, which has a `,` or `:`. Use another path.")
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
         return "\n".join(

@@ -1,0 +1,86 @@
+"""The text that a run hands to its processes: whether it fits, and whether it looks like what was meant."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from trainstack.errors import Location, Problem
+from trainstack.planning.manifest import known_values
+from trainstack.planning.plan import RunPlan
+from trainstack.spec.limits import MAX_RUN_TEXT_BYTES, MAX_TEXT_BYTES
+from trainstack.spec.run import RunSpec
+from trainstack.spec.template import NODE_NAMES, substitute
+
+_NAME_BYTES = 1000  # Room for a variable's name.
+_NAME = "|".join(NODE_NAMES)
+_MISSPELT = (
+    re.compile(rf"(?<!\$)\{{\{{ *({_NAME}) *\}}\}}|\$\{{({_NAME})\}}|\$\{{\{{ *({_NAME})\b(?! *\}}\}})"),
+    "this is passed as it is. A substitution is written as in ${{ output }}.",
+)
+_JOINED = (re.compile(r"\A--?[A-Za-z][\w.-]* \S"), "this is passed as one argument. Write [--name, value].")
+_TYPESET = (
+    re.compile(r"\A[\u2013\u2014\u201c\u2018]-?[A-Za-z]\S*\Z|\A--[\w-]+[\u00a0\u3000]"),
+    "this has a typographic dash, quote or space, as from a document. Type it again.",
+)
+_SHELLS = (
+    re.compile(r"\A(--[\w-]+=)?(\$\{?[A-Z_]{2,}\}?(/|\Z)|~/)"),
+    "no shell reads this, so it is passed as it is. Write the value out.",
+)
+_UNEXPANDED = (
+    re.compile(r"(\A|:)\$\{?[A-Z_]{2,}\}?([/:]|\Z)"),
+    "no shell reads this, so it is passed as it is. To use another variable, write `export NAME=...` in `setup`.",
+)
+_SEVERAL = (re.compile(r"\A\w\S*(?<![;@=<>~]),? +[A-Za-z]"), "pip gets this as one name. Write [first, second].")
+_SLIPS = {
+    "command": (_MISSPELT, _JOINED, _TYPESET, _SHELLS),
+    "args": (_MISSPELT, _JOINED, _TYPESET, _SHELLS),
+    "packages": (_JOINED, _SEVERAL),
+}
+
+
+def texts(plan: RunPlan) -> Iterator[tuple[str, str]]:
+    """Each with its key, and with storages and other runs' folders filled in."""
+    spec, known = plan.spec, known_values(plan)
+    for key in ("command", "args"):
+        yield from ((key, word) for word in substitute(getattr(spec, key) or (), known))
+    for name, value in spec.env.items():
+        yield "env", substitute(f"{name}={value}", known)
+    for key in ("setup", "packages"):
+        yield from ((key, line) for line in getattr(spec, key))
+    if spec.params:
+        yield "params", json.dumps(substitute(spec.params, known), ensure_ascii=False)
+    if data := getattr(spec.trainer, "data", None):  # It is a part of one argument.
+        yield "trainer", json.dumps(substitute(data, known))
+
+
+def size_problems(plan: RunPlan) -> Iterator[Problem]:
+    total = 0
+    for key, text in texts(plan):
+        size = len(text.encode(errors="replace"))
+        total += size
+        if size > MAX_TEXT_BYTES + _NAME_BYTES and key != "params":
+            cause = f"this comes to {size:,} bytes, and one argument or variable holds {MAX_TEXT_BYTES:,}"
+            yield Problem((key,), f"{cause}. Name a folder, or pass a sweep's folders as an argument of their own.")
+            return
+        if total > MAX_RUN_TEXT_BYTES:
+            cause = f"the run's arguments, variables and parameters are more than {MAX_RUN_TEXT_BYTES:,} bytes"
+            yield Problem((key,), f"{cause}. Put them in a file in `code`.")
+            return
+
+
+def slips(spec: RunSpec) -> Iterator[Problem]:
+    """Only warnings, since any text may be what a program wants."""
+    if spec.command and len(spec.command) == 1 and re.match(r"[\w.-]+ ", spec.command[0]):
+        message = "all of this is taken for the program's name. Write [program, argument], or leave the brackets out."
+        yield Problem(("command",), message, spec.command, warning=True)
+    for key, kinds in _SLIPS.items():
+        for index, word in enumerate(getattr(spec, key) or ()):
+            yield from _slip((key, index), word, kinds)
+    for name, value in spec.env.items():
+        yield from _slip(("env", name), value, (_MISSPELT, _UNEXPANDED))
+
+
+def _slip(path: Location, text: str, kinds: tuple[tuple[re.Pattern[str], str], ...]) -> Iterator[Problem]:
+    """The text is not shown, in case it is a secret in the wrong place."""
+    if message := next((message for pattern, message in kinds if pattern.search(text)), None):
+        yield Problem(path, message, warning=True)
