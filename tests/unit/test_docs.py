@@ -1,16 +1,61 @@
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
+import yaml
 
 from docs.generate import filled
+from tests.unit.stacks import plan_file, render
+from trainstack import RunSpec
+from trainstack.stackfile.document import SECTIONS
+from trainstack_policy.judge import RULES
+from trainstack_policy.limits_file import file_problems
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_tables_are_current_and_links_lead_somewhere(page):
     text = page.read_text()
     assert filled(text) == text, "run `make docs`"
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def blocks(language):
+    pattern = rf"^ *```{language}\n(.*?)^ *```"
+    found = [(page, text) for page in PAGES for text in re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)]
+    return [pytest.param(textwrap.dedent(text), id=page.name) for page, text in found]
+
+
+def as_stack_file(text):
+    """A fragment holds sections, runs by name, or the keys of one run. None for a part of Pulumi.yaml."""
+    keys = yaml.safe_load(text).keys()
+    if keys & {"plugins", "runtime", "backend"}:
+        return None
+    if "config" in keys:
+        return text
+    if keys <= set(SECTIONS):
+        return "config:\n" + textwrap.indent(text, "  ") + ("" if "runs" in keys else "  runs: {}\n")
+    one_run = "    a:\n" if keys <= RunSpec.model_fields.keys() else ""
+    return f"config:\n  target: slurm\n  runs:\n{one_run}" + textwrap.indent(text, " " * 6)
+
+
+@pytest.mark.parametrize("text", [block for block in blocks("ya?ml") if as_stack_file(*block.values)])
+def test_every_stack_file_is_planned_without_a_warning(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainstack.targets.local.target.real_gpus", lambda gpu_type=None: [gpu_type] * 8)
+    (tmp_path / "src").mkdir()
+    for script in ("train.py", "src/train.py"):
+        (tmp_path / script).touch()
+    stack = plan_file(tmp_path, as_stack_file(text))
+    assert list(map(str, stack.problems)) == []
+    assert all(run.id in render(stack) for run in stack.runs.values())
+
+
+@pytest.mark.parametrize(
+    "text", [block for block in blocks("json") if any(rule.name in block.values[0] for rule in RULES)]
+)
+def test_every_limits_file_is_valid(text):
+    assert file_problems(text.encode(), RULES) == []

@@ -227,6 +227,11 @@ def test_a_file_is_read_as_it_was_meant(bench, encoding):
     assert (plan.spec.node_count, plan.spec.node_gpus, llama_run(plan.spec, plan.shipment).batch) == (2, 8, 24)
 
 
+def test_a_file_may_be_written_loosely(bench):
+    loose = OWN.replace("load_optimizer: false", "load_optimizer: no").replace("1e3", "1_000") + "---\n"
+    assert bench.written(bench.file(loose)) == bench.written(bench.file())
+
+
 def test_a_file_s_values_and_the_keys_over_it_are_in_the_fingerprint(bench):
     first = bench.plan(bench.file()).fingerprint
     assert bench.plan(bench.file(f"# A comment\n{OWN}")).fingerprint == first
@@ -253,6 +258,12 @@ def test_keys_change_a_file_only_where_they_are_given(bench):
         (OWN.replace("dp: 8, ", ""), "`parallelism.dp` is missing"),
         (OWN.replace("tp: 2", "tp: two"), '`parallelism.tp` is "two"'),
         (OWN.replace("1e-4", "'1e-4'"), "without quotes"),
+        (OWN.replace("tp: 2", "tp: '2'"), "a whole number of 1 or more, without quotes"),
+        (OWN.replace("std: 0.02", "std: '2e-2'"), "`model.init_method.std` is '2e-2'"),
+        (OWN.replace("load_optimizer: false", "load_optimizer: 'no'"), "true or false, without quotes"),
+        (OWN.replace("tp: 2", "tp: 2, tp: 4"), "line 3: the key `tp` is there twice"),
+        (OWN.replace("std: 0.02", "std: !!python/float 1"), "a tag (`!`) is not understood"),
+        (OWN.replace("pp: 1", "pp: 1, tp_mode: reduce_scatter").replace("128", "127"), "divide sequence_length 127"),
         (OWN.replace("name: b", "name: a"), "Give each stage one of its own"),
         (OWN.replace("step: 1,", "step: 2,"), "starts at step 1"),
         (OWN.replace("data_stages:", "data:"), "nanotron 0.4"),

@@ -164,3 +164,28 @@ def test_defaults_are_merged_key_by_key():
 )
 def test_the_components_take_the_keys_of_the_stack_file(arguments, model):
     assert set(arguments.__annotations__) == set(model.model_fields)
+
+
+@given(st.integers(0, 99), st.integers(0, 23), st.integers(0, 59), st.integers(1, 59))
+def test_every_spelling_of_a_duration_means_the_same(days, hours, minutes, seconds):
+    spellings = [
+        f"{days}d{hours}h{minutes}m{seconds}s",
+        f" {days} Days {hours} hrs {minutes} MIN {seconds} seconds",
+        f"{days}-{hours:02}:{minutes:02}:{seconds:02}",
+        f"{days * 24 + hours}:{minutes}:{seconds}",
+    ]
+    assert set(map(parse_duration, spellings)) == {timedelta(days, seconds, 0, 0, minutes, hours).total_seconds()}
+
+
+@given(st.integers(1, 4096), st.integers(1, 5), st.sampled_from(["", " "]), st.sampled_from(["", "B"]))
+def test_only_an_i_makes_a_size_binary(number, power, space, suffix):
+    start = f"{number}{space}{'KMGTP'[power - 1]}"
+    assert (parse_size(start + suffix), parse_size(f"{start}i{suffix}")) == (number * 1000**power, number * 1024**power)
+
+
+@given(st.text("0123456789.:- eEhmsdGiB\u0663", max_size=12), st.sampled_from([parse_duration, parse_size]))
+def test_any_text_is_a_positive_amount_or_is_refused_with_a_fix(text, read):
+    try:
+        assert read(text) >= 1
+    except ValueError as error:
+        assert any(fix in str(error) for fix in ("Write it with", "leave the key out", "Check its unit"))

@@ -1,0 +1,49 @@
+"""Plans stacks for any target, in this process and without a scheduler."""
+
+from trainstack.planner import Planner
+from trainstack.planning.names import Scope
+from trainstack.stackfile.document import Project
+from trainstack.stackfile.stack import plan_stack
+
+SETTINGS = {
+    "local": {"emulate_gpus": 8},
+    "slurm": {},
+    "airflow": {"url": "http://airflow.invalid", "dags_folder": "/dags"},
+    "kubeflow": {},
+    "volcano": {},
+    "volcengine": {"queue": "shared", "resource_group": "group"},
+}
+NAMES = [
+    *("Baseline", "baseline", "BASELINE", "base_line", "base-line", "base.line", "base line", "a::b", "a%3A:b", "a:"),
+    *("café", "cafe\u0301", "CAFÉ", "cafe", "训练", "评估", "7b", "..", "a/b", 'it\'s "x" $y #z', "x" * 300, "x" * 301),
+]
+
+
+def plan(root, config, stack="s"):
+    return plan_stack(config, Planner(Scope("p", stack, root)))
+
+
+def plan_run(root, kind, run, name="a", **settings):
+    config = {"target": {"kind": kind, **SETTINGS[kind], **settings}, "runs": {name: {"image": "a:1", **run}}}
+    stack = plan(root, config)
+    assert errors(stack) == []
+    return stack.target, stack.runs[name]
+
+
+def plan_file(root, content, project="name: p\n"):
+    """As `trainstack render` does."""
+    (root / "Pulumi.yaml").write_text(project)
+    (root / "Pulumi.s.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    config, pitfalls = Project.find(root).read("s")
+    stack = plan(root, config)
+    stack.problems += pitfalls
+    return stack
+
+
+def errors(stack):
+    return [str(problem) for problem in stack.problems if not problem.warning]
+
+
+def render(stack):
+    assert errors(stack) == []
+    return stack.target.render(*(list(each.values()) for each in (stack.queues, stack.storage, stack.runs)))
