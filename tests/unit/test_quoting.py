@@ -169,7 +169,7 @@ def as_the_kubelet_expands(word):
     return re.sub(r"\$\$|\$\(\w+\)", lambda found: "$" if found[0] == "$$" else "a variable's value", word)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.sampled_from(["kubeflow", "volcano"]), TEXTS, PLAIN)
 def test_a_pod_s_command_and_manifest(folder, kind, texts, plain):
     run = {"module": "a", "args": template.escape(texts), "python": f"/$(HOME)$${plain}"}

@@ -12,6 +12,15 @@ from trainstack.spec.limits import MAX_FILE_BYTES, MAX_FILE_DEPTH, MAX_FILE_VALU
 
 STANDARD_TAG = "tag:yaml.org,2002:"
 Scalar = Callable[[yaml.ScalarEvent], Any]
+_FIXES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\u00a0": "Replace the no-break space in or above that line with a plain one.",
+    "\uff1a": "Replace the full-width colon in or above that line with a plain one and a space.",
+    "```": "Remove the ``` around the text.",
+    "{{": "Put text that holds ${{ }} in quotes.",
+    "\\": "Put text that holds a backslash in single quotes.",
+}
+"""By what stands in the line of a syntax error, or in the one before."""
 
 
 @dataclass
@@ -38,14 +47,9 @@ def read_yaml(path: Path, scalar: Scalar) -> YamlFile:
 def _explain(error: yaml.MarkedYAMLError, data: bytes) -> str:
     """The line is not shown, since it may hold a secret."""
     number = error.problem_mark.line if error.problem_mark else 0
-    line = b"".join(data.splitlines()[number : number + 1])
-    fix = "Check the indentation there, and put text that holds `: ` or brackets in quotes."
-    if b"\t" in line:
-        fix = "Indent with spaces, not tabs."
-    elif b"{{" in line:
-        fix = "Put text that holds ${{ }} in quotes."
-    elif b"\\" in line:
-        fix = "Put text that holds a backslash in single quotes."
+    lines = data.decode(errors="replace").splitlines()[max(number - 1, 0) : number + 1]
+    fixes = (fix for line in reversed(lines) for sign, fix in _FIXES.items() if sign in line)
+    fix = next(fixes, "Check the indentation there, and put text that holds `: ` or brackets in quotes.")
     return f"line {number + 1}: {error.problem}. {fix}"
 
 
