@@ -31,9 +31,9 @@ def blocks(language):
 
 
 def as_stack_file(text):
-    """A fragment holds sections, runs by name, or the keys of one run. None for a part of Pulumi.yaml."""
-    keys = yaml.safe_load(text).keys()
-    if keys & {"plugins", "runtime", "backend"}:
+    """A fragment holds sections, runs by name, or the keys of one run. None for a comment, or a part of Pulumi.yaml."""
+    keys = (yaml.safe_load(text) or {}).keys()
+    if not keys or keys & {"plugins", "runtime", "backend"}:
         return None
     if "config" in keys:
         return text

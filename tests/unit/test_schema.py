@@ -44,6 +44,7 @@ def test_it_is_a_schema_with_descriptions_and_every_example_fits(validator):
         "kubernetes: {tolerations: ['${{ t }}']}, sweep: [{t: {key: a}}]",
         "secrets: {TOKEN: {secure: 'v1:abc'}}",
         "target: slurm",
+        "target: slurm, x-common: {gpus: 1}",
         "target: {emulateGpus: 2}",
         "target: {kind: Volcano, code_store: {bucket: b, secretKey: {secure: 'v1:abc'}}}",
         "p:runs: {a: {script: a.py}}, p:target: {kind: slurm, host: login}, aws:region: x",

@@ -19,9 +19,7 @@ def plan_from_file(stack_name: str | None) -> StackPlan:
     name = (stack_name or pulumi("stack", "--show-name").strip()).rpartition("/")[2]
     path = project.stack_file(name)
     if not path.exists():
-        names = [
-            other.name.removeprefix("Pulumi.").removesuffix(".yaml") for other in path.parent.glob("Pulumi.*.yaml")
-        ]
+        names = [other.stem.removeprefix("Pulumi.") for other in path.parent.glob(f"Pulumi.*{project.suffix}")]
         raise TrainstackError(f"There is no stack file {path}. {suggest(name, names, 'stacks')}")
     config, pitfalls = project.read(name)
     stack = plan_stack(config, Planner(Scope(project.name, name, project.root)))

@@ -34,7 +34,7 @@ def path_of(api_version: str, plural: str, namespace: str | None = None, name: s
 
 class Api:
     def __init__(self, site: Mapping[str, Any]) -> None:
-        self._settings = site["kubeconfig"], site["context"]
+        self._settings = site["kubeconfig"], site["context"], site["kind"]
 
     @property
     def client(self) -> Any:
@@ -118,12 +118,12 @@ def _translate(code: int, body: bytes | str, host: str) -> TrainstackError:
 
 
 @functools.cache
-def _load(kubeconfig: str, context: str) -> Any:
+def _load(kubeconfig: str, context: str, extra: str) -> Any:
     """A client, or the reason why there is none."""
     try:
         from kubernetes import client, config
     except ImportError:
-        raise missing_extra("This target", "kubeflow") from None
+        raise missing_extra("This target", extra) from None
     project = find_project_file(Path.cwd())
     path = str(absolute(kubeconfig, project.parent if project else Path.cwd())) if kubeconfig else None
     settings = client.Configuration()

@@ -8,6 +8,7 @@ from typing import Any
 import pulumi
 
 from trainstack.errors import Problem, TrainstackError
+from trainstack.files import find_project_file
 from trainstack.planning.names import Scope
 from trainstack.resources.deployment import Deployment, read_config
 from trainstack.resources.queue import Queue
@@ -57,7 +58,9 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
 def _read_file(scope: Scope) -> tuple[str, dict[str, Any], list[Problem]]:
     """The values come from Pulumi, which may have them from elsewhere. The file shows how they were written."""
     try:
-        project = Project.find(scope.root)
-        return os.path.relpath(project.stack_file(scope.stack), scope.root), *project.read(scope.stack)
-    except TrainstackError:
-        return f"The config of stack {pulumi.get_stack()}", {}, []
+        project = Project.find(scope.root) if find_project_file(scope.root) else None
+        if project and (path := project.stack_file(scope.stack)).exists():
+            return os.path.relpath(path, scope.root), *project.read(scope.stack)
+    except TrainstackError as error:
+        report([Problem((), str(error))], "The project")
+    return f"The config of stack {pulumi.get_stack()}", {}, []

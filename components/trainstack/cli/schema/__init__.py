@@ -38,7 +38,7 @@ def stack_schema(project: str | None) -> Schema:
         "description": "What the stack declares.",
         "type": ["object", "null"],
         "properties": sections,
-        "patternProperties": prefixed | {f"^(?!{own}:)[^:]+:": {}},
+        "patternProperties": prefixed | {f"^(?!{own}:)[^:]+:": {}, r"^(x-|\.)": {}},
         "additionalProperties": False,
     }
     return {

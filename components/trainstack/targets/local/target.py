@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ from trainstack.files import home
 from trainstack.planning.fit import misfits
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.queue import QueueSpec
+from trainstack.spec.run import RunSpec
 from trainstack.spec.values import Bytes, Count
 from trainstack.targets.base import Target
 from trainstack.targets.hosts import HostTarget
@@ -62,6 +64,7 @@ class LocalTarget(HostTarget):
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         yield from self._check_gpus(run)
         yield from _check_folders(run)
+        yield from _check_torch(run.spec)
         if isinstance(run.priority, str):
             message = "this is not among its queue's `priorities`, so on this machine it counts as 0."
             yield Problem(("priority",), message, run.priority, warning=True)
@@ -97,6 +100,13 @@ class LocalTarget(HostTarget):
 
 def _spool() -> Spool:
     return Spool(home() / "local")
+
+
+def _check_torch(spec: RunSpec) -> Iterator[Problem]:
+    needed = spec.trainer or spec.started_by in ("torchrun", "accelerate")
+    if needed and not (spec.python or spec.setup or spec.packages or "PYTHONPATH" in spec.env or find_spec("torch")):
+        fix = 'Install trainstack with its extra "torch", or name another `python`.'
+        yield Problem((), f"it needs PyTorch, which this environment lacks. {fix}", warning=True)
 
 
 def _check_folders(run: RunPlan) -> Iterator[Problem]:
