@@ -9,7 +9,7 @@ export PATH="$PATH:$KUBERNETES_DIR/bin:$SEAWEEDFS_DIR/bin" KUBECONFIG="$WORK/kub
 cd "$WORK"
 
 mark() { echo "$SECONDS s: $*"; }
-start() { "$@" >"log/$1.log" 2>&1 & }
+start() { "$HERE/../revive.sh" "$@" >"log/$1.log" 2>&1 & }
 retry() {
   local output end=$((SECONDS + 180))
   until output=$("$@" 2>&1); do

@@ -18,6 +18,7 @@ import yaml
 # The other webhooks are for kinds that these controllers do not manage here.
 KUEUE_HOOKS = ("clusterqueue", "resourceflavor", "cohort", "workload", "trainjob")
 PORTS = {"jobset": 9441, "trainer": 9442, "kueue": 9443}
+REVIVE = Path(__file__).resolve().parent.parent / "revive.sh"
 HEALTH = 100  # A controller's health port is this far above its webhook's.
 
 
@@ -55,7 +56,7 @@ def launch(work, name, command, api_version, settings):
     (work / f"{name}.json").write_text(json.dumps(config | settings))
     with (work / f"log/{name}.log").open("w") as log:
         return subprocess.Popen(
-            [*command, "--config", work / f"{name}.json"],
+            [REVIVE, *command, "--config", work / f"{name}.json"],
             env=os.environ | {"TMPDIR": str(work)},  # Where JobSet and Trainer look for their certificate.
             stdout=log,
             stderr=log,

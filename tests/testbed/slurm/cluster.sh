@@ -169,7 +169,7 @@ munge
 login
 accounting
 mark accounting
-slurmctld -D >/dev/null 2>&1 &
+"$HERE/../revive.sh" slurmctld -D >/dev/null 2>&1 &
 retry grep -q 'Running as primary' log/slurmctld.log
 node 1
 node 2

@@ -1,0 +1,58 @@
+"""Finds duplicates and orphans by asking the scheduler and the process table."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from benchmarks.soak import processes
+from benchmarks.soak.stages import Stage
+from tests.harness.waiting import eventually
+
+_EXIT_SECONDS = 2
+
+
+def twins(stage: Stage) -> set[str]:
+    """The soak's stack and runs have no dash in their names, so a job's name has the run's as its second word."""
+    with contextlib.suppress(AssertionError):
+        counts = Counter(name.split("-")[1] for name in stage.live_jobs())
+        return {f"`{run}` had {jobs} live jobs at once" for run, jobs in counts.items() if jobs > 1}
+    return set()
+
+
+@contextlib.contextmanager
+def watching(stage: Stage, found: set[str]) -> Iterator[None]:
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(1):
+            found.update(twins(stage))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
+def orphans(stage: Stage) -> list[str]:
+    """For just after `destroy`. A worker is one at once, and the rest get a moment to exit."""
+    workers = [f"worker {' '.join(processes.words(each)[-2:])}" for each in stage.workers()]
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while (left := _left(stage)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return left or workers
+
+
+def _left(stage: Stage) -> list[str]:
+    def listed() -> list[list[str]]:
+        with contextlib.suppress(AssertionError):
+            return [stage.bed.objects()]
+        return []
+
+    objects = eventually(listed, "the scheduler to answer", pause=0.5)[0]
+    running = [" ".join(processes.words(process)) for process in processes.marked(stage.mark)]
+    return [*(f"{name} on the scheduler" for name in objects), *(f"process {words}" for words in running if words)]

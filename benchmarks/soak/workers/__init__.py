@@ -1,0 +1,1 @@
+"""The code of the soak's runs. It is shipped as their snapshot."""
