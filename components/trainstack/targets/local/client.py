@@ -58,7 +58,9 @@ class LocalClient(SubmittingClient):
         if state in (State.QUEUED, State.RUNNING) and not (alive or job.is_alive()):
             if (status := evidence(handle)).state is State.COMPLETED:
                 return status
-            status = Status(State.LOST, "its supervisor was killed, or the machine restarted")
+            if job.is_told_to_stop():
+                return INTERRUPTED
+            status = Status(State.LOST, "its supervisor was killed or found the disk full, or the machine restarted")
         else:
             status = Status(State.QUEUED if state in (SUBMITTING, WITHDRAWN) else State(state), stored["reason"])
         return with_metrics(status, handle)
@@ -72,13 +74,13 @@ class LocalClient(SubmittingClient):
                 stored = {}
             before = stored.get("scheduling") or (previous and previous.scheduling)
             if status.state.live and self._must_stop(status, stored["scheduling"], job, previous):
-                processes.stop(folder, WITHDRAWN)
+                processes.stop(folder)
                 status = self.observe(handle)
             finished = status.state is State.COMPLETED
             starts = not finished and not job.scheduling["suspend"]
             starts = starts and (not before or should_resume(status, before, job.scheduling))
             if starts or (job.scheduling["suspend"] and not finished):
-                processes.stop(folder, WITHDRAWN)
+                processes.stop(folder)
                 folder.set_status(state=WITHDRAWN if starts else State.SUSPENDED, reason="")
             elif not stored:
                 folder.set_status(state=status.state, reason=status.reason)
@@ -106,7 +108,7 @@ class LocalClient(SubmittingClient):
     def withdraw(self, name: str, ledger: str) -> None:
         with self.spool.lock(f"job-{name}"):
             if self.spool.job(name).request().get("ledger") == ledger:
-                processes.stop(self.spool.job(name), WITHDRAWN)
+                processes.stop(self.spool.job(name))
 
     def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         def discard(folder: JobFolder) -> None:
@@ -151,7 +153,7 @@ class LocalClient(SubmittingClient):
 
     def _discard(self, folder: JobFolder) -> None:
         if folder.path.exists():
-            processes.stop(folder, WITHDRAWN)
+            processes.stop(folder)
             (folder.path / "request.json").unlink(missing_ok=True)
             shutil.rmtree(folder.path)
 

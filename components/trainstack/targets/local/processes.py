@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trainstack.errors import TrainstackError
-from trainstack.files import replacing
-from trainstack.targets.local.spool import SUBMITTING, JobFolder, Spool
+from trainstack.targets.local.spool import SUBMITTING, WITHDRAWN, JobFolder, Spool
 from trainstack_trainer.node.locks import locked
 
 _MARK = "TRAINSTACK_JOB"
@@ -42,16 +41,15 @@ def start(spool: Spool, job: JobFolder, job_secrets: Mapping[str, str]) -> None:
         raise TrainstackError(f"The job's supervisor did not start. See {job.path / 'supervisor.log'}.")
 
 
-def stop(job: JobFolder, state: str) -> None:
-    """Returns when nothing of the job runs. If it was live, it ends in `state`, unless it completes first."""
+def stop(job: JobFolder) -> None:
+    """Returns when nothing of the job runs. If it was live, it ends as withdrawn, unless it completes first."""
     if job.is_alive():
-        with replacing(job.path / "stop") as stream:
-            stream.write(state.encode())
+        (job.path / "stop").touch()
         if not _ends(job, _STOP_SECONDS):
             _kill_marked(job)
             if not _ends(job, 10):
                 raise TrainstackError(f"The job in {job.path} does not stop. Stop it on {job.request()['host']}.")
-            job.set_status(state=state, reason="")
+            job.set_status(state=WITHDRAWN, reason="")
     _kill_marked(job)
 
 

@@ -5,7 +5,7 @@ snapshots/STACK/       archives of code
 jobs/NAME/request.json what the job is. The provider writes it, and the supervisor reads it again as it runs
 jobs/NAME/status.json  how it is doing. The supervisor writes it
 jobs/NAME/alive        locked for as long as the supervisor or a node launcher lives
-jobs/NAME/stop         asks the supervisor to stop the job, and holds the state to record
+jobs/NAME/stop         asks the supervisor to stop the job. It is empty, so that a full disk has room for it
 """
 
 import os
@@ -55,6 +55,9 @@ class JobFolder:
 
     def is_alive(self) -> bool:
         return is_locked(self.path / "alive")
+
+    def is_told_to_stop(self) -> bool:
+        return (self.path / "stop").exists()
 
 
 @dataclass(frozen=True)

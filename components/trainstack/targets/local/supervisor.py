@@ -9,7 +9,7 @@ from pathlib import Path
 from trainstack.errors import TrainstackError
 from trainstack.targets.local.admission import Grant, admit
 from trainstack.targets.local.gang import Gang
-from trainstack.targets.local.spool import JobFolder, Spool
+from trainstack.targets.local.spool import WITHDRAWN, JobFolder, Spool
 from trainstack.targets.submission import time_limit
 from trainstack_trainer.node.processes import become_subreaper, kill_children
 
@@ -39,10 +39,7 @@ class Supervisor:
         """The state and reason to record, if the job is to stop."""
         if self._signalled:
             return "cancelled", "its supervisor was told to stop"
-        try:
-            return (self._job.path / "stop").read_text(), ""
-        except FileNotFoundError:
-            return None
+        return (WITHDRAWN, "") if self._job.is_told_to_stop() else None
 
     def _wait_for_room(self) -> Grant | None:
         told = None
