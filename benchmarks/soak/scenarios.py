@@ -47,15 +47,15 @@ class Scenario(ABC):
         run.listed, run.suspend, run.finishing = True, False, True
         self.user.journal.let_finish(name, run.version)
 
-    def destroy(self, kills: int) -> None:
-        self.assail("destroy", kills)
+    def destroy(self, strikes: int) -> None:
+        self.assail("destroy", strikes)
         self.user.finish_destroy()
         self.findings.orphans += [each for each in census.orphans(self.stage) if each not in self.findings.orphans]
 
-    def assail(self, verb: str, kills: int) -> None:
+    def assail(self, verb: str, strikes: int) -> None:
         """Returns when the command has ended, well or not."""
         self.user.start(verb)
-        for _ in range(kills):
+        for _ in range(strikes):
             if self.faults.kills.total() < self.faults.wanted - Training.KILLS:
                 self.faults.strike(self.user, verb)
         self.user.wait()
@@ -69,24 +69,26 @@ class Changes(Scenario):
 
     def story(self) -> None:
         chance = self.faults.random
-        self.assail("up", 3)
+        self.assail("up", 2)
         self.user.finish_up()
         full_at = chance.randrange(3)
         for number in range(3):
             self.change(self.user.runs[chance.choice("ab")])
             if number == full_at:
                 self.faults.fill_disk(self.user, "up")
-            self.assail("up", 3)
+            self.assail("up", chance.randint(1, 2))
             if chance.random() < 0.5:  # Otherwise the next change meets what the faults have left.
                 self.user.finish_up()
         self.let_finish("a")
-        self.assail("up", 2)
+        self.assail("up", 1)
         self.user.finish_up()
-        self.destroy(2)
+        self.destroy(1)
         self.user.runs["a"].retries += 1
-        self.assail("up", 2)
+        self.assail("up", 1)
         if chance.random() < 0.5:
             self.user.finish_up()
+        if chance.random() < 0.5:
+            self.faults.fill_disk(self.user, "destroy")
         self.destroy(2)
 
     def change(self, run: Run) -> None:

@@ -84,6 +84,8 @@ class User:
             if self._raise_retries() or not self.wait():
                 self.start("up")
 
+        if not self.wait():
+            self.start("up")
         self.wait()
         since = len(self.journal.entries())
         self._until("the runs to train", lambda: self.wait() and self._are_well(since), recover)
