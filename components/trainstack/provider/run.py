@@ -61,7 +61,8 @@ class RunHandler(Handler):
         if status and status.state is not State.COMPLETED and any(_is_mount(change) for change in found):
             call.log("warning", "if its output folder is on a mount that changes, its checkpoints stay behind.")
         if status and status.withdrawn and not found:
-            call.log("info", "resumes: an update that did not finish had stopped it")
+            stopped = "resumes: an update that did not finish had stopped it"
+            call.log("info", f"its job has to go, although it is {status.summary()}" if status.state.live else stopped)
             found = [Change(("name",), olds["name"], news["name"])]
         return Diff(found + (changes(olds, news, ["script"]) if found else []))
 

@@ -4,6 +4,7 @@ A run's jobs are found by its name. What we wrote on them tells which version ea
 """
 
 import json
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -80,6 +81,8 @@ class Known:
 class RemoteClient(SubmittingClient):
     in_place: Collection[str] = ()
     """The keys of a run's scheduling that `change` can carry out."""
+    cancel_again_seconds = math.inf
+    """For a scheduler that can forget that it was asked."""
 
     @abstractmethod
     def jobs(self, name: str) -> list[Known]:
@@ -182,15 +185,16 @@ class RemoteClient(SubmittingClient):
 
     def _stop(self, name: str, chosen: Sequence[Known]) -> Sequence[Known]:
         """Returns the jobs as they are once all have ended. One may be succeeded by a retry in the meantime."""
-        turns, asked = {(known.marks.ledger, known.marks.turn) for known in chosen}, set()
+        turns = {(known.marks.ledger, known.marks.turn) for known in chosen}
+        ask_at: dict[str, float] = {}
         deadline = time.monotonic() + _STOP_SECONDS
         while live := [known for known in chosen if known.status.state.live]:
             if time.monotonic() > deadline:
                 raise TrainstackError(f"Job {live[0].id} has not stopped after {_STOP_SECONDS} s. Try again later.")
             for known in live:
-                if known.id not in asked:
-                    asked.add(known.id)
+                if time.monotonic() >= ask_at.get(known.id, -math.inf):
                     self.cancel(known)
+                    ask_at[known.id] = time.monotonic() + self.cancel_again_seconds
             time.sleep(self.poll_seconds)
             chosen = [known for known in self.jobs(name) if (known.marks.ledger, known.marks.turn) in turns]
         return chosen

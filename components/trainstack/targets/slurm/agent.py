@@ -98,7 +98,9 @@ def _history(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
     if code and "disabled" not in errors:
         raise NoAnswer(errors)
     keys = ("id", "state", "submitted", "name")
-    return [dict(zip(keys, line.split("|", 3))) for line in listing.splitlines() if line.count("|") >= 3]
+    jobs = [dict(zip(keys, line.split("|", 3))) for line in listing.splitlines() if line.count("|") >= 3]
+    # A job that the controller lost in a crash stays open in the accounts for good, and cannot be cancelled.
+    return [job for job in jobs if job["state"] not in ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED")]
 
 
 def survey() -> dict[str, Any]:
@@ -114,16 +116,19 @@ def survey() -> dict[str, Any]:
     for job in _history(missing) if missing else ():
         for entry in missing:
             entry["job"] = job if _is_job_of(job, entry) else entry["job"]
+    # After a crash the controller gives out its last ids again, even to the next job of the same run.
+    owners = {entry["job"]["id"]: entry for entry in sorted(entries, key=lambda each: each["time"]) if entry["job"]}
     for entry in entries:
+        if entry["job"] and owners[entry["job"]["id"]] is not entry:
+            entry["job"] = None
         entry["found"] = evidence(entry["output"], entry["fingerprint"])
         with contextlib.suppress(OSError, ValueError):
             entry["stopped_after"] = int(Path(entry["files"], f"stopped-{entry.get('id')}").read_text())
         if entry["job"] and entry["job"]["state"] == "FAILED":
             entry["last_lines"] = _last_lines(Path(entry["files"], f"slurm-{entry['job']['id']}.log"))
-    known = {entry["job"]["id"] for entry in entries if entry["job"]}
     return {
         "entries": entries,
-        "strays": [job for job in queue if job["id"] not in known and "trainstack" in job["comment"]],
+        "strays": [job for job in queue if job["id"] not in owners and "trainstack" in job["comment"]],
     }
 
 

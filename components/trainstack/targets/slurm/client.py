@@ -6,7 +6,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,9 @@ from trainstack.units import parse_duration
 from trainstack_trainer.node.records import Record
 
 _FRESH_SECONDS = 1.0
+_UNSAVED_SECONDS = 6.0
+"""The controller saves its state up to five seconds after a change, and a crash before that undoes the change."""
+_LAUNCH_FAILED = "launch failed requeued held"
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED")
 _FAILED = {
     "FAILED": "",
@@ -38,6 +41,7 @@ _HOPELESS = re.compile(
 _WORDS = {"GRES": "its GPU limit is in use", "Resources": "no nodes are free", "Priority": "other jobs come first"}
 
 _surveys: dict[str, tuple[float, float, dict[str, Any]]] = {}
+_cancelled_at: dict[str, float] = {}
 _own = threading.local()
 _rehearsed: set[tuple[str, str]] = set()
 _REHEARSING = threading.Lock()
@@ -48,6 +52,7 @@ class SlurmClient(RemoteClient):
     poll_seconds = 1.0
     access = ("host", "ssh_config", "python")
     in_place = ("priority", "time_limit", "retries")
+    cancel_again_seconds = _UNSAVED_SECONDS
 
     def __init__(self, site: Mapping[str, Any]) -> None:
         super().__init__(site)
@@ -191,7 +196,16 @@ class SlurmClient(RemoteClient):
         if "files" in known.details:
             self.shell.call("note", key=_key(known.marks), changes={"withdrawn": True, "id": known.id})
         self.shell.run("scancel", known.id)
+        _cancelled_at[self.site["host"]] = time.monotonic()
         self._changed()
+
+    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+        """Nobody looks after this, so it looks once more when the controller can no longer forget a cancellation."""
+        self._changed()
+        super().clear_stack(stack_id, ledger, keep)
+        if (cancelled_at := _cancelled_at.pop(self.site["host"], None)) is not None:
+            time.sleep(max(0, cancelled_at + _UNSAVED_SECONDS - time.monotonic()))
+            self.clear_stack(stack_id, ledger, keep)
 
     def forget(self, known: Known) -> None:
         self.shell.call("note", key=_key(known.marks), changes=None)
@@ -221,6 +235,16 @@ def _refusal(errors: str) -> TrainstackError:
 
 
 def _status(entry: Mapping[str, Any], marks: Marks) -> Status:
+    """A controller that crashes may bring back a job that we cancelled, or hold one for good. `up` replaces both."""
+    status = _reported(entry, marks)
+    if status.state.live and entry.get("withdrawn"):
+        return replace(status, withdrawn=True)
+    if status.state is State.QUEUED and _LAUNCH_FAILED in status.reason.replace("_", " "):
+        return replace(status, reason=f"{status.reason}; `pulumi up` submits it anew", withdrawn=True, stuck=True)
+    return status
+
+
+def _reported(entry: Mapping[str, Any], marks: Marks) -> Status:
     job = entry["job"]
     state, number = (job["state"].split()[0], job["id"]) if job else ("", entry.get("id"))
     if state in _WAITING:
