@@ -28,6 +28,8 @@ def watching(stage: Stage, found: set[str]) -> Iterator[None]:
     def watch() -> None:
         while not over.wait(1):
             found.update(twins(stage))
+            with contextlib.suppress(AssertionError):
+                stage.tend()
 
     watcher = threading.Thread(target=watch)
     watcher.start()

@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -20,55 +21,73 @@ class Faults:
         self.random, self.wanted = random.Random(seed), wanted
         self.kills: Counter[str] = Counter()
         self.fills = 0
-        self._most_writes = 10
+        self._most_writes = 6
 
     def strike(self, user: User, verb: str) -> None:
-        """Kills a worker or the scheduler during a command, and later in it the command or the provider."""
-        user.start(verb)
-        first, second = sorted(self.random.randint(1, self._most_writes) for _ in range(2))
-        self._await_writes(user, first)
-        self._kill_one(user, ("worker", "scheduler"))
-        self._await_writes(user, second - first)
-        # The range follows what the commands have, so that few end before their moment and no step is out of reach.
-        self._most_writes = self._most_writes + 1 if user.is_busy() else max(3, self._most_writes - 4)
-        self._kill_one(user, ("pulumi", "provider"))
+        """During one command, kills a worker or the scheduler, and the command or the provider."""
+        pulumi = psutil.Process(user.start(verb).pid)
+        provider = _await_provider(user, pulumi)
+        first, second = (self.random.randint(0, self._most_writes) for _ in range(2))
+        # Each keeps its own time, since looking for a victim takes longer than a step of Pulumi's.
+        with ThreadPoolExecutor() as pool:
+            beside = pool.submit(self._strike_job, user, first, random.Random(self.random.random()))
+            self._strike_command(user, second, pulumi, provider)
+            beside.result()
         user.wait()
 
-    def _kill_one(self, user: User, victims: tuple[str, ...]) -> None:
-        """Of the kind that is alive and has been hit least."""
-        if alive := [victim for victim in victims if _candidates(user, victim)]:
-            self.kill(user, min(alive, key=self.kills.__getitem__))
+    def _strike_job(self, user: User, writes: int, chance: random.Random) -> None:
+        _await_writes(user, writes, chance)
+        found = {"worker": user.stage.workers(), "scheduler": user.stage.schedulers()}
+        if victim := min(filter(found.get, found), key=self.kills.__getitem__, default=None):
+            self.kill(user, victim, chance.choice(found[victim]))
 
-    def kill(self, user: User, victim: str) -> None:
-        if not (found := _candidates(user, victim)):
-            return
-        chosen = self.random.choice(found)
+    def _strike_command(self, user: User, writes: int, pulumi: psutil.Process, provider: psutil.Process | None) -> None:
+        victim = min(("pulumi", "provider"), key=self.kills.__getitem__)
         # A stopped container takes the plugins too. The OOM killer leaves them running.
-        plugins = processes.descendants(chosen.pid) if victim == "pulumi" and self.random.random() < 0.5 else []
-        words = processes.words(chosen)
-        if processes.kill(chosen):
+        plugins = processes.descendants(pulumi.pid) if self.random.random() < 0.5 and victim == "pulumi" else []
+        _await_writes(user, writes, self.random)
+        hit = provider and self.kill(user, victim, pulumi if victim == "pulumi" else provider)
+        for plugin in plugins:
+            processes.kill(plugin)
+        # The range follows what the commands have, so that few end before their moment and no step is out of reach.
+        self._most_writes = self._most_writes + 1 if hit else self._most_writes // 2
+
+    def kill(self, user: User, victim: str, process: psutil.Process) -> bool:
+        words = processes.words(process)
+        if hit := processes.kill(process):
             self.kills[victim] += 1
-            others = sum(map(processes.kill, plugins))
-            user.say(f"killed {victim}, and {others} of its children: {' '.join(words)[:200]}")
+            user.say(f"killed {victim}: {' '.join(words)}")
+        return hit
 
     def fill_disk(self, user: User, verb: str) -> None:
-        user.start(verb)
-        self._await_writes(user, self.random.randint(1, 4))
+        _await_provider(user, psutil.Process(user.start(verb).pid))
+        _await_writes(user, self.random.randint(0, 4), self.random)
         with user.stage.disk.full():
             user.say("filled the disk")
             time.sleep(1)
             _pause(self.random.uniform(0, 4), user.is_busy)
         user.say("freed the disk")
         self.fills += 1
+        user.wait()
 
-    def _await_writes(self, user: User, writes: int) -> None:
-        """Pulumi writes its state around every step, so counting those spreads the faults over a command's work."""
-        while user.is_busy() and not _candidates(user, "provider"):
-            time.sleep(0.05)
-        for _ in range(writes):
-            if not _await_write(user):
-                break
-        time.sleep(self.random.uniform(0, 0.05))
+
+def _await_provider(user: User, pulumi: psutil.Process) -> psutil.Process | None:
+    """Until it has the threads of a server. Killing anything before that would prove little."""
+    while user.is_busy():
+        with contextlib.suppress(psutil.Error):
+            for provider in processes.having(pulumi.children(), "trainstack.provider"):
+                _pause(60, lambda provider=provider: user.is_busy() and provider.num_threads() == 1)
+                return provider
+        time.sleep(0.1)
+    return None
+
+
+def _await_writes(user: User, writes: int, chance: random.Random) -> None:
+    """Pulumi writes its state around every step, so counting those spreads the faults over a command's work."""
+    for _ in range(writes):
+        if not _await_write(user):
+            break
+    time.sleep(chance.uniform(0, 0.05))
 
 
 def _await_write(user: User) -> bool:
@@ -86,24 +105,4 @@ def _written(user: User) -> int:
 def _pause(seconds: float, holds: Callable[[], bool]) -> None:
     deadline = time.monotonic() + seconds
     while holds() and time.monotonic() < deadline:
-        time.sleep(0.005)
-
-
-def _candidates(user: User, victim: str) -> list[psutil.Process]:
-    if victim == "worker":
-        return user.stage.workers()
-    if victim == "scheduler":
-        return user.stage.schedulers()
-    if not (user.pulumi and user.is_busy()):
-        return []
-    if victim == "pulumi":
-        return [psutil.Process(user.pulumi.pid)]
-    providers = processes.having(processes.descendants(user.pulumi.pid), "trainstack.provider")
-    return list(filter(_is_serving, providers))
-
-
-def _is_serving(provider: psutil.Process) -> bool:
-    """Killing one that is still importing its modules would prove nothing."""
-    with contextlib.suppress(psutil.Error):
-        return bool(provider.num_threads() > 1)
-    return False
+        time.sleep(0.01)

@@ -9,6 +9,8 @@ from benchmarks.soak.faults import Faults
 from benchmarks.soak.stages import Stage
 from benchmarks.soak.user import Run, Stuck, User
 
+_CHANGES = 10
+
 
 @dataclass
 class Findings:
@@ -54,42 +56,47 @@ class Scenario(ABC):
 
     def assail(self, verb: str, strikes: int) -> None:
         """Returns when the command has ended, well or not."""
-        self.user.start(verb)
+        if not (strikes and self.is_owed_kills()):
+            self.user.start(verb)
+            self.user.wait()
+            return
         for _ in range(strikes):
-            if self.faults.kills.total() < self.faults.wanted - Training.KILLS:
-                self.faults.strike(self.user, verb)
-        self.user.wait()
+            self.faults.strike(self.user, verb)
+            if self.user.wait():
+                return
+
+    def is_owed_kills(self) -> bool:
+        return self.faults.kills.total() < self.faults.wanted - Training.KILLS
 
 
 class Changes(Scenario):
     """Two light runs are deployed and changed. One completes. All is destroyed, deployed and destroyed again."""
 
     def __init__(self, stage: Stage, faults: Faults, findings: Findings) -> None:
-        super().__init__(stage, faults, findings, {"a": Run("light.py"), "b": Run("light.py")})
+        super().__init__(stage, faults, findings, {"a": Run("light.py"), "b": Run("light.py", retries=2)})
 
     def story(self) -> None:
         chance = self.faults.random
         self.assail("up", 2)
         self.user.finish_up()
-        full_at = chance.randrange(3)
-        for number in range(3):
+        full_at = chance.randrange(_CHANGES)
+        for number in range(_CHANGES):
+            # Each change meets whatever the faults have left of the one before.
             self.change(self.user.runs[chance.choice("ab")])
             if number == full_at:
                 self.faults.fill_disk(self.user, "up")
-            self.assail("up", chance.randint(1, 2))
-            if chance.random() < 0.5:  # Otherwise the next change meets what the faults have left.
                 self.user.finish_up()
+            elif self.is_owed_kills():
+                self.assail("up", 1)
         self.let_finish("a")
         self.assail("up", 1)
         self.user.finish_up()
-        self.destroy(1)
+        self.destroy(2)
         self.user.runs["a"].retries += 1
         self.assail("up", 1)
-        if chance.random() < 0.5:
-            self.user.finish_up()
-        if chance.random() < 0.5:
-            self.faults.fill_disk(self.user, "destroy")
-        self.destroy(2)
+        self.user.finish_up()
+        self.faults.fill_disk(self.user, "destroy")
+        self.destroy(0)
 
     def change(self, run: Run) -> None:
         kind = self.faults.random.choice(["arguments", "arguments", "memory", "retries", "suspend", "remove"])
@@ -105,14 +112,15 @@ class Training(Scenario):
     KILLS = 2
 
     def __init__(self, stage: Stage, faults: Faults, findings: Findings) -> None:
-        super().__init__(stage, faults, findings, {"mlp": Run("built_in.py")})
+        super().__init__(stage, faults, findings, {"mlp": Run("built_in.py", retries=1)})
 
     def story(self) -> None:
         self.assail("up", 0)
         for _ in range(self.KILLS):
             self.user.finish_up()
             time.sleep(self.faults.random.uniform(0, 0.5))
-            self.faults.kill(self.user, "worker")
+            if workers := self.stage.workers():
+                self.faults.kill(self.user, "worker", self.faults.random.choice(workers))
             time.sleep(0.5)
         self.user.finish_up()
         self.faults.fill_disk(self.user, "up")

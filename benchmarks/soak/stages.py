@@ -32,6 +32,9 @@ class Stage(ABC):
     def workers(self) -> list[psutil.Process]:
         return processes.having(processes.marked(self.mark), "light.py", "built_in.py")
 
+    def tend(self) -> None:  # noqa: B027 - most schedulers need nothing
+        """What an administrator does for the cluster after a crash. It touches no job."""
+
     @abstractmethod
     def schedulers(self) -> list[psutil.Process]: ...
 
@@ -66,6 +69,11 @@ class SlurmStage(Stage):
         if [Path(word).name for word in processes.words(psutil.Process(1))[-2:]] != ["cluster.sh", Path(work).name]:
             raise SystemExit("The soak kills slurmctld, so it runs only under tests/testbed/slurm/run.sh.")
         super().__init__(SlurmBed(folder), os.getpid())
+
+    def tend(self) -> None:
+        """A controller that forgot having started a job starts it again, and drains the node that refuses."""
+        for node in set(slurm("sinfo", "--noheader", "--Node", "--states=drain,down", "--format=%N").split()):
+            slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     def schedulers(self) -> list[psutil.Process]:
         return [process for process in processes.descendants(1) if processes.words(process)[:1] == ["slurmctld"]]

@@ -81,11 +81,13 @@ class User:
         """Returns when the workers' own account shows each run training or finished, as the stack wants."""
 
         def recover() -> None:
-            if self._raise_retries() or not self.wait():
+            states = self._states()
+            ended = [name for name, state in states.items() if state in ("failed", "lost", "cancelled")]
+            for name in ended:
+                self.runs[name].retries += 1
+            if ended or "queued" in states.values() or not self.wait():
                 self.start("up")
 
-        if not self.wait():
-            self.start("up")
         self.wait()
         since = len(self.journal.entries())
         self._until("the runs to train", lambda: self.wait() and self._are_well(since), recover)
@@ -111,16 +113,13 @@ class User:
             time.sleep(0.1)
         return well
 
-    def _raise_retries(self) -> bool:
+    def _states(self) -> dict[str, str]:
         """`status` tells a user which runs to resume. It is never evidence."""
         words = ["trainstack", "status", "--json", "--stack", self.project.stack]
         shown = subprocess.run(words, cwd=self.project.path, env=self.project.environment, capture_output=True).stdout
         states = {name: run for name, run in json.loads(shown or "{}").items() if name in self.runs}
         self.say(f"status { {name: (run['state'], run['reason']) for name, run in states.items()} }")
-        ended = [name for name, run in states.items() if run["state"] in ("failed", "lost", "cancelled")]
-        for name in ended:
-            self.runs[name].retries += 1
-        return bool(ended)
+        return {name: run["state"] for name, run in states.items()}
 
     def _definition(self, name: str, run: Run) -> dict[str, Any]:
         return {
