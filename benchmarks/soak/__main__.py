@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.soak import processes
@@ -18,7 +19,7 @@ _KILLS = {"local": 50, "slurm": 30, "kubeflow": 24}
 
 def play(scenario: type[Changes | Training], target: str, faults: Faults, findings: Findings) -> None:
     """The folder of a scenario that finds something is kept."""
-    folder, before = Path(tempfile.mkdtemp(prefix="trainstack-soak-")), len(findings.faults())
+    folder, before = Path(tempfile.mkdtemp(prefix="trainstack-soak-")), Counter(findings.faults())
     stage = STAGES[target](folder)
     print(f"{scenario.__name__} in {folder}, after {faults.kills.total()} kills", flush=True)
     with stage.disk.mounted(), stage.bed:
@@ -27,7 +28,8 @@ def play(scenario: type[Changes | Training], target: str, faults: Faults, findin
         finally:
             for process in processes.marked(stage.mark):
                 processes.kill(process)
-        if len(findings.faults()) > before:
+        if found := Counter(findings.faults()) - before:
+            print(*found, sep="\n", flush=True)
             shutil.copytree(stage.disk.path, folder / "disk")
             return
     shutil.rmtree(folder)
@@ -36,6 +38,7 @@ def play(scenario: type[Changes | Training], target: str, faults: Faults, findin
 def report(faults: Faults, findings: Findings) -> None:
     each = ", ".join(f"{victim} {faults.kills[victim]}" for victim in VICTIMS)
     print(f"kills: {faults.kills.total()} ({each}); full disks: {faults.fills}; ranks resumed: {findings.resumes}")
+    print(f"Pulumi's own plugins that outlived it: {findings.plugins_left}")
     for title in ("duplicates", "orphans", "lost_checkpoints", "stuck"):
         found = getattr(findings, title)
         print(f"{title.replace('_', ' ')}: {len(found)}", *found, sep="\n  ")
@@ -50,9 +53,9 @@ def main() -> bool:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     faults, findings = Faults(arguments.seed, arguments.kills or _KILLS[arguments.target]), Findings()
     started = time.monotonic()
-    while faults.kills.total() < faults.wanted - Training.KILLS and not findings.stuck:
-        play(Changes, arguments.target, faults, findings)
     play(Training, arguments.target, faults, findings)
+    while faults.kills.total() < faults.wanted and not findings.stuck:
+        play(Changes, arguments.target, faults, findings)
     print(f"{arguments.target}, seed {arguments.seed}, {time.monotonic() - started:.0f} s")
     report(faults, findings)
     return not findings.faults() and faults.kills.total() >= faults.wanted

@@ -6,11 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+import psutil
+
 from benchmarks.soak import processes
 from benchmarks.soak.stages import Stage
 from tests.harness.waiting import eventually
 
 _EXIT_SECONDS = 2
+_PULUMIS_OWN = ("pulumi-language-python", "pulumi-resource-kubernetes")
 
 
 def twins(stage: Stage) -> set[str]:
@@ -49,6 +52,15 @@ def orphans(stage: Stage) -> list[str]:
     return left or workers
 
 
+def plugins_left(stage: Stage) -> int:
+    """Pulumi's own programs outlive a `pulumi` that is killed alone. Whatever they have started is an orphan."""
+    return sum(map(_is_pulumis_own, processes.marked(stage.mark)))
+
+
+def _is_pulumis_own(process: psutil.Process) -> bool:
+    return any(program.endswith(_PULUMIS_OWN) for program in processes.words(process)[:1])
+
+
 def _left(stage: Stage) -> list[str]:
     def listed() -> list[list[str]]:
         with contextlib.suppress(AssertionError):
@@ -56,5 +68,5 @@ def _left(stage: Stage) -> list[str]:
         return []
 
     objects = eventually(listed, "the scheduler to answer", pause=0.5)[0]
-    running = [" ".join(processes.words(process)) for process in processes.marked(stage.mark)]
+    running = [" ".join(processes.words(each)) for each in processes.marked(stage.mark) if not _is_pulumis_own(each)]
     return [*(f"{name} on the scheduler" for name in objects), *(f"process {words}" for words in running if words)]

@@ -19,6 +19,7 @@ class Findings:
     lost_checkpoints: list[str] = field(default_factory=list)
     stuck: list[str] = field(default_factory=list)
     resumes: int = 0
+    plugins_left: int = 0
 
     def faults(self) -> list[str]:
         return [*self.duplicates, *self.orphans, *self.lost_checkpoints, *self.stuck]
@@ -39,6 +40,7 @@ class Scenario(ABC):
         entries = self.user.journal.entries()
         self.findings.duplicates += [*twins, *journal.duplicates(entries)]
         self.findings.lost_checkpoints += journal.lost_checkpoints(entries, self.stage.locate)
+        self.findings.plugins_left += census.plugins_left(self.stage)
         self.findings.resumes += sum(each["event"] == "resumed" and each["step"] > 0 for each in entries)
 
     @abstractmethod
@@ -66,7 +68,7 @@ class Scenario(ABC):
                 return
 
     def is_owed_kills(self) -> bool:
-        return self.faults.kills.total() < self.faults.wanted - Training.KILLS
+        return self.faults.kills.total() < self.faults.wanted
 
 
 class Changes(Scenario):
@@ -109,14 +111,12 @@ class Changes(Scenario):
 class Training(Scenario):
     """The built-in trainer loses workers and its disk while it saves, and then completes."""
 
-    KILLS = 2
-
     def __init__(self, stage: Stage, faults: Faults, findings: Findings) -> None:
         super().__init__(stage, faults, findings, {"mlp": Run("built_in.py", retries=1)})
 
     def story(self) -> None:
         self.assail("up", 0)
-        for _ in range(self.KILLS):
+        for _ in range(2):
             self.user.finish_up()
             time.sleep(self.faults.random.uniform(0, 0.5))
             if workers := self.stage.workers():
