@@ -15,7 +15,7 @@ class Disk:
     def __init__(self, folder: Path, holder: int) -> None:
         self.folder = folder
         self.path = Path(f"/proc/{holder}/root{folder}")
-        self._enter = [] if holder == os.getpid() else ["nsenter", "--target", str(holder), "--mount"]
+        self._enter = [] if holder == os.getpid() else ["nsenter", "--target", str(holder), "--mount", "--pid"]
 
     @contextlib.contextmanager
     def mounted(self) -> Iterator[None]:
