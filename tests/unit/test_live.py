@@ -11,7 +11,7 @@ from trainstack.errors import Unreachable
 from trainstack.targets.client import Handle, State, Status
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scripted(Run):
     answers: dict = field(default_factory=dict)
 

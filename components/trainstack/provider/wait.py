@@ -12,6 +12,7 @@ from trainstack.provider.wire import Properties
 from trainstack.targets.client import Handle, State, Status, connect
 
 _REPORT_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 45
 _OUTAGE_SECONDS = 120
 Statuses = Mapping[str, Status]
@@ -87,7 +88,7 @@ def _watch(
     """The statuses after each look, until all are over. A short outage of the scheduler is sat out."""
     statuses: dict[str, Status] = {}
     pending, well_at = list(handles), {handle.id: time.monotonic() for handle in handles}
-    shown, shown_at, answered_at = "", 0.0, -math.inf
+    shown, shown_at, answered_at, started = "", 0.0, -math.inf, time.monotonic()
     while True:
         began = time.monotonic()
         try:
@@ -110,8 +111,9 @@ def _watch(
             if stuck := next((each for each in pending if answered_at - well_at[each.id] > _STUCK_SECONDS), None):
                 fix = "It stays queued: mend that, or change the run, and `pulumi up` again."
                 raise TrainstackError(f"Run `{stuck.run}` cannot start: {statuses[stuck.id].reason.rstrip('.')}. {fix}")
-        # Never more than half of the time is spent asking.
-        if call.cancelled.wait(max(connect(pending[0].site).poll_seconds, time.monotonic() - began)):
+        # Never more than half of the time is spent asking, and a long run's end can wait a moment.
+        patience = min((began - started) / 50, _LONGEST_PAUSE_SECONDS)
+        if call.cancelled.wait(max(connect(pending[0].site).poll_seconds, time.monotonic() - began, patience)):
             raise TrainstackError(
                 f"Stopped waiting. Run `{pending[0].run}` goes on, and `pulumi up` waits for it again."
             )

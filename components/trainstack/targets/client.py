@@ -139,7 +139,7 @@ class Occupant:
 class Client(ABC):
     """Every method raises `Unreachable` if the scheduler does not answer, and may be repeated without harm."""
 
-    poll_seconds = 0.1
+    poll_seconds = 0.05
     access: tuple[str, ...] = ()
     """Keys of the site that say how the scheduler is reached. A change in them moves no run."""
 

@@ -1,6 +1,7 @@
 """The detached process that takes one job through its queue, its tries and its time limit."""
 
 import os
+import select
 import signal
 import sys
 import time
@@ -13,7 +14,7 @@ from trainstack.targets.local.spool import WITHDRAWN, JobFolder, Spool
 from trainstack.targets.submission import time_limit
 from trainstack_trainer.node.processes import become_subreaper, kill_children
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.25
 
 
 class Supervisor:
@@ -22,6 +23,10 @@ class Supervisor:
         self._signalled = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
+        self._woken, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a signal that has a handler wakes us.
 
     def run(self) -> None:
         try:
@@ -86,7 +91,8 @@ class Supervisor:
                 scheduling, next_look = self._job.request().get("scheduling") or scheduling, elapsed + 0.5
                 if elapsed >= time_limit(scheduling):
                     return "failed", f"it reached its time limit of {scheduling['time_limit']}"
-            time.sleep(_TICK_SECONDS)
+            if select.select([self._woken], [], [], _TICK_SECONDS)[0]:
+                os.read(self._woken, 4096)
         return None
 
 
