@@ -58,6 +58,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.preview
 	$(BIN)/python -m benchmarks.policies
 	$(BIN)/python -m benchmarks.sweeps
+	$(BIN)/python -m benchmarks.local_launch
+	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.token_memory
 	$(BIN)/python -m benchmarks.training
 

@@ -14,7 +14,7 @@ from benchmarks.comparing import compare, medians
 from benchmarks.preview import new_project
 
 _PEERS = ("submitit==1.5.4", "torchx==0.7.0")
-_ROUNDS = 9
+_ROUNDS = 7
 _SUBMITIT = """
 import os, submitit
 from all_reduce import all_reduce
@@ -43,7 +43,8 @@ def main(folder: Path) -> bool:
     stacks = [project.other_stack(f"round-{number}") for number in range(_ROUNDS + 1)]
     for stack in stacks:
         stack.write_config({"runs": {"a": run}})
-    fresh = iter(stacks)
+    fresh, empty = iter(stacks), new_project(folder, "empty")
+    empty.write_program("")
     environment = project.environment | {"PYTHONPATH": str(peers), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
     def peer(*words: str) -> None:
@@ -54,8 +55,10 @@ def main(folder: Path) -> bool:
         "trainstack": lambda: next(fresh).up(),
         "submitit": lambda: peer("-c", _SUBMITIT),
         "TorchX": lambda: peer(*torchx),
+        "empty": empty.up,
     }
     seconds = medians(cases, _ROUNDS)
+    print(f"`pulumi up` of an empty program: {seconds['empty']:.2f} s")
     return all([compare(seconds, "trainstack", "submitit", 1.3), compare(seconds, "trainstack", "TorchX", 1)])
 
 

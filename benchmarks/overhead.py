@@ -80,8 +80,8 @@ def main(folder: Path) -> bool:
         used = {name: cpu_seconds(group) - began[name] for name, group in groups.items()}
         peak = int(Path(f"/proc/{launcher.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
         ratio = (steps(ours.log) - before[0]) / (steps(plain.log) - before[1])
-        for process in attached[1:]:  # Pulumi's plugins are not in its process group.
-            process.kill()
+        for process in attached:
+            process.resume()
     detached, waiting = (used[name] / used["workers"] for name in ("detached", "attached"))
     met = detached + waiting < 0.01 and peak < 30
     print(f"steps, of the bare ranks' on {os.cpu_count()} cores: {ratio:.1%}")

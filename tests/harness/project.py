@@ -8,13 +8,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import psutil
 import yaml
 
 from tests.harness.waiting import eventually
 
 PROBE = Path(__file__).with_name("probe.py")
+_new_projects, _scratch = {}, tempfile.TemporaryDirectory()
 
 
 def isolated_environment(folder):
@@ -53,10 +56,15 @@ def isolated_environment(folder):
 class Project:
     def __init__(self, path, environment, bed, stack="test"):
         self.path, self.environment, self.bed, self.stack = path, environment, bed, stack
-        self._background = []
+        self._background, self._plugins = [], []
 
     def create(self):
-        self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
+        """`init` is run once for each name, since it takes half a second."""
+        if self.path.name not in _new_projects:
+            self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
+            _new_projects[self.path.name] = shutil.copytree(self.path, Path(_scratch.name, self.path.name))
+        else:
+            shutil.copytree(_new_projects[self.path.name], self.path)
         (self.path / "src").mkdir()
         shutil.copy(PROBE, self.path / "src")
         self.command("pulumi", "stack", "init", self.stack)
@@ -64,6 +72,9 @@ class Project:
     def close(self):
         for process in self._background:
             self.kill(process, unlock=False)
+        for plugin in self._plugins:  # Pulumi's language host outlives a `pulumi` that is killed.
+            with contextlib.suppress(psutil.Error):
+                plugin.kill()
 
     def other_stack(self, name):
         self.command("pulumi", "stack", "init", name, "--no-select")
@@ -153,6 +164,8 @@ class Project:
 
     def kill(self, process, unlock=True):
         if process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                self._plugins += psutil.Process(process.pid).children()
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         if unlock:

@@ -1,5 +1,6 @@
 """The stack file as a Pulumi program."""
 
+import gc
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
 
     `ignore` names config keys that the program reads itself. Any other unknown key is taken for a typo.
     """
+    gc.freeze()  # Else the imported modules are searched for garbage again and again, and once more at the exit.
     planner = Deployment.current().planner
     source, written, pitfalls = _read_file(planner.scope)
     config = {key: value for key in SECTIONS if (value := read_config(key)) is not None}
