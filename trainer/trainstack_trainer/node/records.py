@@ -7,12 +7,14 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
 _METRICS_TAIL_BYTES = 256 * 1024
+_KEY = re.compile(rb'("[^"\n]*")\s*:')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,10 +101,15 @@ def latest_metrics(output: str, fingerprint: str) -> dict[str, Any]:
     size = _metrics_size(output)
     start = own.metrics_offset if own.metrics_offset <= size else 0
     end = min([size, *(record.metrics_offset for record in _successors(output, own))])
-    metrics: dict[str, Any] = {}
-    for line in _tail(metrics_path(output), start, end):
-        metrics.update(_parse_metrics(line))
-    return metrics
+    tail = _tail(metrics_path(output), start, end)
+    # Mostly the last few lines have every key, and the thousands before them need not be parsed.
+    missing, newest_first = set(_KEY.findall(tail)), []
+    for line in reversed(tail.splitlines()):
+        newest_first.append(_parse_metrics(line))
+        missing -= {json.dumps(key).encode() for key in newest_first[-1]}
+        if not missing and newest_first[-1]:
+            break
+    return {key: value for line in reversed(newest_first) for key, value in line.items()}
 
 
 def metrics_offset(output: str, fingerprint: str) -> int:
@@ -135,14 +142,14 @@ def _metrics_size(output: str) -> int:
         return 0
 
 
-def _tail(path: Path, start: int, end: int) -> list[bytes]:
+def _tail(path: Path, start: int, end: int) -> bytes:
     start = max(start, end - _METRICS_TAIL_BYTES)
     try:
         with path.open("rb") as file:
             file.seek(start)
-            return file.read(max(0, end - start)).splitlines()
+            return file.read(max(0, end - start))
     except OSError:
-        return []
+        return b""
 
 
 def _parse_metrics(line: bytes) -> dict[str, Any]:
