@@ -1,4 +1,4 @@
-"""`pulumi preview` with the policy pack against the same preview without it, for one run and for 1,000."""
+"""`pulumi preview` with the policy pack against the same preview without it, for one run and for a sweep of 1,000."""
 
 import sys
 import tempfile
@@ -16,7 +16,7 @@ def measure(folder: Path, runs: int, rounds: int) -> bool:
     config = {
         "target": {"emulate_gpus": 2},
         "queues": {"q": {"gpus": 2}},
-        "runs": {f"run-{seed}": run | {"trainer": {"workload": "llama", "seed": seed}} for seed in range(runs)},
+        "runs": {"a": run | {"trainer": {"workload": "llama", "seed": "${{ n }}"}, "sweep": {"n": list(range(runs))}}},
     }
     project.write_config(config)
     cases = {f"{runs} with policies": lambda: project.preview(*_FLAGS), "without": project.preview}

@@ -11,7 +11,6 @@ from trainstack.resources.component import Component, TargetInput, given_keys
 from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.deployment import Deployment
 from trainstack.resources.reporting import report
-from trainstack.resources.tuning import LARGE, tune_for_many_runs
 from trainstack.resources.waits import declare_runs
 from trainstack.spec.run import RunSpec
 from trainstack.spec.sweep import Point, expand, filled
@@ -55,8 +54,6 @@ class Sweep(Component[None]):
     ) -> None:
         self.key, self.deployment = name, Deployment.current()
         self.deployment.claim_name("runs", name)
-        if len(points) >= LARGE:
-            tune_for_many_runs()
         self.runs = {key: DeclaredRun() for key in points}
         for key, (point, spec, keys) in points.items():
             self.runs[key]._plan_run(key, spec, keys, target)

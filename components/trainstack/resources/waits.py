@@ -9,12 +9,15 @@ from trainstack.planning.names import digest
 from trainstack.resources.declared import DeclaredRun
 from trainstack.resources.plugin import PluginResource, Waiter
 from trainstack.resources.slots import Handles
+from trainstack.resources.tuning import LARGE, tune_for_many_runs
 
 # Each dependency is stored with its job, so a sweep after a sweep can have too many for the scheduler to be given.
 _MOST_DEPENDENCIES = 10_000
 
 
 def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
+    if len(runs[0].deployment.components["runs"]) >= LARGE:
+        tune_for_many_runs()
     few = sum(len(run.upstream) for run in runs) <= _MOST_DEPENDENCIES
     held: dict[tuple[str, ...], list[DeclaredRun]] = {}
     for run in runs:
