@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: setup run test test-training test-install test-cluster test-kubernetes test-slurm test-airflow lint bench bench-cluster docs lock
+.PHONY: setup run test test-training test-install test-cluster test-kubernetes test-slurm test-airflow lint bench bench-cluster soak docs lock
 
 setup: .venv/.ready
 
@@ -54,18 +54,19 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A missed target fails the command, but only after every benchmark has run.
 bench: setup
-	$(BIN)/python -m benchmarks.preview
-	$(BIN)/python -m benchmarks.policies
-	$(BIN)/python -m benchmarks.sweeps
-	$(BIN)/python -m benchmarks.local_launch
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.token_memory
-	$(BIN)/python -m benchmarks.training
+	status=0; for name in preview policies sweeps local_launch overhead token_memory training; do \
+		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 bench-cluster: setup
 	tests/testbed/slurm/run.sh $(BIN)/python -m benchmarks.sweeps slurm
 	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.kubeflow_launch
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak local --kills 50 --seed 1
+	tests/testbed/slurm/run.sh $(BIN)/python -m benchmarks.soak slurm --kills 30 --seed 2
+	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.soak kubeflow --kills 24 --seed 3
 
 docs: setup
 	$(BIN)/python docs/generate.py
