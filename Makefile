@@ -26,10 +26,10 @@ run: setup stacks/Pulumi.dev.yaml
 	pulumi stack select --create dev && pulumi up --yes --policy-pack policy --policy-pack-config policy/limits.json
 
 test: setup
-	$(PYTEST) --numprocesses 3 --dist worksteal --ignore tests/cluster --ignore tests/training --ignore tests/install
+	$(PYTEST) --numprocesses 3 --dist worksteal $(addprefix --ignore tests/,cluster trainer training install)
 
 test-training: setup
-	$(PYTEST) tests/training
+	$(PYTEST) tests/trainer tests/training
 
 test-install: setup
 	$(PYTEST) tests/install
