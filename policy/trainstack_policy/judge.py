@@ -23,6 +23,7 @@ class Judge:
     """For one preview or update. Resources come one at a time, each before it is created."""
 
     def __init__(self, config: Mapping[str, Limits], project: str, stack: str) -> None:
+        config = quotas.with_default_cap(config)
         chosen = {rule.name: for_stack(config.get(rule.name, {}), project, stack) for rule in RULES}
         self._rules = [(rule, chosen[rule.name]) for rule in RULES if chosen[rule.name].get("enabled", True)]
         self._survey = Survey()

@@ -1,5 +1,6 @@
 """The limits file: finding its typos, and the limits that apply to one stack."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -66,9 +67,16 @@ def for_stack(limits: Limits, project: str, stack: str) -> Limits:
     patterns = limits.get("stacks", {})
     matching = [each for each in patterns if fnmatchcase(f"{project}/{stack}" if "/" in each else stack, each)]
     merged = {key: value for key, value in limits.items() if key != "stacks"}
-    for pattern in sorted(matching, key=lambda each: (len(each.replace("*", "").replace("?", "")), each)):
+    for pattern in sorted(matching, key=_exactness):
         merged = _merge(merged, patterns[pattern])
     return merged
+
+
+def _exactness(pattern: str) -> tuple[bool, int, int, str]:
+    """The stack's part decides, and then the project's."""
+    project, _, stack = pattern.rpartition("/")
+    plain_stack, plain_project = (re.sub(r"[*?]|\[.*?\]", "", part) for part in (stack, project))
+    return plain_stack == stack, len(plain_stack), len(plain_project), pattern
 
 
 def _merge(base: Limits, over: Limits) -> dict[str, Any]:

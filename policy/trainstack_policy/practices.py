@@ -26,7 +26,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
 def _queue(job: Job, limits: Limits) -> Iterator[str]:
     name, allowed = job.demand.queue, limits.get("allowed_queues", ["*"])
     if _trains(job) and not name:
-        yield f"{job.title} is in no queue, where the scheduler would hold it to a quota. Give it a `queue`."
+        yield f"{job.title} is in no queue, so no scheduler holds it to a quota. Give it a `queue`."
     elif name and not _matches(name, allowed):
         yield f"{job.title} is in queue {name}, and allowed_queues is {allowed}. Use one of those as `existing`."
 

@@ -1,7 +1,7 @@
 """The rules that count GPUs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from trainstack.errors import count
 from trainstack.units import format_duration
@@ -12,10 +12,16 @@ DEFAULT_GPUS_PER_STACK = 64
 _GPU_LIMITS = {"max_gpus_per_run": COUNT, "max_gpus_per_stack": COUNT}
 
 
+def with_default_cap(config: Mapping[str, Limits]) -> dict[str, Limits]:
+    """Decided before `stacks` applies, so that a stricter limit for some stacks does not lift their cap."""
+    limits = config.get("gpu-quota", {})
+    chosen = limits.keys() & {*_GPU_LIMITS, "gpu_types", "queues"}
+    return {**config, "gpu-quota": limits if chosen else {**limits, "max_gpus_per_stack": DEFAULT_GPUS_PER_STACK}}
+
+
 def _shares(limits: Limits) -> Iterator[tuple[str, str, Limits, Callable[[Job], bool], str | None]]:
     """Each share's words, its path in the limits, those limits, which jobs are in it, and its type of GPU."""
-    anything = limits.keys() & {*_GPU_LIMITS, "gpu_types", "queues"}
-    yield "GPU", "", limits if anything else {"max_gpus_per_stack": DEFAULT_GPUS_PER_STACK}, lambda job: True, None
+    yield "GPU", "", limits, lambda job: True, None
     for name, own in limits.get("gpu_types", {}).items():
         yield f"{name} GPU", f"gpu_types.{name}.", own, lambda job, name=name: job.may_use(name), name  # type: ignore[misc]
     for name, own in limits.get("queues", {}).items():

@@ -75,3 +75,14 @@ def test_neither_the_program_nor_the_provider_imports_torch(project, tmp_path):
     assert not (tmp_path / "sprung").exists()
     subprocess.run([sys.executable, "-c", "import torch"], env=project.environment, check=True)
     assert (tmp_path / "sprung").exists()
+
+
+def test_doctor_tries_the_passphrase_on_the_state_if_the_file_has_lost_its_salt(project):
+    project.write({"a": {"command": "true"}})
+    project.up()
+    project.stack_file.write_text(
+        "config: {runs: {a: {command: 'true', env: {COMMIT: 1234e56}, secrets: [{name: T, value: {secure: a}}]}}}"
+    )
+    project.environment["PULUMI_CONFIG_PASSPHRASE"] = "another"
+    said = project.trainstack("doctor", ok=False)
+    assert "does not open this stack" in said and "Pulumi reads 1234e56" in said and "in the clear" not in said

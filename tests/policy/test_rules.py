@@ -28,6 +28,13 @@ def judge(config, *demands, queues=None):
     ("rule", "limits", "change", "message"),
     [
         ("gpu-quota", {}, {"gpus": 65}, "max_gpus_per_stack is 64"),
+        ("gpu-quota", {"stacks": {"*": {"max_gpus_per_run": 99}}}, {"gpus": 65}, "max_gpus_per_stack is 64"),
+        (
+            "gpu-quota",
+            {"stacks": {"project/*": {"max_gpus_per_run": 9}, "stack": {"max_gpus_per_run": 8}}},
+            {"gpus": 9},
+            "is 8",
+        ),
         ("gpu-quota", {"max_gpus_per_run": 8}, {"gpus": 9}, "Run `0` asks for 9 GPUs, and max_gpus_per_run is 8"),
         (
             "gpu-quota",

@@ -112,3 +112,13 @@ def test_a_check_that_breaks_hides_no_other(capsys):
     checks = [Check("a", lambda: 1 / 0), Check("b", refuse), Check("c", refuse, needs=("a",)), Check("d", lambda: "")]
     assert examine(checks) == ["a", "b"]
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["FAILED", "FAILED", "skipped", "ok"]
+
+
+def test_a_program_of_ones_own_may_have_other_keys_and_the_limits_file_is_checked(doctor, tmp_path):
+    write_project(tmp_path, {"runs": None, "mine": 1})
+    assert "declares nothing" in doctor()[1]["stack file"]
+    (tmp_path / "__main__.py").write_text("import trainstack")
+    (tmp_path / "policy").mkdir()
+    (tmp_path / "policy" / "limits.json").write_text("{,}")
+    said = doctor()[1]
+    assert said["stack file"].startswith("ok") and said["limits"].startswith("FAILED")

@@ -13,7 +13,7 @@ from trainstack.cli.schema import FILE_NAME, schema_text
 from trainstack.errors import TrainstackError
 from trainstack.planning.names import slug
 
-_TEMPLATE = Path(__file__).with_name("template")
+TEMPLATE = Path(__file__).with_name("template")
 # Config in a namespace of a provider's name would become that provider's settings.
 _PROVIDERS = ("trainstack", "kubernetes", "pulumi")
 
@@ -24,8 +24,8 @@ def init(arguments: Namespace) -> None:
         raise TrainstackError(f"{folder} is not an empty folder, so nothing was written. Name a new or empty one.")
     name = slug(folder.name, 60)
     name = f"{name}-experiments" if name in _PROVIDERS else name
-    for source in sorted(_TEMPLATE.rglob("*.in")):
-        destination = folder / str(source.relative_to(_TEMPLATE).with_suffix("")).replace("dot-", ".")
+    for source in sorted(TEMPLATE.rglob("*.in")):
+        destination = folder / str(source.relative_to(TEMPLATE).with_suffix("")).replace("dot-", ".")
         destination.parent.mkdir(parents=True, exist_ok=True)
         text = source.read_text().replace("@PROJECT@", f'"{name}"')
         if logged_in_backend():

@@ -33,7 +33,7 @@ class Workload(Model):
     compile: bool = Field(False, description="Use `torch.compile`. The nodes need a C++ compiler.")
     parallel: Parallel = Field(default_factory=Parallel, description="`dp`, and for `llama` also `tp` and `zero`.")
     peer_timeout: Duration = Field(
-        timedelta(minutes=15), description="How long the ranks wait for each other at the start. Default: 15m."
+        timedelta(minutes=15), description="How long the ranks wait for each other at the start."
     )
     tensorboard: bool = Field(False, description="Also write the metrics to `tensorboard/` in the output folder.")
     wandb: bool = Field(False, description="Also log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`.")

@@ -25,7 +25,7 @@ def pitfalls(value: Any, path: Location) -> Iterator[Problem]:
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from pitfalls(item, (*path, index))
-    elif isinstance(value, Typed) and value.value is None:
+    elif (isinstance(value, Typed) and value.value is None) or (path[-1] == "name" and isinstance(path[-2], int)):
         return
     elif takes_secret:
         message = "this secret stands in the file in the clear. Set it with `pulumi config set --secret --path`."
@@ -50,6 +50,6 @@ def _changes_meaning(typed: Typed, key: str) -> bool:
     if typed.text == typed.written or isinstance(typed.value, str):  # A date is refused where it is used.
         return False
     if key in _TEXT_KEYS:
-        return not re.fullmatch(r"-?[\d.]+[eE][-+]?\d{1,2}|-?0?\.\d+", typed.written)
+        return not re.fullmatch(r"-?([\d.]+[eE][-+]|\d(\.\d*)?[eE])\d{1,2}|-?0?\.\d+", typed.written)
     is_octal = re.fullmatch(r"0\d+", typed.written) and typed.written.lstrip("0") != typed.text and typed.value
     return bool(is_octal or (key in ("sweep", "params") and re.fullmatch(r"[1-9]\d*\.[1-9]0", typed.written)))

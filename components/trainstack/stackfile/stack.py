@@ -20,6 +20,7 @@ from trainstack.targets.base import Target, parse_target
 
 Sections = Mapping[str, Mapping[str, Any]]
 _MOST_ALIKE = 10
+DECLARES_NOTHING = Problem((), "It declares nothing. Add `runs`, `queues` or `storage` under `config`, or `runs: {}`.")
 
 
 @dataclass
@@ -54,8 +55,8 @@ def _sections(config: Mapping[str, Any], problems: list[Problem]) -> dict[str, M
     for key in config:
         if key not in SECTIONS and not key.startswith(("x-", ".")):  # Where Compose and GitLab keep anchors.
             problems.append(Problem((key,), f"unknown key. {suggest(key, SECTIONS, 'keys')}"))
-    if not {"runs", "queues", "storage"} & config.keys():
-        problems.append(Problem((), "It declares nothing. Add `runs`, `queues` or `storage` under `config`."))
+    if all(config.get(name) in (None, "") for name in ("runs", "queues", "storage")):
+        problems.append(DECLARES_NOTHING)
     sections: dict[str, Mapping[str, Any]] = {}
     for name in SECTIONS[1:]:
         sections[name] = config.get(name) or {}
@@ -141,7 +142,7 @@ def _plan_run(
     references += [("mounts", "storage", name) for name in spec.mounts]
     for place, section, name in references + [("after", "runs", name) for name in spec.after]:
         if name not in (known := owners if section == "runs" else sections[section]):
-            hint = suggest(name, known, f"keys of `{section}`")
+            hint = suggest(name, known, f"keys of `{section}`") if known else f"Declare it there, or remove `{place}`."
             problems.append(Problem(("runs", key, place), f"`{section}` has no such key. {hint}", name))
     if stack.target:
         mounts = [stack.storage[name] for name in dict.fromkeys(spec.mounts) if name in stack.storage]

@@ -39,3 +39,11 @@ def stacks(project: Project) -> dict[str, bool]:
     if not (url := backend_url(project) or ("https://api.pulumi.com" * ("PULUMI_ACCESS_TOKEN" in os.environ))):
         raise TrainstackError("None is chosen. Run `pulumi login`, or give Pulumi.yaml a `backend`.")
     return {each["name"]: each["current"] for each in _ask(url, project, "stack", "ls")}
+
+
+def salt(project: Project, stack: str) -> str | None:
+    """Of the passphrase with which the stack was last deployed."""
+    command = ["pulumi", "stack", "export", "--stack", stack, "--non-interactive"]
+    deployment = json.loads(output_of(command, "The stack's state cannot be read.", project.root))["deployment"] or {}
+    found: str | None = (deployment.get("secrets_providers") or {}).get("state", {}).get("salt")
+    return found

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from trainstack.cli.doctor import backend, passphrase, tools
+from trainstack.cli.init import TEMPLATE
 from trainstack.cli.schema import FILE_NAME, schema_text
 from trainstack.cli.state import deployed_runs
 from trainstack.diagnosis import Caution, Check, libraries
@@ -17,11 +18,15 @@ from trainstack.errors import TrainstackError, count, raise_errors, suggest
 from trainstack.files import find_project_file
 from trainstack.planner import Planner
 from trainstack.planning.names import Scope
-from trainstack.stackfile.document import Project
-from trainstack.stackfile.stack import StackPlan, plan_stack
+from trainstack.stackfile.document import SECTIONS, Project
+from trainstack.stackfile.stack import DECLARES_NOTHING, StackPlan, plan_stack
 from trainstack.targets import load
 from trainstack.targets.base import Target, parse_target
 from trainstack.targets.client import connect
+from trainstack_policy.judge import RULES
+from trainstack_policy.limits_file import file_problems
+
+_OURS = [(), *((section,) for section in SECTIONS)]
 
 
 class Examination:
@@ -46,6 +51,8 @@ class Examination:
             return
         yield Check("passphrase", self._passphrase)
         yield Check("stack file", self._stack_file)
+        if (limits := self._project.root / "policy" / "limits.json").exists():
+            yield Check("limits", lambda: _limits(limits))
         if self._target is None:
             yield Check("scheduler", _no_target, needs=("stack file",))
             return
@@ -69,8 +76,8 @@ class Examination:
         return f"{backend.backend_url(self._project) or 'Pulumi Cloud'}, with {count(len(self._stacks), 'stack')}"
 
     def _files(self) -> list[str]:
-        paths = self._project.stack_file("any").parent.glob("Pulumi.*.yaml")
-        return sorted(path.name.removeprefix("Pulumi.").removesuffix(".yaml") for path in paths)
+        paths = self._project.stack_file("any").parent.glob(f"Pulumi.*{self._project.suffix}")
+        return sorted(path.stem.removeprefix("Pulumi.") for path in paths)
 
     def _is_in_backend(self) -> bool:
         return self._name.rpartition("/")[2] in {name.rpartition("/")[2] for name in self._stacks or {}}
@@ -83,7 +90,9 @@ class Examination:
             raise Caution(f"None is selected, so no stack file or scheduler is checked. {fix}")
         self._name = candidates[0]
         if self._stacks is not None and not self._is_in_backend():
-            raise Caution(f"The backend has no stack {self._name} yet. Run `pulumi stack init {self._name}`.")
+            fix = f"Run `pulumi stack init {self._name}`."
+            hint = suggest(self._name, self._stacks, "stacks") if self._name not in self._files() else fix
+            raise Caution(f"The backend has no stack {self._name} yet. {hint}")
         return self._name
 
     def _passphrase(self) -> str:
@@ -91,24 +100,34 @@ class Examination:
             document: Any = yaml.load(self._project.stack_file(self._name).read_bytes(), yaml.BaseLoader)
         except (OSError, yaml.YAMLError):  # The stack file's own check says so.
             document = None
-        url = backend.backend_url(self._project) or ""
-        return passphrase.opens(document if isinstance(document, dict) else {}, url)
+        url, document = backend.backend_url(self._project) or "", document if isinstance(document, dict) else {}
+        if "encryptionsalt" not in document and self._is_in_backend():  # Pulumi then uses the state's.
+            document["encryptionsalt"] = backend.salt(self._project, self._name)
+        return passphrase.opens(document, url)
 
     def _stack_file(self) -> str:
         project, name = self._project, self._name.rpartition("/")[2]
         shown = os.path.relpath(project.stack_file(name), project.root)
         if not project.stack_file(name).exists():
-            raise TrainstackError(f"There is no {shown}. {suggest(name, self._files(), 'stacks')}")
+            raise (Caution if self._has_own_program() else TrainstackError)(
+                f"There is no {shown}. {suggest(name, self._files(), 'stacks')}"
+            )
         config, pitfalls = project.read(name)
         target, faults = parse_target(config.get("target"))
         # What is left of a faulty target has defaults in place of the faults, and may name another scheduler.
         self._target = None if any(not fault.warning for fault in faults) else target
         self._plan = plan_stack(config, Planner(Scope(project.name, name, project.root)))
         problems = [*pitfalls, *self._plan.problems]
+        if self._has_own_program():  # Which may declare runs itself, and read keys of its own.
+            problems = [each for each in problems if each is not DECLARES_NOTHING and each.path[:1] in _OURS]
         raise_errors(problems, shown)
         if problems:
             raise Caution("\n".join(dict.fromkeys(map(str, problems))))
         return f"{shown}, with {count(len(self._plan.runs), 'run')}"
+
+    def _has_own_program(self) -> bool:
+        program: Path = self._project.root / self._project.settings.get("main", "") / "__main__.py"
+        return program.is_file() and program.read_bytes() != (TEMPLATE / "stacks" / "__main__.py.in").read_bytes()
 
     def _state(self) -> str:
         """The state may name other schedulers than the file does. One run stands for each."""
@@ -117,6 +136,11 @@ class Examination:
             connect(run.handle.site).occupant(run.handle.name)
             run.status()
         return f"{count(len(runs), 'run')} deployed"
+
+
+def _limits(path: Path) -> str:
+    raise_errors(file_problems(path.read_bytes(), RULES), "policy/limits.json")
+    return "policy/limits.json"
 
 
 def _no_target() -> str:
