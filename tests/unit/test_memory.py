@@ -1,3 +1,4 @@
+import os
 import re
 from dataclasses import FrozenInstanceError
 from pathlib import Path
@@ -17,7 +18,7 @@ from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.stackfile.stack import plan_stack
 
 ROOT = Path(__file__).parents[2]
-RUNS = ROOT.parent / "shared" / "data" / "ultrascale_playbook_runs.csv"
+RUNS = Path(os.environ.get("TEST_DATA", os.devnull)) / "ultrascale_playbook_runs.csv"
 LLAMA = {"workload": "llama", "model": "7b", "sequence_length": 2048, "dtype": "bfloat16"}
 TOO_LARGE = {"nanotron": {"model": "7b"}, "gpus": 8}
 
@@ -40,7 +41,7 @@ def expected(**keys):
 @pytest.fixture(scope="module")
 def measurements():
     if not RUNS.is_file():
-        pytest.skip("the measured runs are not beside the repository")
+        pytest.skip("the measured runs are not in TEST_DATA")
     return benchmark.read(RUNS)
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from trainstack_trainer.node.nanotron import write_config
 from trainstack_trainer.node.yaml_text import yaml_text
 
 ROOT = Path(__file__).parents[2]
-SAMPLES = ROOT.parent / "shared" / "data" / "nanotron"
+SAMPLES = Path(os.environ.get("TEST_DATA", os.devnull)) / "nanotron"
 OWN = """
 general: {project: own, note: "${{ output }} é", since: 2026-01-01}
 parallelism: {dp: 8, tp: 2, pp: 1}
@@ -71,7 +72,7 @@ def bench(tmp_path):
 
 def sample(name):
     if not (SAMPLES / name).exists():
-        pytest.skip("nanotron's sample configs are not beside the repository")
+        pytest.skip("nanotron's sample configs are not in TEST_DATA")
     return SAMPLES / name
 
 
