@@ -27,7 +27,7 @@ def _weed():
     prefix = cache / f"seaweedfs-{version}"
     if not (prefix / ".whole").exists():
         prefix.mkdir(parents=True, exist_ok=True)
-        subprocess.run([sys.executable, _TESTBED / "conda.py", prefix, f"seaweedfs=={version}"], check=True)
+        subprocess.run([sys.executable, "-m", "trainstack.cli.conda", prefix, f"seaweedfs=={version}"], check=True)
         (prefix / ".whole").touch()
     return prefix / "bin" / "weed"
 

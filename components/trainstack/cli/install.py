@@ -1,12 +1,12 @@
 """`install-pulumi`: puts the real Pulumi CLI beside this environment's Python."""
 
-import asyncio
 import os
 import re
 import shutil
 import subprocess
 import sys
 from argparse import Namespace
+from importlib.util import find_spec
 from pathlib import Path
 
 from trainstack.errors import TrainstackError
@@ -40,23 +40,14 @@ def pulumi_version(program: Path) -> tuple[int, ...]:
 
 def _from_conda_forge() -> Path:
     fix = "Install Pulumi 3.125 or later yourself, and put it on PATH."
-    try:
-        import rattler
-    except ImportError:
-        raise TrainstackError(f"{fix} Or `pip install py-rattler`, and this command fetches it.") from None
+    if not find_spec("rattler"):
+        raise TrainstackError(f"{fix} Or `pip install py-rattler`, and this command fetches it.")
     prefix = Path(sys.prefix, "share", "trainstack", "pulumi")
-
-    async def install() -> None:
-        # Both are static programs, and need none of the dependencies that their packages declare.
-        wanted = [f"{name}=={dotted(OLDEST)}" for name in _PACKAGES]
-        (found,) = await rattler.Gateway().query(["conda-forge"], [rattler.Platform.current()], wanted, recursive=False)
-        newest = {record.name.normalized: record for record in sorted(found, key=lambda record: record.build_number)}
-        if len(newest) < len(_PACKAGES):
-            raise LookupError(f"it has no build for {rattler.Platform.current()}")
-        await rattler.install(list(newest.values()), prefix, show_progress=False)
-
-    try:
-        asyncio.run(install())
-    except Exception as error:  # rattler's errors have no common base.
-        raise TrainstackError(f"Pulumi could not be fetched from conda-forge: {error}. {fix}") from None
+    # Both are static programs, and need none of the dependencies that their packages declare.
+    wanted = [f"{name}=={dotted(OLDEST)}" for name in _PACKAGES]
+    command = [sys.executable, "-P", "-m", "trainstack.cli.conda", "--no-deps", str(prefix), *wanted]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        cause = done.stderr.strip() or f"exit code {done.returncode}"
+        raise TrainstackError(f"Pulumi could not be fetched from conda-forge: {cause}. {fix}")
     return prefix / "bin" / "pulumi"

@@ -12,7 +12,7 @@ if [ ! -e "$folder/.whole" ]; then
   "$uv" venv --quiet --python "$here/../../../.venv/bin/python" "$folder" >&2
   "$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python" "apache-airflow[postgres]==$version" >&2
   # With SQLite, the API server deadlocks when two DAGs are triggered at once.
-  "$here/../../../.venv/bin/python" "$here/../kubernetes/conda.py" "$folder/postgres" "postgresql=17" >&2
+  "$here/../../../.venv/bin/python" -m trainstack.cli.conda "$folder/postgres" "postgresql=17" >&2
   touch "$folder/.whole"
 fi
 echo "$folder"

@@ -36,7 +36,7 @@ part() {
   echo "  $((SECONDS - began)) s"
 }
 
-conda() { "$VENV/bin/python" "$HERE/conda.py" "$PWD" "$@"; }
+conda() { "$VENV/bin/python" -m trainstack.cli.conda "$PWD" "$@"; }
 
 # Each program is a Go module of its own: they want different versions of controller-runtime and of Pulumi.
 # Compiling is most of a first run's time: no inlining, no debug information and a lazier collector all shorten it.
