@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import trainstack
-from trainstack.units import format_duration
+from trainstack.common.units import format_duration
 
 
 def table(reference: str) -> str:

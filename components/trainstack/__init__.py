@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainstack.errors import SpecError
-    from trainstack.estimating import estimate_memory
-    from trainstack.resources.program import declare_stack
-    from trainstack.resources.queue import Queue
-    from trainstack.resources.run import TrainingRun
-    from trainstack.resources.storage import Storage
-    from trainstack.resources.sweep import Sweep
+    from trainstack.common.errors import SpecError
+    from trainstack.components.program import declare_stack
+    from trainstack.components.queue import Queue
+    from trainstack.components.run import TrainingRun
+    from trainstack.components.storage import Storage
+    from trainstack.components.sweep import Sweep
+    from trainstack.planning.estimating import estimate_memory
     from trainstack.spec.queue import QueueSpec
     from trainstack.spec.run import RunSpec
     from trainstack.spec.storage import StorageSpec
@@ -30,16 +30,16 @@ __all__ = [
 
 # Loaded on first use: the provider and the local supervisor start without Pulumi's SDK or pydantic.
 _MODULES = {
-    "Queue": "resources.queue",
+    "Queue": "components.queue",
     "QueueSpec": "spec.queue",
     "RunSpec": "spec.run",
-    "SpecError": "errors",
-    "Storage": "resources.storage",
+    "SpecError": "common.errors",
+    "Storage": "components.storage",
     "StorageSpec": "spec.storage",
-    "Sweep": "resources.sweep",
-    "TrainingRun": "resources.run",
-    "declare_stack": "resources.program",
-    "estimate_memory": "estimating",
+    "Sweep": "components.sweep",
+    "TrainingRun": "components.run",
+    "declare_stack": "components.program",
+    "estimate_memory": "planning.estimating",
 }
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from trainstack.errors import Location, Problem, suggest
-from trainstack.units import parse_duration
+from trainstack.common.errors import Location, Problem, suggest
+from trainstack.common.units import parse_duration
 from trainstack_policy.rule import DURATION, Limits, Rule, Schema, keys
 
 _LEVEL: Schema = {"type": "string", "enum": ["mandatory", "advisory", "remediate", "disabled"]}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainstack.errors import Problem
+from trainstack.common.errors import Problem
 from trainstack_policy.limits import problems
 from trainstack_policy.rule import Rule
 

@@ -10,7 +10,7 @@ import grpc
 from pulumi.runtime import proto
 from pulumi_policy import EnforcementLevel, PolicyConfigSchema, PolicyPack, ResourceValidationPolicy, policy
 
-from trainstack.errors import Problem, SpecError
+from trainstack.common.errors import Problem, SpecError
 from trainstack.provider.wire import decode, reveal
 from trainstack_policy.judge import RULES, Judge, is_relevant
 from trainstack_policy.limits import problems

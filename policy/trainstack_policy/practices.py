@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from trainstack.planning.names import PLACEHOLDER
+from trainstack.common.names import PLACEHOLDER
+from trainstack.common.units import format_duration, parse_duration
 from trainstack.provider.wire import UNKNOWN
-from trainstack.units import format_duration, parse_duration
 from trainstack_policy.rule import DURATION, NAMES, SWITCH, Limits, Rule
 from trainstack_policy.survey import Job
 
@@ -16,7 +16,7 @@ _FLOATING = ["latest", "*-latest", "latest-*", "main", "master", "dev", "devel",
 
 def _trains(job: Job) -> bool:
     """A web server that happens to be in the stack needs no queue."""
-    return job.is_run or bool(job.demand.gpus)
+    return job.is_run or bool(job.resources.gpus)
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -24,7 +24,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 
 def _queue(job: Job, limits: Limits) -> Iterator[str]:
-    name, allowed = job.demand.queue, limits.get("allowed_queues", ["*"])
+    name, allowed = job.resources.queue, limits.get("allowed_queues", ["*"])
     if _trains(job) and not name:
         yield f"{job.title} is in no queue, so no scheduler holds it to a quota. Give it a `queue`."
     elif name and not _matches(name, allowed):
@@ -32,7 +32,7 @@ def _queue(job: Job, limits: Limits) -> Iterator[str]:
 
 
 def _time_limit(job: Job, limits: Limits) -> Iterator[str]:
-    seconds, longest = job.demand.seconds, limits.get("max_time_limit")
+    seconds, longest = job.resources.seconds, limits.get("max_time_limit")
     if _trains(job) and not seconds:
         yield f"{job.title} has no time limit. Give it a `time_limit`{f' of at most {longest}' if longest else ''}."
     elif seconds and longest and seconds > parse_duration(longest):
@@ -40,7 +40,7 @@ def _time_limit(job: Job, limits: Limits) -> Iterator[str]:
 
 
 def _priority(job: Job, limits: Limits) -> Iterator[str]:
-    priority, limit = job.demand.priority, limits.get("max_priority", 1000)
+    priority, limit = job.resources.priority, limits.get("max_priority", 1000)
     classes = limits.get("allowed_classes", [] if "max_priority" in limits else ["*"])
     if isinstance(priority, int) and priority > limit:
         yield f"{job.title} has priority {priority}, and max_priority is {limit}. Lower its `priority`."
@@ -68,7 +68,7 @@ def _is_under(repository: str, registry: str) -> bool:
 
 def _images(job: Job, limits: Limits) -> Iterator[str]:
     registries = limits.get("registries", ["*"])
-    for image in sorted(set(job.demand.images) - _LATER):
+    for image in sorted(set(job.resources.images) - _LATER):
         (repository, tag, digest), uses = _parts(image), f"{job.title} uses the image {image}"
         if not any(_is_under(repository, registry) for registry in registries):
             yield f"{uses}, and registries is {registries}. Use an image from one of those."
@@ -79,13 +79,13 @@ def _images(job: Job, limits: Limits) -> Iterator[str]:
 
 
 def _secrets(job: Job, limits: Limits) -> Iterator[str]:
-    for place in job.demand.exposed:
+    for place in job.resources.exposed:
         if not _matches(place, limits.get("ignore", [])):
             yield f"{job.title} seems to have a secret in the clear in {place}. Move it to `secrets`, and renew it."
 
 
 def _output(job: Job, limits: Limits) -> Iterator[str]:
-    if not job.demand.durable:
+    if not job.resources.durable:
         yield f"{job.title} would keep its checkpoints on a container's own disk. Put `output` on a mounted storage."
 
 

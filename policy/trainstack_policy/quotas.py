@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from trainstack.errors import count
-from trainstack.units import format_duration
+from trainstack.common.errors import count
+from trainstack.common.units import format_duration
 from trainstack_policy.rule import AMOUNT, COUNT, Limits, Rule, by_name, keys
 from trainstack_policy.survey import Job, Queue, Survey
 
@@ -25,20 +25,20 @@ def _shares(limits: Limits) -> Iterator[tuple[str, str, Limits, Callable[[Job], 
     for name, own in limits.get("gpu_types", {}).items():
         yield f"{name} GPU", f"gpu_types.{name}.", own, lambda job, name=name: job.may_use(name), name  # type: ignore[misc]
     for name, own in limits.get("queues", {}).items():
-        yield "GPU", f"queues.{name}.", own, lambda job, name=name: name in (job.queue_key, job.demand.queue), None  # type: ignore[misc]
+        yield "GPU", f"queues.{name}.", own, lambda job, name=name: name in (job.queue_key, job.resources.queue), None  # type: ignore[misc]
 
 
 def _uncountable(job: Job) -> str:
-    return f"{job.title} may hold any number of GPUs: {job.demand.uncountable}. Ask for them with a plain number."
+    return f"{job.title} may hold any number of GPUs: {job.resources.uncountable}. Ask for them with a plain number."
 
 
 def _gpus_of_job(job: Job, limits: Limits) -> Iterator[str]:
-    if job.demand.uncountable:
+    if job.resources.uncountable:
         yield _uncountable(job)
     for noun, path, own, counts, gpu_type in _shares(limits):
-        if counts(job) and job.demand.gpus > (limit := own.get("max_gpus_per_run", math.inf)):
+        if counts(job) and job.resources.gpus > (limit := own.get("max_gpus_per_run", math.inf)):
             untyped = ", or name another `gpu_type`" if gpu_type else ""
-            asked = f"{job.title} asks for {count(job.demand.gpus, noun)}"
+            asked = f"{job.title} asks for {count(job.resources.gpus, noun)}"
             yield f"{asked}, and {path}max_gpus_per_run is {limit}. Use fewer nodes or GPUs per node{untyped}."
 
 
@@ -51,7 +51,7 @@ def _largest(jobs: list[Job], size: Callable[[Job], float]) -> str:
 def _gpus_of_stack(survey: Survey, limits: Limits) -> Iterator[str]:
     for noun, path, own, counts, gpu_type in _shares(limits):
         if (held := survey.most_at_once(counts, gpu_type)) > (limit := own.get("max_gpus_per_stack", math.inf)):
-            largest = _largest(list(filter(counts, survey.jobs.values())), lambda job: job.demand.gpus)
+            largest = _largest(list(filter(counts, survey.jobs.values())), lambda job: job.resources.gpus)
             fix = f"Remove, suspend or shrink runs, or put them in a queue of the stack's own with at most {limit}."
             asked = f"The stack can hold {count(held, noun)} at once ({largest})"
             yield f"{asked}, and {path}max_gpus_per_stack is {limit}. {fix}"
@@ -74,23 +74,24 @@ def _capacity_of_stack(survey: Survey, limits: Limits) -> Iterator[str]:
 
 
 def _hours_of_job(job: Job, limits: Limits) -> Iterator[str]:
-    demand, budgets = job.demand, {key: value for key, value in limits.items() if key.startswith("max_")}
-    if budgets and demand.uncountable:
+    resources, budgets = job.resources, {key: value for key, value in limits.items() if key.startswith("max_")}
+    if budgets and resources.uncountable:
         yield _uncountable(job)
-    elif budgets and demand.gpu_hours == math.inf:
+    elif budgets and resources.gpu_hours == math.inf:
         budget = " and ".join(f"{key} is {value:g}" for key, value in budgets.items())
-        yield f"{job.title} has {count(demand.gpus, 'GPU')} and no time limit, and {budget}. Give it a `time_limit`."
-    elif demand.gpu_hours > (limit := limits.get("max_gpu_hours_per_run", math.inf)):
-        product = f"{count(demand.gpus, 'GPU')} x {format_duration(demand.seconds or 0)} x {demand.retries + 1} tries"
-        asked = f"{job.title} may use {demand.gpu_hours:g} GPU-hours ({product})"
+        yield f"{job.title} has {count(resources.gpus, 'GPU')} and no time limit, and {budget}. Give it a `time_limit`."
+    elif resources.gpu_hours > (limit := limits.get("max_gpu_hours_per_run", math.inf)):
+        limit = format_duration(resources.seconds or 0)
+        product = f"{count(resources.gpus, 'GPU')} x {each} x {resources.retries + 1} tries"
+        asked = f"{job.title} may use {resources.gpu_hours:g} GPU-hours ({product})"
         yield f"{asked}, and max_gpu_hours_per_run is {limit:g}. Lower its GPUs, `time_limit` or `retries`."
 
 
 def _hours_of_stack(survey: Survey, limits: Limits) -> Iterator[str]:
-    bounded = [job for job in survey.jobs.values() if job.demand.gpu_hours < math.inf]
-    total = round(math.fsum(job.demand.gpu_hours for job in bounded), 6)
+    bounded = [job for job in survey.jobs.values() if job.resources.gpu_hours < math.inf]
+    total = round(math.fsum(job.resources.gpu_hours for job in bounded), 6)
     if total > (limit := limits.get("max_gpu_hours_per_stack", math.inf)):
-        asked = f"The stack may use {total:g} GPU-hours ({_largest(bounded, lambda job: job.demand.gpu_hours)})"
+        asked = f"The stack may use {total:g} GPU-hours ({_largest(bounded, lambda job: job.resources.gpu_hours)})"
         yield f"{asked}, and max_gpu_hours_per_stack is {limit:g}. Remove runs, or lower `time_limit` or `retries`."
 
 

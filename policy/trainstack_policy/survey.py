@@ -9,24 +9,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from trainstack import targets
-from trainstack.demand.model import ANY_TYPE, Capacity, Demand
-from trainstack.planning.names import resource_name
+from trainstack.common.names import resource_name
+from trainstack.planning.resource_request import ANY_TYPE, Capacity, ResourceRequest
 from trainstack.provider.wire import UNKNOWN, Properties
-from trainstack_policy.workloads import NOT_KNOWN, RUNTIMES, UNREADABLE, queue_gpus, workload_demand
+from trainstack_policy.workloads import NOT_KNOWN, RUNTIMES, UNREADABLE, queue_gpus, workload_resources
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
 @dataclass(frozen=True)
 class Job:
     title: str
-    demand: Demand
+    resources: ResourceRequest
     queue_key: str | None = None
     is_run: bool = True
     """False for an object that the program declares without our components."""
 
     def may_use(self, gpu_type: str) -> bool:
         """A job that names no type may land on any."""
-        named = self.demand.gpu_type
+        named = self.resources.gpu_type
         return not named or same_gpu_type(gpu_type, named) or same_gpu_type(named, gpu_type)
 
 
@@ -66,8 +66,8 @@ class Survey:
         asked: dict[str | None, int] = {}
         for job in filter(counts, self.jobs.values()):
             key = f"queue {resource_name(job.queue_key or '')}"
-            behind = key if key in self.queues and self.queues[key].name == job.demand.queue else None
-            asked[behind] = asked.get(behind, 0) + job.demand.gpus
+            behind = key if key in self.queues and self.queues[key].name == job.resources.queue else None
+            asked[behind] = asked.get(behind, 0) + job.resources.gpus
         return sum(min(gpus, self.queues[key].most(gpu_type) if key else math.inf) for key, gpus in asked.items())
 
     def see(self, urn: str, token: str, name: str, inputs: Properties) -> News:
@@ -76,7 +76,7 @@ class Survey:
         if token == "trainstack:index:Ledger":
             self._see_ledger(inputs, news)
         elif package == "trainstack" and kind == "Queue":
-            self._add_queue(urn, name, targets.load(module, "demand").capacity(inputs), news)
+            self._add_queue(urn, name, targets.load(module, "resource_request").capacity(inputs), news)
         elif package == "trainstack":
             self._see_job(urn, module, kind, name, inputs, news)
         else:
@@ -91,7 +91,7 @@ class Survey:
             news.queues.append(queue)
         for entry in ledger["runs"].values():
             if not entry["suspended"]:
-                job = Job(f"Run `{entry['run']}`", Demand.load(entry["demand"]), entry.get("queue"))
+                job = Job(f"Run `{entry['run']}`", ResourceRequest.load(entry["demand"]), entry.get("queue"))
                 self.jobs[f"run {resource_name(entry['run'])}"] = job
                 news.jobs.append(job)
         news.grew = True
@@ -100,12 +100,12 @@ class Survey:
         try:
             if inputs["scheduling"]["suspend"]:
                 return
-            demand = targets.load(module, "demand").demand(inputs)
+            resources = targets.load(module, "resource_request").resources(inputs)
         except UNREADABLE:
-            demand = Demand(uncountable=NOT_KNOWN)
+            resources = ResourceRequest(uncountable=NOT_KNOWN)
         # A `Run` launches nothing itself, and so stands for its run beside the object that does.
         key = self._key(urn, "run", name) if kind == "Job" else f"run {name}"
-        self._add_job(key, Job(f"Run `{inputs['run']}`", demand), news)
+        self._add_job(key, Job(f"Run `{inputs['run']}`", resources), news)
 
     def _see_object(self, urn: str, name: str, document: Properties, news: News) -> None:
         title = f"{document['kind']} `{name}`"
@@ -116,13 +116,13 @@ class Survey:
         elif (gpus := queue_gpus(document)) is not None:
             unlimited = "it has no cap on GPUs, or may borrow without limit" if gpus == math.inf else ""
             self._add_queue(urn, name, Capacity({ANY_TYPE: 0 if unlimited else int(gpus)}, unlimited), news, title)
-        elif demand := workload_demand(document, self._runtimes):
+        elif resources := workload_resources(document, self._runtimes):
             key = self._key(urn, "run", name)
             if key != urn:
-                demand = _as_listed(demand, self.jobs[key].demand, document)
+                resources = _as_listed(resources, self.jobs[key].resources, document)
             elif document["kind"] == "TrainJob":
                 self._train_jobs[urn] = name, document
-            self._add_job(key, Job(title, demand, is_run=False), news)
+            self._add_job(key, Job(title, resources, is_run=False), news)
 
     def _key(self, urn: str, section: str, name: str) -> str:
         """One resource under a component is the thing that the ledger lists. Any other is counted on top."""
@@ -134,9 +134,9 @@ class Survey:
     def _add_job(self, key: str, job: Job, news: News) -> None:
         known = self.jobs.get(key)
         if known and key.startswith("run "):
-            if job.demand.uncountable == NOT_KNOWN:
+            if job.resources.uncountable == NOT_KNOWN:
                 return  # Its arguments come later. Its counts are plain values, and the ledger has them.
-            job = replace(known, demand=replace(job.demand, gpus=max(job.demand.gpus, known.demand.gpus)))
+            job = replace(known, resources=replace(job.resources, gpus=max(job.resources.gpus, known.resources.gpus)))
         if job != known:
             news.jobs.append(job)
             news.grew |= known is None or _weight(job) != _weight(known)
@@ -152,10 +152,10 @@ class Survey:
 
 
 def _weight(job: Job) -> tuple[object, ...]:
-    return job.demand.gpus, job.demand.gpu_type, job.demand.queue, job.demand.gpu_hours
+    return job.resources.gpus, job.resources.gpu_type, job.resources.queue, job.resources.gpu_hours
 
 
-def _as_listed(sent: Demand, listed: Demand, document: Properties) -> Demand:
+def _as_listed(sent: ResourceRequest, listed: ResourceRequest, document: Properties) -> ResourceRequest:
     """A run's own object shows its GPUs, images and queue. The rest is in its request, which has been read already."""
     queue = listed.queue if document.get("metadata") == UNKNOWN or not listed.queue else sent.queue
     return replace(listed, gpus=sent.gpus, uncountable=sent.uncountable, images=sent.images, queue=queue)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainstack.demand.model import Demand
-from trainstack.kubernetes.demand import container_gpus, pod_demand
-from trainstack.kubernetes.names import CONTAINER, Object, is_gpu, parse_quantity
+from trainstack.planning.resource_request import ResourceRequest
 from trainstack.provider.wire import UNKNOWN
+from trainstack.targets.kubernetes.names import CONTAINER, Object, is_gpu, parse_quantity
+from trainstack.targets.kubernetes.resource_request import container_gpus, pod_resources
 
 UNREADABLE = (AttributeError, KeyError, TypeError, ValueError)
 NOT_KNOWN = "a count is not known at preview, or is not a number"
@@ -23,7 +23,7 @@ Group = tuple[Any, Object]
 """How many pods there are of a spec. The number is text where it cannot be told, and then says why."""
 
 
-def workload_demand(document: Object, runtimes: Sequence[Object]) -> Demand | None:
+def workload_resources(document: Object, runtimes: Sequence[Object]) -> ResourceRequest | None:
     """None for an object that makes no pods."""
     try:
         groups = list(_groups(document, runtimes))
@@ -31,7 +31,7 @@ def workload_demand(document: Object, runtimes: Sequence[Object]) -> Demand | No
             return None
         return _with_scheduling(_total(groups), document, runtimes)
     except UNREADABLE:
-        return Demand(uncountable=NOT_KNOWN)
+        return ResourceRequest(uncountable=NOT_KNOWN)
 
 
 def _groups(document: Object, runtimes: Sequence[Object]) -> Iterator[Group]:
@@ -118,15 +118,15 @@ def _pods_within(value: Any) -> Iterator[Object]:
             yield from _pods_within(item)
 
 
-def _total(groups: Sequence[Group]) -> Demand:
+def _total(groups: Sequence[Group]) -> ResourceRequest:
     """An unknown number of pods without GPUs holds none."""
-    each = [(count, pod_demand(pod)) for count, pod in groups]
+    each = [(count, pod_resources(pod)) for count, pod in groups]
     reasons = [pod.get("uncountable", "") for _, pod in groups] + [one.uncountable for _, one in each]
     for count, one in each:
         if one.gpus and not isinstance(count, int):
             reasons.append(count if isinstance(count, str) and " " in count else NOT_KNOWN)
     types = {one.gpu_type for _, one in each if one.gpus} - {UNKNOWN}
-    return Demand(
+    return ResourceRequest(
         gpus=sum(one.gpus * (max(count, 0) if isinstance(count, int) else 1) for count, one in each),
         uncountable=next(filter(None, reasons), ""),
         gpu_type=types.pop() if len(types) == 1 else None,
@@ -136,7 +136,7 @@ def _total(groups: Sequence[Group]) -> Demand:
     )
 
 
-def _with_scheduling(demand: Demand, document: Object, runtimes: Sequence[Object]) -> Demand:
+def _with_scheduling(resources: ResourceRequest, document: Object, runtimes: Sequence[Object]) -> ResourceRequest:
     spec, described = document["spec"], document.get("metadata")
     labels = described.get("labels") if isinstance(described, dict) else None
     labels = labels if isinstance(labels, dict) else {}
@@ -150,11 +150,11 @@ def _with_scheduling(demand: Demand, document: Object, runtimes: Sequence[Object
     if "volcano" in document["apiVersion"] and isinstance(attempts := spec.get("maxRetry") or 3, int):
         restarts = attempts - 1
     return replace(
-        demand,
+        resources,
         queue=labels.get(_QUEUE_LABEL) or _volcano_queue(document, runtime),
         seconds=deadline if isinstance(deadline, int) else None,
         retries=restarts if isinstance(restarts, int) else 0,
-        priority=labels.get(_PRIORITY_LABEL) or spec.get("priorityClassName") or demand.priority,
+        priority=labels.get(_PRIORITY_LABEL) or spec.get("priorityClassName") or resources.priority,
     )
 
 

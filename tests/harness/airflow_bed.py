@@ -14,7 +14,7 @@ from unittest import mock
 from tests.harness.bed import Bed
 from tests.harness.kubernetes_bed import needed
 from tests.harness.waiting import eventually
-from trainstack.planning.names import Scope
+from trainstack.common.names import Scope
 from trainstack.targets.airflow.api import Api
 
 LOGIN = {"AIRFLOW_USERNAME": "admin", "AIRFLOW_PASSWORD": "test"}

@@ -14,7 +14,7 @@ import yaml
 
 from tests.harness.bed import Bed
 from tests.harness.waiting import eventually
-from trainstack.kubernetes.names import cluster_wide
+from trainstack.targets.kubernetes.names import cluster_wide
 
 VOLCANO_WIDE = ("queues.scheduling.volcano.sh", "priorityclasses")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.harness.bed import Bed
 from tests.harness.waiting import eventually
-from trainstack.planning.names import Scope
+from trainstack.common.names import Scope
 
 
 def slurm(*words):

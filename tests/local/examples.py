@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from tests.harness.project import Project, isolated_environment
-from trainstack.stackfile.document import Project as Files
+from trainstack.planning.stack_file import Project as Files
 
 REPOSITORY = Path(__file__).parents[2]
 _CONFIGS = {

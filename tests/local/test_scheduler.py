@@ -13,11 +13,11 @@ import pytest
 from tests.harness.local_bed import LocalBed
 from tests.harness.project import PROBE, Project
 from tests.harness.waiting import eventually
-from trainstack.errors import TrainstackError, Unreachable
-from trainstack.planner import Planner
-from trainstack.planning.names import Scope
-from trainstack.stackfile.stack import plan_stack
-from trainstack.targets.client import Handle, connect
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.names import Scope
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
+from trainstack.runs.model import Handle, connect
 from trainstack.targets.local.render import job_request, queue_request
 from trainstack.targets.submission import Submission
 from trainstack_trainer.node import devices

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from trainstack.demand.credentials import exposed
+from trainstack.planning.credentials import exposed
 from trainstack.provider.wire import UNKNOWN
 from trainstack_policy.judge import RULES, Judge
 from trainstack_policy.limits import for_stack, problems
-from trainstack_policy.workloads import queue_gpus, workload_demand
+from trainstack_policy.workloads import queue_gpus, workload_resources
 
 GOOD = {"gpus": 8, "gpu_type": "H100", "queue": "team", "seconds": 3600, "images": ["reg.example.com/ml/a:1.4"]}
 
@@ -178,8 +178,8 @@ OURS, THEIRS = (
 )
 def test_the_gpus_of_an_object(kind, spec, gpus):
     group, _, kind = kind.rpartition(" ")
-    demand = workload_demand({"apiVersion": group, "kind": kind, "spec": spec}, [RUNTIME])
-    assert (None if demand.uncountable else demand.gpus) == gpus
+    resources = workload_resources({"apiVersion": group, "kind": kind, "spec": spec}, [RUNTIME])
+    assert (None if resources.uncountable else resources.gpus) == gpus
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """Plans stacks for any target, in this process and without a scheduler."""
 
-from trainstack.planner import Planner
-from trainstack.planning.names import Scope
-from trainstack.stackfile.document import Project
-from trainstack.stackfile.stack import plan_stack
+from trainstack.common.names import Scope
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
+from trainstack.planning.stack_file import Project
 
 SETTINGS = {
     "local": {"emulate_gpus": 8},

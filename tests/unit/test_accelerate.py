@@ -1,9 +1,9 @@
 import pytest
 
-from trainstack.planner import Planner
+from trainstack.common.names import Scope
 from trainstack.planning.manifest import manifest
-from trainstack.planning.names import Scope
-from trainstack.stackfile.stack import plan_stack
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
 
 RUN = {"module": "train", "launcher": "accelerate", "accelerate": {"config_file": "own.yaml"}}
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from trainstack.cli.install import _from_conda_forge
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 
 RATTLER = """
 import atexit, os, pathlib, types

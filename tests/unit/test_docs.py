@@ -8,7 +8,7 @@ import yaml
 from docs.generate import filled
 from tests.unit.stacks import plan_file, render
 from trainstack import RunSpec
-from trainstack.stackfile.document import SECTIONS
+from trainstack.planning.stack_file import SECTIONS
 from trainstack_policy.judge import RULES
 from trainstack_policy.limits_file import file_problems
 

@@ -9,8 +9,8 @@ import pytest
 
 from trainstack.cli.doctor import examine
 from trainstack.cli.main import main
-from trainstack.diagnosis import Check
-from trainstack.errors import TrainstackError
+from trainstack.common.checks import Check
+from trainstack.common.errors import TrainstackError
 from trainstack.targets.airflow.api import Api
 
 

@@ -2,8 +2,8 @@ import runpy
 
 import pytest
 
-from trainstack.code.function import function_source
-from trainstack.errors import TrainstackError
+from trainstack.archives.function import function_source
+from trainstack.common.errors import TrainstackError
 
 PROGRAM = '''
 from __future__ import annotations

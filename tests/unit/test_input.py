@@ -8,11 +8,11 @@ import pytest
 
 from tests.unit.stacks import SETTINGS, errors, plan, plan_file
 from trainstack import RunSpec
-from trainstack.code import snapshot
-from trainstack.code.config_file import read_config_file
-from trainstack.errors import TrainstackError
-from trainstack.spec import limits
-from trainstack.stackfile.document import Project
+from trainstack.archives import snapshot
+from trainstack.common import limits
+from trainstack.common.config_file import read_config_file
+from trainstack.common.errors import TrainstackError
+from trainstack.planning.stack_file import Project
 
 CLEAN = """\
 config:

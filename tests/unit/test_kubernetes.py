@@ -9,17 +9,17 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainstack.errors import TrainstackError
-from trainstack.kubernetes import pods
-from trainstack.kubernetes.demand import run_demand
-from trainstack.kubernetes.names import parse_quantity, quantity
-from trainstack.kubernetes.patch import patched
-from trainstack.planner import Planner
-from trainstack.planning.names import Scope
-from trainstack.stackfile.document import Project
-from trainstack.stackfile.stack import plan_stack
-from trainstack.targets.kubeflow import preflight
-from trainstack.targets.kubeflow.trainjob import KUEUE, TRAINER
+from trainstack.common.errors import TrainstackError
+from trainstack.common.names import Scope
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
+from trainstack.planning.stack_file import Project
+from trainstack.targets.kubernetes import pods
+from trainstack.targets.kubernetes.kubeflow import preflight
+from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
+from trainstack.targets.kubernetes.names import parse_quantity, quantity
+from trainstack.targets.kubernetes.patch import patched
+from trainstack.targets.kubernetes.resource_request import run_resources
 from trainstack_trainer.node.store import signed_headers
 
 REPOSITORY = Path(__file__).parents[2]
@@ -249,7 +249,7 @@ def test_gpus_count_under_any_resource_name(resource):
     stack = plan({"gpus": 8, "gpu_type": "H100"}, target={"gpu_types": {"H100": {"resource": resource}}})
     assert stack.problems == []
     sent = {"request": json.dumps(stack.target.job_request(stack.runs["a"])), "scheduling": {}, "output": "/d"}
-    assert run_demand(sent).gpus == 8
+    assert run_resources(sent).gpus == 8
 
 
 def test_other_nodes_for_a_queue_make_its_runs_resume_and_another_size_does_not():

@@ -7,8 +7,8 @@ from trainstack.cli.live import board as board_module
 from trainstack.cli.live.board import Board, Row
 from trainstack.cli.live.display import Pipe, Screen, frame
 from trainstack.cli.state import Run
-from trainstack.errors import Unreachable
-from trainstack.targets.client import Handle, State, Status
+from trainstack.common.errors import Unreachable
+from trainstack.runs.model import Handle, State, Status
 
 
 @dataclass

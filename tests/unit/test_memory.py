@@ -8,14 +8,14 @@ import yaml
 
 from benchmarks import memory as benchmark
 from trainstack import RunSpec, SpecError, estimate_memory
-from trainstack.errors import TrainstackError
-from trainstack.planner import Planner
-from trainstack.planning.identity import Shipment
+from trainstack.archives.run_files import RunFiles
+from trainstack.common.errors import TrainstackError
+from trainstack.common.names import Scope
 from trainstack.planning.memory.capacity import type_gib
 from trainstack.planning.memory.footprint import FITTED
-from trainstack.planning.names import Scope
 from trainstack.planning.nanotron.config import nanotron_config
-from trainstack.stackfile.stack import plan_stack
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
 
 ROOT = Path(__file__).parents[2]
 RUNS = Path(os.environ.get("TEST_DATA", os.devnull)) / "ultrascale_playbook_runs.csv"
@@ -68,7 +68,7 @@ def test_a_bare_run_has_a_frozen_range_of_a_quarter_either_way():
 
 def test_a_config_file_gives_what_its_preset_does(tmp_path):
     preset = RunSpec(nanotron={"model": "3b", "parallel": {"dp": 2, "tp": 2, "pp": 2}})
-    (tmp_path / "own.yaml").write_text(yaml.safe_dump(nanotron_config(preset, Shipment())))
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump(nanotron_config(preset, RunFiles())))
     assert estimate_memory(RunSpec(nanotron={"config": "own.yaml"}), root=tmp_path) == estimate_memory(preset)
 
 

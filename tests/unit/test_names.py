@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.stacks import NAMES, SETTINGS, errors, plan, render
-from trainstack.planning.names import Scope, folder_name, resource_name
+from trainstack.common.names import Scope, folder_name, resource_name
 
 LABEL = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"
 

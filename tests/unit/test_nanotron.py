@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainstack import RunSpec
-from trainstack.planner import Planner
+from trainstack.common.names import Scope
 from trainstack.planning.manifest import manifest
-from trainstack.planning.names import Scope
 from trainstack.planning.nanotron.document import lookup
+from trainstack.planning.planner import Planner
 from trainstack.planning.sizing import llama_run
-from trainstack.stackfile.document import Project
-from trainstack.stackfile.stack import plan_stack
+from trainstack.planning.stack import plan_stack
+from trainstack.planning.stack_file import Project
 from trainstack_trainer.node.errors import Failure
 from trainstack_trainer.node.nanotron import write_config
 from trainstack_trainer.node.yaml_text import yaml_text
@@ -225,7 +225,7 @@ def test_a_file_is_read_as_it_was_meant(bench, encoding):
     assert config["parallelism"] == {"dp": 8, "tp": 2, "pp": 1}
     assert repr(config["tokens"]["train_steps"]) == "1000"
     assert config["data_stages"][1]["data"] == {"dataset": None, "seed": 1}
-    assert (plan.spec.node_count, plan.spec.node_gpus, llama_run(plan.spec, plan.shipment).batch) == (2, 8, 24)
+    assert (plan.spec.node_count, plan.spec.node_gpus, llama_run(plan.spec, plan.run_files).batch) == (2, 8, 24)
 
 
 def test_a_file_may_be_written_loosely(bench):
@@ -280,7 +280,7 @@ def test_a_bad_file_is_explained(bench, text, message):
 
 def test_a_frozen_run_outlives_its_file(bench):
     plan = bench.plan({"config": "gone.yaml"}, frozen=True)
-    assert "there is no file" in plan.shipment.error
+    assert "there is no file" in plan.run_files.error
     assert manifest(plan, variables={}, code={})["entry"]["kind"] == "nanotron"
 
 

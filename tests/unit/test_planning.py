@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainstack import RunSpec, StorageSpec
-from trainstack.planner import Planner
-from trainstack.planning.identity import Shipment, fingerprint
+from trainstack.archives.run_files import RunFiles
+from trainstack.common.names import Scope, folder_name
+from trainstack.planning.identity import fingerprint
 from trainstack.planning.manifest import manifest
-from trainstack.planning.names import Scope, folder_name
-from trainstack.stackfile.stack import plan_stack
-from trainstack.targets.client import State, Status
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
+from trainstack.runs.model import State, Status
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 SCOPE = Scope("vision", "baseline", Path("/nowhere"))
@@ -19,14 +20,14 @@ BASE = {"module": "train", "args": ["--lr", "0.1"], "gpus": 2, "secrets": {"TOKE
 
 
 def identity(**keys):
-    return fingerprint(RunSpec(**BASE | keys), Shipment(), {}, {})
+    return fingerprint(RunSpec(**BASE | keys), RunFiles(), {}, {})
 
 
 def test_released_names_and_fingerprints_never_change():
     """If one of these changes, users' finished runs are trained again."""
     assert identity() == "6a467a8a597b1815098889c8ce6e5944"
     assert (
-        fingerprint(RunSpec(trainer={"workload": "llama", "steps": 200}), Shipment(), {}, {})
+        fingerprint(RunSpec(trainer={"workload": "llama", "steps": 200}), RunFiles(), {}, {})
         == "e660fcca02c3ba5128a5ca9272ef161f"
     )
     assert SCOPE.name(None, "Big Run") == "baseline-big-run-e818f302"
@@ -109,7 +110,7 @@ def test_data_and_interpreter_are_found_from_the_project(tmp_path):
 def test_other_files_behind_a_storage_in_an_argument_make_a_new_run():
     def with_data(path, *args):
         run = RunSpec(module="train", mounts="data", args=args)
-        return fingerprint(run, Shipment(), {"data": StorageSpec(kind="host", path=path)}, {})
+        return fingerprint(run, RunFiles(), {"data": StorageSpec(kind="host", path=path)}, {})
 
     assert with_data("a", "${{ storage.data }}") != with_data("b", "${{ storage.data }}")
     assert with_data("a") == with_data("b")

@@ -21,9 +21,9 @@ from tests.unit.stacks import errors, plan, plan_run
 from trainstack import RunSpec
 from trainstack.cli.standalone import standalone_script
 from trainstack.planning.manifest import manifest
+from trainstack.runs.model import Handle
 from trainstack.spec import template
 from trainstack.targets.airflow import dag
-from trainstack.targets.client import Handle
 from trainstack.targets.slurm.script import script
 from trainstack.targets.submission import Submission
 from trainstack.targets.volcengine.payload import create_job_body

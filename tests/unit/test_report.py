@@ -10,12 +10,12 @@ from trainstack.cli.report.chart import Curve, chart, thinned
 from trainstack.cli.report.page import page
 from trainstack.cli.report.results import best, gather, summarise
 from trainstack.cli.state import Run
-from trainstack.kubernetes import pods
-from trainstack.kubernetes.client import KubernetesClient
-from trainstack.targets.airflow.reading import DagRun
-from trainstack.targets.client import Handle, State, Status
-from trainstack.targets.history import History, Source, Try, read_history
-from trainstack.targets.local.client import LocalClient
+from trainstack.runs.model import Handle, State, Status
+from trainstack.runs.progress import History, Source, Try, read_history
+from trainstack.targets.airflow.dag_run import DagRun
+from trainstack.targets.kubernetes import pods
+from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
+from trainstack.targets.local.scheduler import LocalScheduler
 from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
 from trainstack_trainer.node import records
 
@@ -42,7 +42,7 @@ def test_the_folder_gives_the_curve_across_a_resume_and_every_try(tmp_path):
     (tmp_path / "logs").mkdir()
     log = START.format("b", 0) + END + START.format("a", 1) + END + START.format("a", 2)
     records.log_path(tmp_path, 0).write_text(log)
-    history = read_history(LocalClient({"spool": tmp_path}), handle(tmp_path))
+    history = read_history(LocalScheduler({"spool": tmp_path}), handle(tmp_path))
     assert history.losses == [(1, 5), (2, 4.5), (3, None), (4, None), (5, 1)]
     assert [each.seconds for each in history.tries] == [1800, 60]
 
@@ -51,8 +51,8 @@ def test_without_the_folder_the_pods_log_is_used_and_the_page_says_so(monkeypatc
     log = START.format("a", 1) + '[trainstack] metrics {"step": 1, "loss": 3}\n' + END
     monkeypatch.setattr(pods, "rank", lambda pod: 0)
     monkeypatch.setattr(pods, "has_started", lambda pod: True)
-    monkeypatch.setattr(KubernetesClient, "__abstractmethods__", frozenset())
-    client = object.__new__(KubernetesClient)
+    monkeypatch.setattr(KubernetesScheduler, "__abstractmethods__", frozenset())
+    client = object.__new__(KubernetesScheduler)
     found = [{"metadata": {"name": "p", "creationTimestamp": ""}}]
     client.namespace, client.api = "n", SimpleNamespace(items=lambda *_: found, read=lambda *_, **__: log.encode())
     relayed = result("a", history=read_history(client, handle()), step=2, loss=2)

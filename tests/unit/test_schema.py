@@ -5,9 +5,9 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+from trainstack.archives.listing import list_files
 from trainstack.cli.main import main
 from trainstack.cli.schema import stack_schema
-from trainstack.code.listing import list_files
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "stacks").glob("Pulumi.*.yaml"))
 

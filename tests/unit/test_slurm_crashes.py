@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from trainstack.runs.model import Handle, State
 from trainstack.targets import remote
-from trainstack.targets.client import Handle, State
-from trainstack.targets.slurm import agent, client
+from trainstack.targets.slurm import agent
+from trainstack.targets.slurm import scheduler as client
 from trainstack.targets.submission import Submission
 
 SITE = {"kind": "slurm", "host": "", "ssh_config": "", "python": "python3"}
@@ -58,7 +59,7 @@ def controller(monkeypatch):
 
 @pytest.fixture
 def slurm(controller):
-    made = client.SlurmClient(SITE)
+    made = client.SlurmScheduler(SITE)
     made.poll_seconds, made.cancel_again_seconds = 0.01, made.cancel_again_seconds / 100
     return made
 

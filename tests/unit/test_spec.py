@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainstack import QueueSpec, RunSpec, StorageSpec
-from trainstack.resources.arguments import QueueArgs, RunArgs, StorageArgs
+from trainstack.common.units import format_duration, format_size, parse_duration, parse_size
+from trainstack.components.arguments import QueueArgs, RunArgs, StorageArgs
 from trainstack.spec.defaults import with_defaults
 from trainstack.spec.parsing import parse
-from trainstack.units import format_duration, format_size, parse_duration, parse_size
 
 
 def errors(model, **keys):

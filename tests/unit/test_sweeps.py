@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from trainstack.planner import Planner
-from trainstack.planning import outlook
+from trainstack.common.names import Scope
+from trainstack.planning import cost_table
 from trainstack.planning.manifest import manifest
-from trainstack.planning.names import Scope
-from trainstack.stackfile.stack import plan_stack
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
 
 ECHO = {"command": ["echo", "${{ x }}"]}
 
@@ -79,9 +79,9 @@ def test_the_totals_say_what_they_leave_out():
         "d": {"command": "true", "gpus": 4, "time_limit": "1h", "suspend": True},
     }
     stack = planned(runs, queues={"q": {"gpus": 6, "price_per_gpu_hour": 1.5}})
-    rows = {key: outlook.row(run, None) for key, run in stack.runs.items()}
-    assert outlook.cells(rows, {})[1] == ["a", "1", "4", "q", "67%", "8", "12.00"]
-    assert outlook.sentence(outlook.totals(rows.values())) == (
+    rows = {key: cost_table.row(run, None) for key, run in stack.runs.items()}
+    assert cost_table.cells(rows, {})[1] == ["a", "1", "4", "q", "67%", "8", "12.00"]
+    assert cost_table.sentence(cost_table.totals(rows.values())) == (
         "In all: 3 runs on 9 GPUs; at most 7 at once; 9 GPU-hours at the time limits, without retries; "
         "1 with no time limit; cost 12.00, and 2 unpriced."
     )

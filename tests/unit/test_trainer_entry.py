@@ -6,12 +6,12 @@ from dataclasses import asdict
 import pytest
 
 from trainstack import RunSpec
-from trainstack.planner import Planner
+from trainstack.common.names import Scope
 from trainstack.planning.manifest import manifest
-from trainstack.planning.names import Scope
+from trainstack.planning.planner import Planner
 from trainstack.planning.sizing import llama_run
+from trainstack.planning.stack import plan_stack
 from trainstack.spec.parsing import parse
-from trainstack.stackfile.stack import plan_stack
 from trainstack_trainer.options import parse_options
 
 

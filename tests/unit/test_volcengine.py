@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from trainstack.planner import Planner
-from trainstack.planning.names import Scope
-from trainstack.stackfile.stack import plan_stack
-from trainstack.targets.remote import Marks
+from trainstack.common.names import Scope
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import plan_stack
+from trainstack.targets.remote import JobMetadata
 from trainstack.targets.volcengine.api import request_model
 from trainstack.targets.volcengine.render import job_request
 
@@ -76,8 +76,8 @@ def test_mistakes_are_found_offline(run, message, warning):
 
 
 def test_our_marks_fit_a_description_and_other_text_is_not_taken_for_them():
-    marks = Marks(
+    marks = JobMetadata(
         "n" * 35, "f" * 32, "d" * 8, "l" * 16, "c" * 16, 999, "r" * 8, 99, "3650d23h59m59s", 999, 9999, 99999, "/" * 197
     )
-    assert len(marks.text()) <= 500 and Marks.parse(marks.text()) == marks
-    assert [Marks.parse(text) for text in (None, "a job", "{}", "[]")] == [None] * 4
+    assert len(marks.text()) <= 500 and JobMetadata.parse(marks.text()) == marks
+    assert [JobMetadata.parse(text) for text in (None, "a job", "{}", "[]")] == [None] * 4

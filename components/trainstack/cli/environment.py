@@ -10,7 +10,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from trainstack.files import find_project_file, home, read_json
+from trainstack.common.files import find_project_file, home, read_json
 
 # Else Pulumi writes a side file for the state in place, and cannot open the stack after being killed just then.
 LOCAL_BACKEND = "file://.?metadata=skip"

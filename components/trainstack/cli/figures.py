@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainstack.cli.state import Run
-from trainstack.targets.history import number
-from trainstack.units import format_duration
+from trainstack.common.units import format_duration
+from trainstack.runs.progress import number
 
 
 def total_steps(run: Run, metrics: Mapping[str, Any]) -> float | None:

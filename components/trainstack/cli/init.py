@@ -10,8 +10,8 @@ from pathlib import Path
 
 from trainstack.cli.environment import activation, logged_in_backend
 from trainstack.cli.schema import FILE_NAME, schema_text
-from trainstack.errors import TrainstackError
-from trainstack.planning.names import slug
+from trainstack.common.errors import TrainstackError
+from trainstack.common.names import slug
 
 TEMPLATE = Path(__file__).with_name("template")
 # Config in a namespace of a provider's name would become that provider's settings.

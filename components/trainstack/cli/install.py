@@ -9,7 +9,7 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 
 OLDEST = (3, 125, 0)
 _PACKAGES = ["pulumi-core", "pulumi-sdk-python"]  # The CLI, and its Python language host.

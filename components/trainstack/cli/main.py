@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 
 
 def _parser() -> argparse.ArgumentParser:

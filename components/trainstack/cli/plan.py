@@ -4,17 +4,17 @@ import json
 from argparse import Namespace
 
 from trainstack.cli.render import plan_from_file
-from trainstack.planning import outlook
-from trainstack.table import table
+from trainstack.common.table import table
+from trainstack.planning import cost_table
 
 
 def plan(arguments: Namespace) -> None:
     stack = plan_from_file(arguments.stack)
     assert stack.target is not None
-    rows = {key: outlook.row(run, stack.target.price_per_hour(run)) for key, run in stack.runs.items()}
-    total = outlook.totals(rows.values())
+    rows = {key: cost_table.row(run, stack.target.price_per_hour(run)) for key, run in stack.runs.items()}
+    total = cost_table.totals(rows.values())
     if arguments.json:
         print(json.dumps({"runs": rows, "totals": total}, indent=2, ensure_ascii=False))
     else:
         sweeps = {name: list(points) for name, points in stack.sweeps.items()}
-        print(table(outlook.cells(rows, sweeps)), outlook.sentence(total), sep="\n")
+        print(table(cost_table.cells(rows, sweeps)), cost_table.sentence(total), sep="\n")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from trainstack.cli.standalone import standalone_script
 from trainstack.cli.state import choose, pulumi
-from trainstack.errors import TrainstackError, raise_errors, suggest
-from trainstack.planner import Planner
-from trainstack.planning.names import Scope
-from trainstack.stackfile.document import Project
-from trainstack.stackfile.stack import StackPlan, plan_stack
+from trainstack.common.errors import TrainstackError, raise_errors, suggest
+from trainstack.common.names import Scope
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import StackPlan, plan_stack
+from trainstack.planning.stack_file import Project
 
 
 def plan_from_file(stack_name: str | None) -> StackPlan:

@@ -2,8 +2,8 @@
 
 import shlex
 
-from trainstack.code.delivery import archive
-from trainstack.code.parcel import ARCHIVE, IMPORTS, UNPACK, parcel
+from trainstack.archives.location import archive
+from trainstack.archives.runtime import ARCHIVE, IMPORTS, UNPACK, inline_bundle
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import RunPlan
 
@@ -12,7 +12,7 @@ def standalone_script(run: RunPlan) -> str:
     """It has a folder of its own, so that its result is never taken for that of the run itself."""
     sent = manifest(run, variables=OWN_VARIABLES, code={"archive": ARCHIVE})
     sent |= {"nodes": 1, "output": f"{run.output}-standalone"}
-    text = parcel(sent, archive(run.shipment.code) if run.shipment.code else b"")
+    text = inline_bundle(sent, archive(run.run_files.code) if run.run_files.code else b"")
     lines = [
         "#!/bin/sh",
         f"# Run {run.key!a} on this machine alone, with its code and trainstack's launcher packed below.",

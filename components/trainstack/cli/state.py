@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainstack.errors import TrainstackError, suggest
-from trainstack.files import require_project_file
-from trainstack.formats import STATE_FORMAT, refuse_newer
-from trainstack.targets.client import Handle, State, Status, connect, held_back
+from trainstack.common.errors import TrainstackError, suggest
+from trainstack.common.files import require_project_file
+from trainstack.common.formats import STATE_FORMAT, refuse_newer
+from trainstack.runs.model import Handle, State, Status, connect, held_back
 
 _UNSENT = Status(State.QUEUED, "it is left for `pulumi up` to submit. If none is running, run it")
 

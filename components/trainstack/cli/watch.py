@@ -7,10 +7,10 @@ from argparse import Namespace
 
 from trainstack.cli.live import follow
 from trainstack.cli.state import Run, choose, deployed_runs
-from trainstack.errors import TrainstackError, count
-from trainstack.table import printable, table
-from trainstack.targets.client import State, Status, connect
-from trainstack.units import parse_duration
+from trainstack.common.errors import TrainstackError, count
+from trainstack.common.table import printable, table
+from trainstack.common.units import parse_duration
+from trainstack.runs.model import State, Status, connect
 
 _NO_RUNS = "The stack has no runs. `pulumi up` submits them."
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trainstack.errors import Problem, suggest
+from trainstack.common.errors import Problem, suggest
 from trainstack.spec.run import RunSpec
 from trainstack_trainer.node.accelerate import PLAIN_TYPES, SHARDED_TYPES, distributed_type
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from trainstack.errors import Problem, count
+from trainstack.common.errors import Problem, count
+from trainstack.common.units import format_size
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
-from trainstack.units import format_size
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
@@ -14,7 +14,7 @@ def cpu_count(run: RunSpec) -> float:
     return round(run.node_count * (run.cpus_per_node or run.node_processes), 3)
 
 
-def misfits(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) -> Iterator[Problem]:
+def capacity_errors(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) -> Iterator[Problem]:
     def never(asked: str, held: str, key: str) -> Problem:
         fix = f"Ask for less, or raise the queue's `{key}`."
         return Problem((), f"it needs {asked} and could never start: queue `{run.queue}` holds {held}. {fix}")

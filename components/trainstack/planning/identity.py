@@ -1,10 +1,10 @@
 """What makes two runs the same run. Changing a rule here retrains users' finished runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from trainstack.planning.names import digest
+from trainstack.archives.run_files import RunFiles
+from trainstack.common.names import digest
 from trainstack.spec import template
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
@@ -16,36 +16,9 @@ _COMPUTING = {
 }
 
 
-@dataclass(frozen=True)
-class Code:
-    """A snapshot of a folder."""
-
-    folder: str
-    label: str
-    """The folder as seen from the project, which is the same on every checkout."""
-    digest: str
-    files: dict[str, str]
-    size: int
-
-
-@dataclass(frozen=True)
-class Shipment:
-    """What was read from the user's disk for one run."""
-
-    code: Code | None = None
-    script: str | None = None
-    """The script's path as the node sees it."""
-    function_source: str | None = None
-    nanotron_config: dict[str, Any] | None = None
-    accelerate_config: dict[str, Any] | None = None
-    """The content of the files that `nanotron.config` and `accelerate.config_file` name."""
-    error: str | None = None
-    """Why nothing could be read. That does no harm to a frozen run which has been submitted."""
-
-
 def computation(
     spec: RunSpec,
-    shipment: Shipment,
+    run_files: RunFiles,
     storage: Mapping[str, StorageSpec],
     after: Mapping[str, str],
     defaults: bool = True,
@@ -59,21 +32,23 @@ def computation(
     terms |= {
         "storage": {key: each.model_dump(include=_LOCATION, exclude_none=True) for key, each in named.items()},
         "after": dict(after),
-        "script": shipment.script,
+        "script": run_files.script,
         "function": getattr(spec.function, "__name__", spec.function),
-        "function_source": shipment.function_source,
-        "code": shipment.code and shipment.code.digest[:16],
+        "function_source": run_files.function_source,
+        "code": run_files.code and run_files.code.digest[:16],
         "secret_names": sorted(spec.secrets),
         "launcher": spec.started_by,
         "accelerate": spec.accelerate.model_dump(include={"mixed_precision"}, exclude_none=True),
-        "accelerate_config": shipment.accelerate_config,
-        "nanotron_config": shipment.nanotron_config,
+        "accelerate_config": run_files.accelerate_config,
+        "nanotron_config": run_files.nanotron_config,
         "nodes": spec.node_count,
         "processes_per_node": spec.node_processes,
     }
     return {key: value for key, value in terms.items() if value not in (None, [], {})}
 
 
-def fingerprint(spec: RunSpec, shipment: Shipment, storage: Mapping[str, StorageSpec], after: Mapping[str, str]) -> str:
+def fingerprint(
+    spec: RunSpec, run_files: RunFiles, storage: Mapping[str, StorageSpec], after: Mapping[str, str]
+) -> str:
     """Leaves out values that equal their defaults, so that a key added in a later release changes no fingerprint."""
-    return digest(computation(spec, shipment, storage, after, defaults=False))[:32]
+    return digest(computation(spec, run_files, storage, after, defaults=False))[:32]

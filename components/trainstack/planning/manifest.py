@@ -18,7 +18,7 @@ def manifest(
     plan: RunPlan, *, variables: Mapping[str, str], code: Mapping[str, Any], real_gpus: bool = True
 ) -> dict[str, Any]:
     """`variables` names those in which the scheduler gives a node its rank, and `code` says where the snapshot is."""
-    spec, snapshot = plan.spec, plan.shipment.code
+    spec, snapshot = plan.spec, plan.run_files.code
     known = known_values(plan)
     as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in known.items()}
     return {
@@ -63,7 +63,7 @@ def _entry_variables(plan: RunPlan) -> dict[str, str]:
 def _launcher_options(plan: RunPlan) -> dict[str, Any]:
     if plan.spec.started_by != "accelerate":
         return {}
-    options = {"config": plan.shipment.accelerate_config, "mixed_precision": plan.spec.accelerate.mixed_precision}
+    options = {"config": plan.run_files.accelerate_config, "mixed_precision": plan.spec.accelerate.mixed_precision}
     return {"accelerate": options}
 
 
@@ -76,16 +76,16 @@ def _entry(plan: RunPlan, known: Known) -> dict[str, Any]:
             options["tokenizer"] = plan.paths.get(tokenizer, tokenizer)
         return {"kind": "trainer", "options": substitute(options | data, known)}
     if spec.nanotron:
-        config = nanotron_config(spec, plan.shipment)
+        config = nanotron_config(spec, plan.run_files)
         # nanotron's own default has the time in it, which would give every try another name.
         named = with_values(config, {"general.run": lookup(config, "general.run", escape(plan.key))})
-        return {"kind": "nanotron", "path": plan.shipment.script, "config": substitute(named, known)}
+        return {"kind": "nanotron", "path": plan.run_files.script, "config": substitute(named, known)}
     if spec.command:
         return {"kind": "command", "argv": substitute(spec.command, known)}
     if spec.module:
         return {"kind": "module", "name": spec.module}
     if spec.script:
-        return {"kind": "script", "path": plan.shipment.script}
+        return {"kind": "script", "path": plan.run_files.script}
     entry = {"kind": "function", "name": getattr(spec.function, "__name__", spec.function)}
-    source = {"source": plan.shipment.function_source} if plan.shipment.function_source else {}
+    source = {"source": plan.run_files.function_source} if plan.run_files.function_source else {}
     return entry | source | {"params": substitute(spec.params, known)}

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainstack.planning.identity import Shipment
-from trainstack.planning.names import digest, job_id
+from trainstack.archives.run_files import RunFiles
+from trainstack.common.names import digest, job_id
+from trainstack.common.units import format_size
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-from trainstack.units import format_size
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class RunPlan:
     """On the scheduler. It stays the same when the run is changed."""
     stack_id: str
     spec: RunSpec
-    shipment: Shipment
+    run_files: RunFiles
     fingerprint: str
     queue: QueuePlan | None
     mounts: tuple[StoragePlan, ...]
@@ -97,7 +97,7 @@ class RunPlan:
     @property
     def snapshot_name(self) -> str:
         """Empty without code. Two folders with the same files have an archive each, so that either can be deleted."""
-        code = self.shipment.code
+        code = self.run_files.code
         return f"{self.stack_id}-{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""
 
     @property

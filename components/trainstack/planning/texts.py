@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from trainstack.errors import Location, Problem
+from trainstack.common.errors import Location, Problem
+from trainstack.common.limits import MAX_RUN_TEXT_BYTES, MAX_TEXT_BYTES
 from trainstack.planning.manifest import known_values
 from trainstack.planning.plan import RunPlan
-from trainstack.spec.limits import MAX_RUN_TEXT_BYTES, MAX_TEXT_BYTES
 from trainstack.spec.run import RunSpec
 from trainstack.spec.template import NODE_NAMES, substitute
 
@@ -31,7 +31,7 @@ _UNEXPANDED = (
     "no shell reads this, so it is passed as it is. To use another variable, write `export NAME=...` in `setup`.",
 )
 _SEVERAL = (re.compile(r"\A\w\S*(?<![;@=<>~]),? +[A-Za-z]"), "pip gets this as one name. Write [first, second].")
-_SLIPS = {
+_TYPOS = {
     "command": (_MISSPELT, _JOINED, _TYPESET, _SHELLS),
     "args": (_MISSPELT, _JOINED, _TYPESET, _SHELLS),
     "packages": (_JOINED, _SEVERAL),
@@ -68,19 +68,19 @@ def size_problems(plan: RunPlan) -> Iterator[Problem]:
             return
 
 
-def slips(spec: RunSpec) -> Iterator[Problem]:
+def likely_typos(spec: RunSpec) -> Iterator[Problem]:
     """Only warnings, since any text may be what a program wants."""
     if spec.command and len(spec.command) == 1 and re.match(r"[\w.-]+ ", spec.command[0]):
         message = "all of this is taken for the program's name. Write [program, argument], or leave the brackets out."
         yield Problem(("command",), message, spec.command, warning=True)
-    for key, kinds in _SLIPS.items():
+    for key, kinds in _TYPOS.items():
         for index, word in enumerate(getattr(spec, key) or ()):
-            yield from _slip((key, index), word, kinds)
+            yield from _typo((key, index), word, kinds)
     for name, value in spec.env.items():
-        yield from _slip(("env", name), value, (_MISSPELT, _UNEXPANDED))
+        yield from _typo(("env", name), value, (_MISSPELT, _UNEXPANDED))
 
 
-def _slip(path: Location, text: str, kinds: tuple[tuple[re.Pattern[str], str], ...]) -> Iterator[Problem]:
+def _typo(path: Location, text: str, kinds: tuple[tuple[re.Pattern[str], str], ...]) -> Iterator[Problem]:
     """The text is not shown, in case it is a secret in the wrong place."""
     if message := next((message for pattern, message in kinds if pattern.search(text)), None):
         yield Problem(path, message, warning=True)

@@ -5,7 +5,7 @@ import io
 import tempfile
 from abc import abstractmethod
 
-from trainstack.code import bucket
+from trainstack.archives import bucket
 from trainstack.provider.changes import Change
 from trainstack.provider.handler import Call, Diff
 from trainstack.provider.snapshot import SnapshotHandler, write_archive

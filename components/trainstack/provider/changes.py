@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainstack.errors import format_path, shorten
+from trainstack.common.errors import format_path, shorten
 from trainstack.provider.wire import UNKNOWN, Properties, Secret
 
 

@@ -5,7 +5,7 @@ from secrets import token_hex
 from trainstack.provider.handler import Call
 from trainstack.provider.run import RunHandler, dump_handle, handle_of, is_known, observe, refuse_rival
 from trainstack.provider.wire import UNKNOWN, Properties, reveal
-from trainstack.targets.client import Handle, State, connect
+from trainstack.runs.model import Handle, State, connect
 from trainstack.targets.submission import Submission, SubmittingClient
 
 

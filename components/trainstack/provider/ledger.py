@@ -3,10 +3,10 @@
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from trainstack.errors import TrainstackError, Unreachable
+from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.wire import Properties
-from trainstack.targets.client import connect, place
+from trainstack.runs.model import connect, place
 
 
 class LedgerHandler(Handler):

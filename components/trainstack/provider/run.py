@@ -5,12 +5,12 @@ import json
 from dataclasses import asdict, replace
 from pathlib import PurePosixPath
 
-from trainstack.errors import TrainstackError, Unreachable
-from trainstack.planning.names import digest
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.names import digest
 from trainstack.provider.changes import Change, changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.wire import UNKNOWN, Properties
-from trainstack.targets.client import Handle, State, Status, connect, place
+from trainstack.runs.model import Handle, State, Status, connect, place
 from trainstack.targets.submission import should_resume
 
 _IDENTITY = ("fingerprint", "output_as_written", "name")

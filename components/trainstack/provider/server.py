@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from trainstack import protocol, targets
-from trainstack.errors import TrainstackError, format_path
-from trainstack.formats import STATE_FORMAT, refuse_newer
+from trainstack.common.errors import TrainstackError, format_path
+from trainstack.common.formats import STATE_FORMAT, refuse_newer
 
 pb, pb_grpc, plugin_pb, engine_pb, engine_grpc = protocol.load(
     "provider_pb2", "provider_pb2_grpc", "plugin_pb2", "engine_pb2", "engine_pb2_grpc"

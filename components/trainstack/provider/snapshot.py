@@ -36,6 +36,6 @@ class SnapshotHandler(Handler):
 
 
 def write_archive(inputs: Properties, stream: IO[bytes]) -> None:
-    from trainstack.code.snapshot import pack
+    from trainstack.archives.snapshot import pack
 
     pack(Path(inputs["folder"]), [name.removeprefix("./") for name in inputs["files"]], inputs["digest"], stream)

@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from trainstack.errors import TrainstackError, Unreachable, shorten
+from trainstack.common.errors import TrainstackError, Unreachable, shorten
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.wire import Properties
-from trainstack.targets.client import Handle, State, Status, connect
+from trainstack.runs.model import Handle, State, Status, connect
 
 _REPORT_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 2.0

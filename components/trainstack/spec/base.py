@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from trainstack.errors import Location, suggest
+from trainstack.common.errors import Location, suggest
 from trainstack.spec.messages import explain
 
 

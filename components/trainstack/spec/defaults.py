@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from trainstack.errors import Location
+from trainstack.common.errors import Location
 from trainstack.spec.base import snake_case
 from trainstack.spec.run import ENTRIES
 from trainstack.spec.values import listed_variables

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from trainstack.errors import Location, suggest
+from trainstack.common.errors import Location, suggest
 
 _WORDING = {
     "missing": "this key is needed. Add it.",

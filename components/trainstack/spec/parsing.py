@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from trainstack.errors import Location, Problem
+from trainstack.common.errors import Location, Problem
 from trainstack.spec.base import Model
 from trainstack.spec.messages import explain
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator
 
+from trainstack.common.limits import MAX_NODES, MAX_PER_NODE
 from trainstack.spec import template
 from trainstack.spec.accelerate import Accelerate
 from trainstack.spec.base import Conflict, Model
-from trainstack.spec.limits import MAX_NODES, MAX_PER_NODE
 from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.sweep import Sweep
 from trainstack.spec.trainer import Trainer

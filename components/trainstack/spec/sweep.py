@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from trainstack.errors import Problem
+from trainstack.common.errors import Problem
+from trainstack.common.limits import MAX_RUNS
 from trainstack.spec.base import snake_case, value_of
-from trainstack.spec.limits import MAX_RUNS
 from trainstack.spec.template import NODE_NAMES
 from trainstack.spec.values import refuse_dates
 from trainstack.spec.words import split_words

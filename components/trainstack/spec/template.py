@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from trainstack.errors import suggest
+from trainstack.common.errors import suggest
 
 T = TypeVar("T")
 Known = Mapping[str, str | list[str]]

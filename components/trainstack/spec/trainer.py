@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny
 
-from trainstack.errors import suggest
+from trainstack.common.errors import suggest
 from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model, value_of
 from trainstack.spec.llama import LlamaModel, ModelOrPreset, Parallel

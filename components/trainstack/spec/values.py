@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
+from trainstack.common.limits import MAX_TEXT_BYTES
+from trainstack.common.units import format_duration, format_size, parse_duration, parse_size
 from trainstack.spec import template
-from trainstack.spec.limits import MAX_TEXT_BYTES
 from trainstack.spec.words import split_words
-from trainstack.units import format_duration, format_size, parse_duration, parse_size
 
 _DATE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)? [+-]\d{4} [\w+-]+"
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"

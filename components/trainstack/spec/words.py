@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from trainstack.common.limits import MAX_RUN_TEXT_BYTES, MAX_WORDS
 from trainstack.spec import template
-from trainstack.spec.limits import MAX_RUN_TEXT_BYTES, MAX_WORDS
 
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+\""""
 _WORD = re.compile(rf"""(?:{_QUOTED}|\\.|[^ \t\r\n'"\\])++|[^ \t\r\n]""", re.DOTALL)

@@ -11,16 +11,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from typing import Any, Self
 
-from trainstack.errors import TrainstackError, Unreachable
-from trainstack.planning.names import digest
-from trainstack.targets.client import Handle, Occupant, State, Status
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.names import digest
+from trainstack.runs.model import Handle, Occupant, State, Status
 from trainstack.targets.submission import Submission, SubmittingClient, continuations, should_resume
 
 _STOP_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Marks:
+class JobMetadata:
     name: str
     fingerprint: str
     folder: str
@@ -73,7 +73,7 @@ class Known:
     """A job that the scheduler has. One that we stopped is `withdrawn`."""
 
     id: str
-    marks: Marks
+    marks: JobMetadata
     status: Status
     details: Any = None
 
@@ -88,15 +88,15 @@ class RemoteClient(SubmittingClient):
     def jobs(self, name: str) -> list[Known]:
         """Those of the run, or of every run if the name is empty."""
 
-    def stage(self, job: Submission, marks: Marks) -> None:
+    def stage(self, job: Submission, marks: JobMetadata) -> None:
         """The slow part of submitting, which may fail. The run's old job goes on until it is done."""
 
     @abstractmethod
-    def submit(self, job: Submission, marks: Marks) -> None:
+    def submit(self, job: Submission, marks: JobMetadata) -> None:
         """Returns when `jobs` has exactly one job with these marks."""
 
     @abstractmethod
-    def change(self, known: Known, job: Submission, marks: Marks) -> bool:
+    def change(self, known: Known, job: Submission, marks: JobMetadata) -> bool:
         """Gives a live job the scheduling and the marks. False if the scheduler will not."""
 
     @abstractmethod
@@ -152,14 +152,14 @@ class RemoteClient(SubmittingClient):
         elif known and status.state.live and not status.withdrawn and self._keeps(known, job, previous):
             self._stop(handle.name, [other for other in found if other is not known])
         elif status.state.live or _starts(status, known, job, previous):
-            marks = Marks.of(job, 1 + max((other.marks.turn for other in found), default=0))
+            marks = JobMetadata.of(job, 1 + max((other.marks.turn for other in found), default=0))
             self.stage(job, marks)
             self._stop(handle.name, found)
             if not found or self.evidence(handle).state is not State.COMPLETED:
                 self.submit(job, marks)
 
     def _keeps(self, known: Known, job: Submission, previous: Submission | None) -> bool:
-        marks = Marks.of(job, known.marks.turn)
+        marks = JobMetadata.of(job, known.marks.turn)
         if marks.revision == known.marks.revision:
             if marks != known.marks:  # Adopted. Should the scheduler refuse the new claim, the ledger still stops it.
                 self.change(known, job, marks)

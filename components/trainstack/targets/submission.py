@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
-from trainstack.targets.client import Client, Handle, State, Status
-from trainstack.units import parse_duration
+from trainstack.common.units import parse_duration
+from trainstack.runs.model import Client, Handle, State, Status
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 from trainstack.cli.doctor import backend, passphrase, tools
 from trainstack.cli.doctor.redaction import redacted
 from trainstack.cli.doctor.stack import Examination
-from trainstack.diagnosis import Caution, Check
-from trainstack.errors import TrainstackError, count
-from trainstack.files import find_project_file
+from trainstack.common.checks import Caution, Check
+from trainstack.common.errors import TrainstackError, count
+from trainstack.common.files import find_project_file
 
 _FAILED, _SKIPPED = "FAILED", "skipped"
 

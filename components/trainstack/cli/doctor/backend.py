@@ -6,8 +6,8 @@ from typing import Any
 
 from trainstack.cli.doctor.tools import output_of
 from trainstack.cli.environment import logged_in_backend
-from trainstack.errors import TrainstackError
-from trainstack.stackfile.document import Project
+from trainstack.common.errors import TrainstackError
+from trainstack.planning.stack_file import Project
 
 _FIXES = {
     "file": "Check that the folder is there, and that you may write in it.",

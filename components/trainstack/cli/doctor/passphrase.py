@@ -10,7 +10,7 @@ from typing import Any
 
 from trainstack.cli.doctor.tools import output_of
 from trainstack.cli.environment import activation
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 
 _VARIABLE, _FILE_VARIABLE = "PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRASE_FILE"
 

@@ -13,16 +13,16 @@ from trainstack.cli.doctor import backend, passphrase, tools
 from trainstack.cli.init import TEMPLATE
 from trainstack.cli.schema import FILE_NAME, schema_text
 from trainstack.cli.state import deployed_runs
-from trainstack.diagnosis import Caution, Check, libraries
-from trainstack.errors import TrainstackError, count, raise_errors, suggest
-from trainstack.files import find_project_file
-from trainstack.planner import Planner
-from trainstack.planning.names import Scope
-from trainstack.stackfile.document import SECTIONS, Project
-from trainstack.stackfile.stack import DECLARES_NOTHING, StackPlan, plan_stack
+from trainstack.common.checks import Caution, Check, libraries
+from trainstack.common.errors import TrainstackError, count, raise_errors, suggest
+from trainstack.common.files import find_project_file
+from trainstack.common.names import Scope
+from trainstack.planning.planner import Planner
+from trainstack.planning.stack import DECLARES_NOTHING, StackPlan, plan_stack
+from trainstack.planning.stack_file import SECTIONS, Project
+from trainstack.planning.target import Target, parse_target
+from trainstack.runs.model import connect
 from trainstack.targets import load
-from trainstack.targets.base import Target, parse_target
-from trainstack.targets.client import connect
 from trainstack_policy.judge import RULES
 from trainstack_policy.limits_file import file_problems
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from trainstack.cli.environment import activation
 from trainstack.cli.install import OLDEST, dotted, pulumi_version
-from trainstack.errors import TrainstackError
-from trainstack.stackfile.document import Project
+from trainstack.common.errors import TrainstackError
+from trainstack.planning.stack_file import Project
 
 _PATIENCE_SECONDS = 60
 _PROVIDER = "pulumi-resource-trainstack"

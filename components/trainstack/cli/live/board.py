@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from trainstack.cli.figures import metric_text, steps_text, total_steps
 from trainstack.cli.live.pace import Pace, time_left
 from trainstack.cli.state import Run
-from trainstack.errors import TrainstackError, Unreachable
-from trainstack.targets.client import State, Status, connect
-from trainstack.targets.history import number, try_started
-from trainstack.units import format_duration, parse_duration
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.units import format_duration, parse_duration
+from trainstack.runs.model import State, Status, connect
+from trainstack.runs.progress import number, try_started
 
 _RELOAD_SECONDS = 10
 _OUTAGE_SECONDS = 300

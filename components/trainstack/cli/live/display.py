@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TextIO
 
 from trainstack.cli.live.board import Row
-from trainstack.table import clip, printable, table
-from trainstack.targets.client import State
+from trainstack.common.table import clip, printable, table
+from trainstack.runs.model import State
 
 _BAR = 10
 _URGENCY = (State.RUNNING, State.FAILED, State.LOST, State.CANCELLED, State.QUEUED, State.SUSPENDED, State.COMPLETED)

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainstack.cli.report.page import page
 from trainstack.cli.report.results import gather
 from trainstack.cli.state import deployed_runs, pulumi
-from trainstack.errors import TrainstackError, count
+from trainstack.common.errors import TrainstackError, count
 
 
 def report(arguments: Namespace) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from trainstack.cli.report.markup import Markup, tag
-from trainstack.targets.history import Point
+from trainstack.runs.progress import Point
 
 _WIDTH, _HEIGHT = 1000, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 976, 24, 280

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from trainstack.table import printable
+from trainstack.common.table import printable
 
 
 class Markup(str):

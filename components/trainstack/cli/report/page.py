@@ -9,9 +9,9 @@ from trainstack.cli.report.markup import Markup, tag
 from trainstack.cli.report.results import Result
 from trainstack.cli.report.section import gpu_hours, section
 from trainstack.cli.report.settings import differing, settings
-from trainstack.errors import count
-from trainstack.targets.client import State
-from trainstack.targets.history import Source
+from trainstack.common.errors import count
+from trainstack.runs.model import State
+from trainstack.runs.progress import Source
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from trainstack.cli.report.chart import thinned
 from trainstack.cli.state import Run
-from trainstack.errors import count
-from trainstack.targets.client import State, Status, connect
-from trainstack.targets.history import History, Source, number, read_history
+from trainstack.common.errors import count
+from trainstack.runs.model import State, Status, connect
+from trainstack.runs.progress import History, Source, number, read_history
 
 _KEPT_POINTS = 600
 

@@ -7,7 +7,7 @@ from trainstack.cli.report.chart import Curve, chart
 from trainstack.cli.report.markup import Markup, tag
 from trainstack.cli.report.results import Best, Result, best
 from trainstack.cli.report.settings import Settings, differing, settings, show
-from trainstack.errors import shorten
+from trainstack.common.errors import shorten
 
 _COLOURS = 8
 _SETTING_COLUMNS = 5

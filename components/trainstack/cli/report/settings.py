@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainstack.cli.state import Run
-from trainstack.errors import Location, format_path
+from trainstack.common.errors import Location, format_path
 
 Settings = dict[str, str]
 

@@ -8,12 +8,12 @@ from importlib import import_module
 from pathlib import Path
 
 from trainstack.cli.schema.models import NULL, Schema, any_spelling, schema_of
-from trainstack.files import find_project_file
+from trainstack.common.files import find_project_file
+from trainstack.planning.stack_file import Project
 from trainstack.spec.base import Model
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-from trainstack.stackfile.document import Project
 from trainstack.targets import OPTIONS, TARGETS, load
 
 FILE_NAME = "stack.schema.json"

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from trainstack.errors import holds_secret
+from trainstack.common.errors import holds_secret
 
 Schema = dict[str, Any]
 

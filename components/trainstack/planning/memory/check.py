@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from trainstack.errors import Problem
+from trainstack.common.errors import Problem
 from trainstack.planning.llama import LlamaRun
 from trainstack.planning.memory import estimate
 from trainstack.planning.memory.advice import advice
@@ -48,9 +48,9 @@ def _sizes(plan: RunPlan) -> LlamaRun | None:
         # Over a file, a key counts only if it is given.
         _SIZING_KEYS & entry.model_fields_set,
         entry.model and frozenset(entry.model.model_fields_set),
-        repr((entry.config, entry.overrides, plan.shipment.nanotron_config)),
+        repr((entry.config, entry.overrides, plan.run_files.nanotron_config)),
     )
-    if (run := _runs.get(key)) is None and (run := llama_run(spec, plan.shipment)):
+    if (run := _runs.get(key)) is None and (run := llama_run(spec, plan.run_files)):
         if len(_runs) >= _MOST_REMEMBERED:
             _runs.clear()
         _runs[key] = run

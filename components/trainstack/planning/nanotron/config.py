@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainstack.planning.identity import Shipment
+from trainstack.archives.run_files import RunFiles
 from trainstack.planning.nanotron import keys
 from trainstack.planning.nanotron.document import Document, lookup, merged, stages, with_values
 from trainstack.spec import template
@@ -19,12 +19,12 @@ _WHOLE = (
 )
 
 
-def nanotron_config(spec: RunSpec, shipment: Shipment) -> Document:
+def nanotron_config(spec: RunSpec, run_files: RunFiles) -> Document:
     """Empty for another entry, or if the file was not read. Its text may hold placeholders."""
     entry = spec.nanotron
-    if entry is None or not (shipment.nanotron_config if entry.config else entry.model):
+    if entry is None or not (run_files.nanotron_config if entry.config else entry.model):
         return {}
-    base = template.escape(shipment.nanotron_config) if entry.config else _preset(entry, spec.world_size)
+    base = template.escape(run_files.nanotron_config) if entry.config else _preset(entry, spec.world_size)
     given = entry.model_fields_set if entry.config else set(Nanotron.model_fields)
     config = with_values(base, _values(entry, given) | _degrees(entry, base))
     config = _with_overrides(_with_data(config, entry, given), entry.overrides)

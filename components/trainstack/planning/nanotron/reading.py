@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trainstack.errors import shorten
+from trainstack.common.errors import shorten
 from trainstack.planning.llama import LlamaRun, Method, Shape
 from trainstack.planning.nanotron import keys
 from trainstack.planning.nanotron.document import Document, lookup, stages

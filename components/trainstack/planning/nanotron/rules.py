@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainstack.errors import suggest
+from trainstack.common.errors import suggest
 from trainstack.planning.llama import LlamaRun
 from trainstack.planning.nanotron import keys
 from trainstack.planning.nanotron.document import Document, lookup, stages

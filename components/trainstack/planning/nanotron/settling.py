@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from trainstack.errors import Problem, count
-from trainstack.planning.identity import Shipment
+from trainstack.archives.run_files import RunFiles
+from trainstack.common.errors import Problem, count
+from trainstack.common.limits import MAX_NODES
 from trainstack.planning.nanotron import rules
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.nanotron.reading import read_run
-from trainstack.spec.limits import MAX_NODES
 from trainstack.spec.llama import Parallel
 from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.run import RunSpec
 
 
-def settle(spec: RunSpec, shipment: Shipment) -> tuple[RunSpec, list[Problem]]:
+def settle(spec: RunSpec, run_files: RunFiles) -> tuple[RunSpec, list[Problem]]:
     """The spec with its config file's degrees, from which its nodes follow. Any other run comes back as it is."""
-    entry, config = spec.nanotron, nanotron_config(spec, shipment)
+    entry, config = spec.nanotron, nanotron_config(spec, run_files)
     if entry is None or not config:
         return spec, []
     place = ("nanotron", "config") if entry.config else ("nanotron",)
@@ -29,7 +29,7 @@ def settle(spec: RunSpec, shipment: Shipment) -> tuple[RunSpec, list[Problem]]:
         *_rank_problems(spec, run.parallel),
         *(Problem(place, error, entry.config) for error in rules.errors(run, config)),
         *(Problem(place, doubt, entry.config, warning=True) for doubt in rules.warnings(run, config)),
-        *_doubts(spec, entry, shipment),
+        *_doubts(spec, entry, run_files),
     ]
 
 
@@ -48,11 +48,11 @@ def _rank_problems(spec: RunSpec, degrees: Parallel) -> Iterator[Problem]:
         yield Problem(("env", "CUDA_DEVICE_MAX_CONNECTIONS"), f"tp {degrees.tp} needs it to be 1. Remove it.", value)
 
 
-def _doubts(spec: RunSpec, entry: Nanotron, shipment: Shipment) -> Iterator[Problem]:
+def _doubts(spec: RunSpec, entry: Nanotron, run_files: RunFiles) -> Iterator[Problem]:
     for message in rules.unknown_keys(entry.overrides):
         yield Problem(("nanotron", "overrides"), message, warning=True)
     if not spec.node_gpus:
         yield Problem(("nanotron",), "nanotron trains only on GPUs, and the run has none. Ask for some.", warning=True)
-    if shipment.script and not (shipment.code or spec.workdir or shipment.script.startswith("/")):
+    if run_files.script and not (run_files.code or spec.workdir or run_files.script.startswith("/")):
         fix = "Unless `setup` fetches it, set `code` or `workdir` to a checkout of nanotron."
         yield Problem(("nanotron", "script"), f"the node will not find {entry.script}. {fix}", warning=True)

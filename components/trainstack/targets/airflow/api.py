@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from trainstack.errors import TrainstackError, Unreachable, shorten
+from trainstack.common.errors import TrainstackError, Unreachable, shorten
 
 _LOGIN = "Export AIRFLOW_USERNAME and AIRFLOW_PASSWORD, or AIRFLOW_TOKEN."
 _PAUSES_SECONDS = (0.5, 1, 2)

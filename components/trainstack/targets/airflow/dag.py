@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainstack.planning.names import digest
+from trainstack.common.names import digest
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.airflow.options import Installation, RunOptions

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from trainstack.diagnosis import Caution, Check
-from trainstack.errors import TrainstackError
-from trainstack.stackfile.stack import StackPlan
+from trainstack.common.checks import Caution, Check
+from trainstack.common.errors import TrainstackError
+from trainstack.planning.stack import StackPlan
 from trainstack.targets.airflow.api import Api
 from trainstack.targets.airflow.folder import Folder
 from trainstack.targets.airflow.target import AirflowTarget

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from trainstack.errors import TrainstackError, Unreachable
-from trainstack.files import link_or_copy, replacing
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.files import link_or_copy, replacing
 
 
 class Folder:

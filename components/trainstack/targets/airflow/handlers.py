@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from trainstack.errors import Unreachable
+from trainstack.common.errors import Unreachable
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler

@@ -7,9 +7,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
+from trainstack.common.names import PLACEHOLDER, PLACEHOLDER_NAME
+from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.roles import Late
 from trainstack.spec.values import Duration, JsonOptions, Name, Names
-from trainstack.targets.base import Target
 
 _OURS = {
     *("task_id", "dag", "pool", "pool_slots", "queue", "retries", "retry_delay", "execution_timeout", "owner"),
@@ -27,9 +29,15 @@ def _url(text: str) -> str:
 
 
 class Installation(Target):
-    url: Annotated[Name, AfterValidator(_url)] = Field(description="Airflow's API server.")
-    dags_folder: Name = Field(description="The DAGs folder, as an absolute path on this machine.")
-    worker_queue: Name | None = Field(None, description="The workers that take the tasks. Default: Airflow's.")
+    url: Annotated[Name, AfterValidator(_url), Late(f"https://{PLACEHOLDER_NAME}")] = Field(
+        description="Airflow's API server."
+    )
+    dags_folder: Annotated[Name, Late(PLACEHOLDER)] = Field(
+        description="The DAGs folder, as an absolute path on this machine."
+    )
+    worker_queue: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
+        None, description="The workers that take the tasks. Default: Airflow's."
+    )
     parse_timeout: Duration = Field(timedelta(minutes=10), description="How long `up` waits for a DAG to be parsed.")
 
     def site(self) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import pulumi
 
+from trainstack.components.declared import DeclaredRun
+from trainstack.components.job import declare_job, declare_queue, declare_snapshot
+from trainstack.components.plugin import Watcher
+from trainstack.components.queue import Queue
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.declared import DeclaredRun
-from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
-from trainstack.resources.plugin import Watcher
-from trainstack.resources.queue import Queue
 from trainstack.spec.parsing import options
 from trainstack.targets.airflow.dag import script
 from trainstack.targets.airflow.options import RunOptions
@@ -31,7 +31,7 @@ def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
         sent = json.dumps(airflow.job_request(plan))
         return {"request": sent, "script": script(airflow, plan), "scheduling": scheduling}
 
-    code = early.shipment.code
+    code = early.run_files.code
     snapshots = [declare_snapshot(run, "airflow:Snapshot", code, early.snapshot_name)] if code else []
     declared = declare_job(run, "airflow:Job", request, *snapshots, secrets=run.secrets)
     return declared, declared

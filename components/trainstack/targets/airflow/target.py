@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from trainstack.errors import Problem
+from trainstack.common.errors import Problem
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.target import HostTarget
 from trainstack.spec.parsing import parse
 from trainstack.targets.airflow import dag
 from trainstack.targets.airflow.options import Installation, RunOptions
-from trainstack.targets.hosts import HostTarget
 
 
 class AirflowTarget(Installation, HostTarget):

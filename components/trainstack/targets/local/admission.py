@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trainstack.errors import count
+from trainstack.common.errors import count
+from trainstack.common.units import format_size
 from trainstack.targets.local.spool import Document, JobFolder, Spool
-from trainstack.units import format_size
 from trainstack_trainer.node import devices
 
 _RESOURCES = {"gpus": "GPUs", "cpus": "CPUs", "memory": "memory"}

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainstack.diagnosis import Check, libraries
-from trainstack.errors import TrainstackError, count
+from trainstack.common.checks import Check, libraries
+from trainstack.common.errors import TrainstackError, count
+from trainstack.planning.stack import StackPlan
 from trainstack.spec.run import RunSpec
-from trainstack.stackfile.stack import StackPlan
 from trainstack.targets.local.target import LocalTarget
 from trainstack_trainer.node.devices import real_gpus
 

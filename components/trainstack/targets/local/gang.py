@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from trainstack.files import write_json
+from trainstack.common.files import write_json
 from trainstack.targets.local.admission import Grant
 from trainstack.targets.local.spool import JobFolder
 from trainstack_trainer.node import records

@@ -3,7 +3,7 @@
 from pathlib import Path
 from secrets import token_hex
 
-from trainstack.files import replacing
+from trainstack.common.files import replacing
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 from trainstack.targets.local.spool import SUBMITTING, WITHDRAWN, JobFolder, Spool
 from trainstack_trainer.node.locks import locked
 

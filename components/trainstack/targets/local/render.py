@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from trainstack.common.names import digest
 from trainstack.planning.fit import cpu_count
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
-from trainstack.planning.names import digest
 from trainstack.planning.plan import QueuePlan, RunPlan
 
 
@@ -30,5 +30,5 @@ def job_request(run: RunPlan, emulate_gpus: int) -> dict[str, Any]:
 
 def snapshot_address(run: RunPlan) -> str:
     """Inside the spool. Two folders with the same files have an archive each, so that either can be deleted."""
-    code = run.shipment.code
+    code = run.run_files.code
     return f"snapshots/{run.stack_id}/{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""

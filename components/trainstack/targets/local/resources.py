@@ -5,11 +5,11 @@ from typing import Any
 
 import pulumi
 
+from trainstack.components.declared import DeclaredRun
+from trainstack.components.job import declare_job, declare_queue, declare_snapshot
+from trainstack.components.plugin import Watcher
+from trainstack.components.queue import Queue
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.declared import DeclaredRun
-from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
-from trainstack.resources.plugin import Watcher
-from trainstack.resources.queue import Queue
 from trainstack.targets.local.render import job_request, queue_request, snapshot_address
 from trainstack.targets.local.target import LocalTarget
 
@@ -27,7 +27,7 @@ def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
         scheduling = {"emulate_gpus": emulated} if emulated else {}
         return {"request": json.dumps(job_request(plan, emulated), ensure_ascii=False), "scheduling": scheduling}
 
-    code, address = run.planned.early.shipment.code, snapshot_address(run.planned.early)
+    code, address = run.planned.early.run_files.code, snapshot_address(run.planned.early)
     snapshots = [declare_snapshot(run, "local:Snapshot", code, address)] if code else []
     declared = declare_job(run, "local:Job", request, *snapshots, secrets=run.secrets)
     return declared, declared

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainstack.errors import Unreachable
-from trainstack.files import read_json, write_json
-from trainstack.formats import SPOOL_FORMAT, refuse_newer
+from trainstack.common.errors import Unreachable
+from trainstack.common.files import read_json, write_json
+from trainstack.common.formats import SPOOL_FORMAT, refuse_newer
 from trainstack_trainer.node.locks import is_locked, locked
 
 Document = dict[str, Any]

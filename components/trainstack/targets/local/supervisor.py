@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 from trainstack.targets.local.admission import Grant, admit
 from trainstack.targets.local.gang import Gang
 from trainstack.targets.local.spool import WITHDRAWN, JobFolder, Spool

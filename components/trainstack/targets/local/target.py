@@ -11,16 +11,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from trainstack.demand.model import Capacity
-from trainstack.errors import Problem, count, suggest
-from trainstack.files import home
-from trainstack.planning.fit import misfits
+from trainstack.common.errors import Problem, count, suggest
+from trainstack.common.files import home
+from trainstack.planning.fit import capacity_errors
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.resource_request import Capacity
+from trainstack.planning.target import HostTarget, Target
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.values import Bytes, Count
-from trainstack.targets.base import Target
-from trainstack.targets.hosts import HostTarget
 from trainstack.targets.local.render import job_request, queue_request
 from trainstack.targets.local.spool import Spool
 from trainstack_trainer.node.devices import real_gpus
@@ -72,7 +71,9 @@ class LocalTarget(HostTarget):
             yield Problem((), f"it has {run.spec.world_size} ranks, and one machine runs {MAX_PROCESSES}. Use fewer.")
         if run.queue and run.queue.spec.existing and (found := _spool().queue(run.queue.name)):
             capacity = {key: found[key] for key in ("gpus", "gpu_type", "cpus")}
-            yield from misfits(run.spec, QueueSpec(**capacity, memory=found["memory"] and Bytes(found["memory"])))
+            yield from capacity_errors(
+                run.spec, QueueSpec(**capacity, memory=found["memory"] and Bytes(found["memory"]))
+            )
 
     def _check_gpus(self, run: RunPlan) -> Iterator[Problem]:
         wanted = run.spec.gpu_count
@@ -122,7 +123,7 @@ def _check_folders(run: RunPlan) -> Iterator[Problem]:
         search = os.pathsep.join([os.path.dirname(sys.executable), spec.env.get("PATH", os.environ.get("PATH", ""))])
         if spec.python and "/" not in spec.python and not shutil.which(spec.python, path=search):
             yield Problem(("python",), "there is no such program on PATH. Give its path.", spec.python)
-    if spec.code and run.shipment.code and Path(run.shipment.code.folder).is_relative_to(output):
+    if spec.code and run.run_files.code and Path(run.run_files.code.folder).is_relative_to(output):
         yield Problem(
             ("output",), "it holds the run's code, which every result would change. Choose another.", spec.output
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainstack.errors import TrainstackError
+from trainstack.common.errors import TrainstackError
 from trainstack.targets.slurm.shell import Shell
 
 

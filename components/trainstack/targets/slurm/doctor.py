@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from trainstack.diagnosis import Caution, Check
-from trainstack.errors import TrainstackError, suggest
-from trainstack.stackfile.stack import StackPlan
-from trainstack.targets.client import connect
+from trainstack.common.checks import Caution, Check
+from trainstack.common.errors import TrainstackError, suggest
+from trainstack.planning.stack import StackPlan
+from trainstack.runs.model import connect
 from trainstack.targets.slurm.accounting import rows
 from trainstack.targets.slurm.shell import Shell
 from trainstack.targets.slurm.target import SlurmTarget

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 
-from trainstack.errors import TrainstackError, Unreachable
+from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler
@@ -11,7 +11,7 @@ from trainstack.provider.run import rival_queue
 from trainstack.provider.snapshot import SnapshotHandler, write_archive
 from trainstack.provider.wire import Properties
 from trainstack.targets.slurm import accounting
-from trainstack.targets.slurm.client import SlurmClient
+from trainstack.targets.slurm.scheduler import SlurmScheduler
 from trainstack.targets.slurm.shell import Shell
 
 _TRES = {"gpus": "gres/gpu", "cpus": "cpu", "memory_mib": "mem"}
@@ -55,7 +55,7 @@ class QueueHandler(Handler):
         )
 
     def delete(self, call: Call, state: Properties, olds: Properties) -> None:
-        client = SlurmClient(olds["site"])
+        client = SlurmScheduler(olds["site"])
         client.empty_queue(olds["name"], olds["ledger"])
         if _owner(client.shell, olds) == olds["ledger"]:
             _revoke(client.shell, olds, set(state["granted"]) if olds["kind"] == "qos" else set())

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from trainstack.errors import TrainstackError, count
+from trainstack.common.errors import TrainstackError, count
+from trainstack.common.units import format_duration, format_size, parse_duration
 from trainstack.targets.slurm.accounting import rows, tres
-from trainstack.targets.slurm.demand import gpus_of
+from trainstack.targets.slurm.resource_request import gpus_of
 from trainstack.targets.slurm.shell import Shell
-from trainstack.units import format_duration, format_size, parse_duration
 
 _FIELDS = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall")
 _UNITS = {"K": 2**10, "": 2**20, "M": 2**20, "G": 2**30, "T": 2**40, "P": 2**50}

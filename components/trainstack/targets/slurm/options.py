@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from trainstack.common.names import PLACEHOLDER, PLACEHOLDER_NAME
+from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.roles import Late
 from trainstack.spec.values import Count, Duration, Name, Names, Text
-from trainstack.targets.base import Target
 
 # sbatch takes any unambiguous start of an option's name, so a directive must not be the start of one of these either.
 _OURS = (
@@ -35,8 +37,12 @@ class Placement(Model):
 
 
 class Cluster(Target, Placement):
-    host: Name | None = Field(None, description="A login node, as you would give it to `ssh`. Default: this machine.")
-    ssh_config: Name | None = Field(None, description="Another file than your own ssh config.")
+    host: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
+        None, description="A login node, as you would give it to `ssh`. Default: this machine."
+    )
+    ssh_config: Annotated[Name | None, Late(PLACEHOLDER)] = Field(
+        None, description="Another file than your own ssh config."
+    )
     python: Name = Field("python3", description="Python 3.9 or later, on the login node and for the node launcher.")
     container: Literal["pyxis", "apptainer"] | None = Field(None, description="What starts a run's `image`.")
     gpu_flag: Literal["gres", "gpus-per-node"] = Field(

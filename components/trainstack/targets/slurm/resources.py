@@ -5,12 +5,12 @@ from typing import Any
 
 import pulumi
 
+from trainstack.components.component import Part
+from trainstack.components.declared import DeclaredRun
+from trainstack.components.job import declare_job, declare_queue, declare_snapshot
+from trainstack.components.plugin import Watcher
+from trainstack.components.queue import Queue
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.component import Part
-from trainstack.resources.declared import DeclaredRun
-from trainstack.resources.job import declare_job, declare_queue, declare_snapshot
-from trainstack.resources.plugin import Watcher
-from trainstack.resources.queue import Queue
 from trainstack.spec.parsing import options
 from trainstack.targets.slurm.options import RunOptions
 from trainstack.targets.slurm.script import script
@@ -40,7 +40,7 @@ def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
             "scheduling": scheduling,
         }
 
-    code = early.shipment.code
+    code = early.run_files.code
     snapshots = [declare_snapshot(run, "slurm:Snapshot", code, cluster.snapshot_address(early, scope))] if code else []
     declared = declare_job(run, "slurm:Job", request, *snapshots, secrets=run.secrets)
     return declared, declared

@@ -5,8 +5,8 @@ import re
 import shlex
 
 from trainstack.planning.plan import RunPlan
+from trainstack.planning.target import host_path
 from trainstack.spec.parsing import options
-from trainstack.targets.hosts import host_path
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
 
 _START = """\

@@ -15,9 +15,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from trainstack.code.runtime import runtime_zip
-from trainstack.errors import TrainstackError, Unreachable
-from trainstack.files import absolute, find_project_file
+from trainstack.archives.runtime import runtime_zip
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.files import absolute, find_project_file
 from trainstack.targets.slurm import agent
 
 _REPLY = "trainstack reply: "

@@ -5,15 +5,15 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from trainstack.errors import Problem
+from trainstack.common.errors import Problem
+from trainstack.common.names import Scope
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
-from trainstack.planning.names import Scope
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.target import HostTarget, host_path
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.storage import StorageSpec
-from trainstack.targets.hosts import HostTarget, host_path
-from trainstack.targets.slurm.demand import gpus_of
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
+from trainstack.targets.slurm.resource_request import gpus_of
 from trainstack.targets.slurm.script import directives, script
 
 _REQUEUE_SECONDS = 10

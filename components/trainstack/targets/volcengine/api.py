@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from trainstack.errors import TrainstackError, Unreachable, missing_extra, suggest
+from trainstack.common.errors import TrainstackError, Unreachable, missing_extra, suggest
 
 Document = dict[str, Any]
 

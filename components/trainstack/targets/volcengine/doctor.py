@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from trainstack.diagnosis import Check, libraries
-from trainstack.errors import TrainstackError
-from trainstack.stackfile.stack import StackPlan
-from trainstack.targets.volcengine.client import VolcengineClient
+from trainstack.common.checks import Check, libraries
+from trainstack.common.errors import TrainstackError
+from trainstack.planning.stack import StackPlan
+from trainstack.targets.volcengine.scheduler import VolcengineScheduler
 from trainstack.targets.volcengine.target import VolcengineTarget
 
 _SDK = ("volcenginesdk-mlplatform20240701", "volcenginesdk-vepfs")
 
 
 def checks(target: VolcengineTarget, stack: StackPlan) -> Iterator[Check]:
-    client = VolcengineClient(target.site())
+    client = VolcengineScheduler(target.site())
     yield Check("libraries", lambda: libraries("This target", "volcengine", *_SDK))
     yield Check("scheduler", lambda: _service(client, target), needs=("libraries",))
     named = [target.queue, *(queue.spec.existing for queue in stack.queues.values())]
@@ -20,12 +20,12 @@ def checks(target: VolcengineTarget, stack: StackPlan) -> Iterator[Check]:
         yield Check("queues", lambda: _queues(client, existing), needs=("scheduler",))
 
 
-def _service(client: VolcengineClient, target: VolcengineTarget) -> str:
+def _service(client: VolcengineScheduler, target: VolcengineTarget) -> str:
     client.prepare()
     return f"the ML Platform in {target.region} accepts your credentials"
 
 
-def _queues(client: VolcengineClient, names: list[str]) -> str:
+def _queues(client: VolcengineScheduler, names: list[str]) -> str:
     if missing := [name for name in names if not client.queue(name)]:
         raise TrainstackError(f"There is no queue {', '.join(missing)}. Mend `target.queue` or the queue's `existing`.")
     return ", ".join(names)

@@ -3,17 +3,17 @@
 import contextlib
 import time
 
-from trainstack.errors import TrainstackError, Unreachable
+from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.provider.carried import CarriedSnapshotHandler
 from trainstack.provider.changes import changes
 from trainstack.provider.handler import Call, Diff, Handler
 from trainstack.provider.job import JobHandler
 from trainstack.provider.run import rival_queue
 from trainstack.provider.wire import Properties
-from trainstack.targets.client import place
+from trainstack.runs.model import place
 from trainstack.targets.volcengine.api import Api, Document, Unanswered
-from trainstack.targets.volcengine.client import VolcengineClient, queue_mark
 from trainstack.targets.volcengine.payload import store_keys
+from trainstack.targets.volcengine.scheduler import VolcengineScheduler, queue_mark
 
 _SIZE = ("gpus", "cpus", "instance_type", "instances", "shareable")
 _FILESET_SECONDS = 1800
@@ -32,13 +32,13 @@ class QueueHandler(Handler):
         return _moved(olds, news, "name") or Diff(changes(olds, news, (*_SIZE, "site")))
 
     def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        client = VolcengineClient(news["site"])
+        client = VolcengineScheduler(news["site"])
         with contextlib.suppress(Unreachable):
             client.api.dry_run(*self._request(client, news))
         return state
 
     def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        client = VolcengineClient(news["site"])
+        client = VolcengineScheduler(news["site"])
         action, body = self._request(client, news)
         with contextlib.suppress(Unanswered):  # If it was done all the same, the queue is found below.
             client.api.call(action, body, once=action.startswith("Create"))
@@ -50,7 +50,7 @@ class QueueHandler(Handler):
             f"Volcengine does not list queue {news['name']}. Run `pulumi up` again, which adopts it if it is there."
         )
 
-    def _request(self, client: VolcengineClient, news: Properties) -> tuple[str, Document]:
+    def _request(self, client: VolcengineScheduler, news: Properties) -> tuple[str, Document]:
         group = client.api.call("GetResourceGroup", {"Id": news["group"]})
         body: Document = {
             "Name": news["name"],
@@ -74,12 +74,12 @@ class QueueHandler(Handler):
         return "CreateResourceQueue", body | {"ResourceGroupId": news["group"], **project}
 
     def read(self, call: Call, state: Properties, olds: Properties) -> tuple[Properties, Properties] | None:
-        queue = VolcengineClient(olds["site"]).queue(state["queue_id"])
+        queue = VolcengineScheduler(olds["site"]).queue(state["queue_id"])
         gpus = queue.get("QuotaCapability", {}).get("GpuCount", olds["gpus"])
         return (state, olds | {"gpus": int(gpus)}) if queue else None
 
     def delete(self, call: Call, state: Properties, olds: Properties) -> None:
-        client = VolcengineClient(olds["site"])
+        client = VolcengineScheduler(olds["site"])
         if client.queue(state["queue_id"]).get("Description") == queue_mark(olds["ledger"]):
             client.empty_queue(state["queue_id"], olds["ledger"])
             client.api.call("DeleteResourceQueue", {"Id": state["queue_id"]})
@@ -138,7 +138,7 @@ class SnapshotHandler(CarriedSnapshotHandler):
 
     def in_use(self, inputs: Properties) -> set[str] | None:
         """A job does not say which archive it has, so all stay while the stack has one that is live."""
-        jobs = VolcengineClient(inputs["site"]).jobs("")
+        jobs = VolcengineScheduler(inputs["site"]).jobs("")
         return None if any(job.status.state.live and job.marks.ledger == inputs["ledger"] for job in jobs) else set()
 
 

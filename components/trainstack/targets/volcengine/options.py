@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from trainstack.code.delivery import Courier
+from trainstack.archives.location import ArchiveTransport
+from trainstack.common.names import PLACEHOLDER_NAME
+from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.code_store import CodeStore
+from trainstack.spec.roles import Late
 from trainstack.spec.values import Count, Name, Options, Positive, Size
-from trainstack.targets.base import Target
 from trainstack.targets.volcengine.instances import KNOWN, Instance
 
 _INLINE_BYTES = 200 * 1024
@@ -24,10 +26,18 @@ class InstanceType(Model):
 class Platform(Target):
     region: Name = Field("cn-beijing", description="The region.")
     zone: Name | None = Field(None, description="Default: the first zone of the run's queue.")
-    endpoint: Name | None = Field(None, description="The API's address, if it is not the region's usual one.")
-    project: Name | None = Field(None, description="The Volcengine project of new jobs and queues.")
-    queue: Name | None = Field(None, description="The id or name of an existing queue, for runs without a `queue`.")
-    resource_group: Name | None = Field(None, description="The id of the group in which queues are created.")
+    endpoint: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
+        None, description="The API's address, if it is not the region's usual one."
+    )
+    project: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
+        None, description="The Volcengine project of new jobs and queues."
+    )
+    queue: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
+        None, description="The id or name of an existing queue, for runs without a `queue`."
+    )
+    resource_group: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
+        None, description="The id of the group in which queues are created."
+    )
     instance_types: dict[Name, InstanceType] = Field(
         {}, description="Types that trainstack does not know, as in `{ml.x.large: {gpus: 4, gpu_type: L20}}`."
     )
@@ -44,8 +54,8 @@ class Platform(Target):
         return bool(self.code_store and self.code_store.secret_key)
 
     @property
-    def courier(self) -> Courier:
-        return Courier(self.code_store, _INLINE_BYTES, self.region)
+    def transport(self) -> ArchiveTransport:
+        return ArchiveTransport(self.code_store, _INLINE_BYTES, self.region)
 
     @property
     def catalogue(self) -> dict[str, Instance]:

@@ -6,8 +6,8 @@ import json
 import os
 import shlex
 
-from trainstack.code.parcel import IMPORTS, UNPACK, parcel
-from trainstack.errors import TrainstackError
+from trainstack.archives.runtime import IMPORTS, UNPACK, inline_bundle
+from trainstack.common.errors import TrainstackError
 from trainstack.targets.submission import Submission
 from trainstack.targets.volcengine.api import Document, keys
 
@@ -25,7 +25,7 @@ def create_job_body(job: Submission) -> Document:
     """The rendered request, with the payload and the secrets."""
     request = json.loads(job.request)
     body, manifest = copy.deepcopy(request["body"]), request["manifest"] | {"output": job.handle.output}
-    runtime, text = body["RuntimeConfig"], parcel(manifest, base64.b64decode(job.extras.get("content") or ""))
+    runtime, text = body["RuntimeConfig"], inline_bundle(manifest, base64.b64decode(job.extras.get("content") or ""))
     starts = range(0, len(text), PART_CHARACTERS)
     parts = [
         {"Name": f"{_PART}{index:02}", "Value": text[at : at + PART_CHARACTERS]} for index, at in enumerate(starts)

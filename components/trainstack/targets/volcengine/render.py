@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from trainstack.code.parcel import ARCHIVE
+from trainstack.archives.runtime import ARCHIVE
 from trainstack.planning.manifest import manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options
@@ -30,11 +30,11 @@ def instance_type(platform: Platform, run: RunPlan) -> str | None:
 
 
 def job_request(platform: Platform, run: RunPlan) -> Document:
-    chosen, code = options(RunOptions, run.spec.volcengine), run.shipment.code
-    sent = platform.courier.delivery(run.stack_id, code) if code else None
+    chosen, code = options(RunOptions, run.spec.volcengine), run.run_files.code
+    sent = platform.transport.locate(run.stack_id, code) if code else None
     port = {"master_port": "TRAINSTACK_MASTER_PORT"} if chosen.master_port else {}
     variables = _VARIABLES | {str(key): name for key, name in chosen.variables.items()} | port
-    told = manifest(run, variables=variables, code=platform.courier.location(sent, ARCHIVE))
+    told = manifest(run, variables=variables, code=platform.transport.location(sent, ARCHIVE))
     body = _merged(_create_job(platform, run, chosen), chosen.request)
     types = [role.get("Resource", {}).get("InstanceTypeId") for role in roles(body)]
     return {

@@ -5,13 +5,13 @@ from typing import Any
 
 import pulumi
 
+from trainstack.components.component import Part
+from trainstack.components.declared import DeclaredRun
+from trainstack.components.job import declare_job, declare_queue, declare_snapshot, store_inputs
+from trainstack.components.plugin import PluginResource, Watcher
+from trainstack.components.queue import Queue
+from trainstack.components.storage import Storage
 from trainstack.planning.plan import RunPlan
-from trainstack.resources.component import Part
-from trainstack.resources.declared import DeclaredRun
-from trainstack.resources.job import declare_job, declare_queue, declare_snapshot, store_inputs
-from trainstack.resources.plugin import PluginResource, Watcher
-from trainstack.resources.queue import Queue
-from trainstack.resources.storage import Storage
 from trainstack.spec.parsing import options
 from trainstack.targets.volcengine.options import Platform, RunOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
@@ -46,8 +46,8 @@ def job(run: DeclaredRun) -> tuple[Watcher, pulumi.Resource]:
 
     snapshots = []
     extras: dict[str, Any] = {}
-    if code := early.shipment.code:
-        sent = platform.courier.delivery(early.stack_id, code)
+    if code := early.run_files.code:
+        sent = platform.transport.locate(early.stack_id, code)
         stored = store_inputs(platform.code_store) if sent.in_store else {}
         mark = run.deployment.ledger.resource.mark
         snapshots.append(declare_snapshot(run, "volcengine:Snapshot", code, sent.address, ledger=mark, **stored))

@@ -5,15 +5,15 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from trainstack.errors import Problem, TrainstackError, count, suggest
+from trainstack.common.errors import Problem, TrainstackError, count, suggest
+from trainstack.common.units import format_size
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.target import ContainerTarget
 from trainstack.spec.parsing import options, parse
-from trainstack.targets.containers import ContainerTarget
 from trainstack.targets.volcengine.api import Api
-from trainstack.targets.volcengine.demand import gpus_of
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
-from trainstack.units import format_size
+from trainstack.targets.volcengine.resource_request import gpus_of
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 _MAX_STORAGES = 10
@@ -73,7 +73,7 @@ class VolcengineTarget(Platform, ContainerTarget):
         if chosen.registry_token and chosen.registry_token not in spec.secrets:
             message = "expected the name of one of the run's `secrets`, which holds the token."
             yield Problem(("volcengine", "registry_token"), message)
-        if run.shipment.code and (refusal := self.courier.refusal(run.shipment.code)):
+        if run.run_files.code and (refusal := self.transport.refusal(run.run_files.code)):
             yield Problem(("code",), refusal, spec.code)
 
     def _check_instance(self, run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:

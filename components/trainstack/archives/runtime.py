@@ -1,0 +1,48 @@
+"""The node launcher and the built-in workloads, as one file that Python can run."""
+
+import base64
+import functools
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import trainstack_trainer
+
+_MAIN = "from trainstack_trainer.node.launcher import main\n\nraise SystemExit(main())\n"
+
+
+@functools.cache
+def runtime_zip() -> bytes:
+    package = Path(trainstack_trainer.__file__).parent
+    files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in package.rglob("*.py")}
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, content in sorted({"__main__.py": _MAIN.encode(), **files}.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return stream.getvalue()
+
+
+ARCHIVE = "code.tar.gz"
+UNPACK = """\
+os.chdir(tempfile.mkdtemp(prefix="trainstack-"))
+with open("runtime.zip", "wb") as file:
+    file.write(base64.b64decode(parcel))
+with zipfile.ZipFile("runtime.zip") as packed:
+    packed.extractall(members=[name for name in packed.namelist() if "/" not in name])
+os.execv(sys.executable, [sys.executable, os.path.abspath("runtime.zip"), "manifest.json"])
+"""
+"""Python that starts the launcher from the text in `parcel`, after `IMPORTS`."""
+IMPORTS = "import base64, os, sys, tempfile, zipfile\n"
+
+
+def inline_bundle(manifest: Mapping[str, Any], archive: bytes = b"") -> str:
+    """The manifest finds the snapshot under the relative path `ARCHIVE`."""
+    stream = io.BytesIO(runtime_zip())
+    with zipfile.ZipFile(stream, "a") as packed:
+        packed.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest), zipfile.ZIP_DEFLATED)
+        if archive:
+            packed.writestr(zipfile.ZipInfo(ARCHIVE), archive)
+    return base64.b64encode(stream.getvalue()).decode()

@@ -1,0 +1,78 @@
+"""Where things are on this machine, and how files are written there."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from trainstack.common.errors import TrainstackError
+
+PROJECT_FILES = ("Pulumi.yaml", "Pulumi.yml")
+
+
+def home() -> Path:
+    """The user's own folder: the passphrase, the local scheduler and, by default, the outputs of local runs."""
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack")))
+
+
+def find_project_file(start: Path) -> Path | None:
+    candidates = (folder / name for folder in (start, *start.parents) for name in PROJECT_FILES)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def require_project_file(start: Path) -> Path:
+    path = find_project_file(start)
+    if path is None:
+        raise TrainstackError(f"There is no Pulumi.yaml in or above {start}. Make one with `trainstack init DIR`.")
+    return path
+
+
+def absolute(path: str, base: Path) -> Path:
+    """A path as the user wrote it, taken from `base`. Links are kept, so that the result does not depend on them."""
+    return Path(os.path.normpath(base / os.path.expanduser(path)))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file, readable by its owner alone, that takes the place of `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as stream:
+            yield stream
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy(source, destination.with_suffix(".part"))
+        destination.with_suffix(".part").replace(destination)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as stream:
+        stream.write(json.dumps(value, indent=1).encode())
+
+
+def read_json(path: Path) -> Any:
+    """The file's content, or None if there is no such file."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+OUTPUT_MARKER = ".trainstack-output"
+
+
+def mark_output(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / OUTPUT_MARKER).touch()

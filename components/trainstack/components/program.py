@@ -1,0 +1,68 @@
+"""The stack file as a Pulumi program."""
+
+import gc
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import pulumi
+
+from trainstack.common.errors import Problem, TrainstackError
+from trainstack.common.files import find_project_file
+from trainstack.common.names import Scope
+from trainstack.components.deployment import Deployment, read_config
+from trainstack.components.queue import Queue
+from trainstack.components.reporting import report
+from trainstack.components.run import TrainingRun
+from trainstack.components.secrets import passphrase_problems
+from trainstack.components.storage import Storage
+from trainstack.components.sweep import Sweep
+from trainstack.planning.stack import plan_stack
+from trainstack.planning.stack_file import SECTIONS, Project
+
+
+@dataclass(frozen=True)
+class Declared:
+    queues: dict[str, Queue]
+    storage: dict[str, Storage]
+    runs: dict[str, TrainingRun]
+    sweeps: dict[str, Sweep]
+
+
+def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
+    """Declares what the stack's config describes, or nothing if any of it is wrong.
+
+    `ignore` names config keys that the program reads itself. Any other unknown key is taken for a typo.
+    """
+    gc.freeze()  # Else the imported modules are searched for garbage again and again, and once more at the exit.
+    planner = Deployment.current().planner
+    source, written, pitfalls = _read_file(planner.scope)
+    config = {key: value for key in SECTIONS if (value := read_config(key)) is not None}
+    stack = plan_stack({key: None for key in written if key not in ignore} | config, planner)
+    secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
+    exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []
+    # The components repeat the plan's warnings, but for those about sweeps and pipelines.
+    own = [each for each in stack.problems if not each.warning or each.path[2:3] in (("sweep",), ("after",))]
+    report([*pitfalls, *own, *exposed], source)
+    queues = {key: Queue(key, plan.spec, target=stack.target) for key, plan in stack.queues.items()}
+    storage = {key: Storage(key, plan.spec, target=stack.target) for key, plan in stack.storage.items()}
+    declared = Declared(queues, storage, {}, {})
+    for name in stack.order:
+        if name in stack.sweeps:
+            points = {key: (point, stack.runs[key].spec) for key, point in stack.sweeps[name].items()}
+            declared.sweeps[name] = Sweep.of_specs(name, points, stack.target)
+        else:
+            declared.runs[name] = TrainingRun(name, stack.runs[name].spec, target=stack.target)
+    return declared
+
+
+def _read_file(scope: Scope) -> tuple[str, dict[str, Any], list[Problem]]:
+    """The values come from Pulumi, which may have them from elsewhere. The file shows how they were written."""
+    try:
+        project = Project.find(scope.root) if find_project_file(scope.root) else None
+        if project and (path := project.stack_file(scope.stack)).exists():
+            return os.path.relpath(path, scope.root), *project.read(scope.stack)
+    except TrainstackError as error:
+        report([Problem((), str(error))], "The project")
+    return f"The config of stack {pulumi.get_stack()}", {}, []

@@ -1,1 +1,0 @@
-"""Volcano's queues and gangs, which serve its own Jobs and Kubeflow's TrainJobs alike."""

@@ -1,0 +1,44 @@
+"""The memory estimate for a run that is in no stack."""
+
+import os
+from pathlib import Path
+
+from trainstack.archives.run_files import RunFiles
+from trainstack.common.config_file import read_config_file
+from trainstack.common.errors import Problem, SpecError, TrainstackError, raise_errors
+from trainstack.common.files import absolute
+from trainstack.planning.memory import MemoryEstimate, estimate
+from trainstack.planning.nanotron.settling import settle
+from trainstack.planning.sizing import llama_run
+from trainstack.spec.run import RunSpec
+
+
+def estimate_memory(run: RunSpec, *, root: str | os.PathLike[str] = ".") -> MemoryEstimate:
+    """The peak memory of the fullest GPU of a `nanotron` run or of the built-in Llama.
+
+    A config file is looked for in the run's `code`, and then in `root`.
+    """
+    run_files = RunFiles(nanotron_config=_config_file(run, Path(root).absolute()))
+    if sizes := llama_run(run, run_files):
+        return estimate(sizes)
+    raise_errors(settle(run, run_files)[1], "The run")
+    if run.nanotron:
+        raise TrainstackError(f"{run.nanotron.config} is empty. Name a nanotron config, or a `model` instead.")
+    entry = f"the workload `{run.trainer.workload}`" if run.trainer else f"a `{run.entry}`"
+    raise TrainstackError(
+        f"The memory of {entry} cannot be estimated, since its tensors are not known. "
+        "Pass a run with `nanotron`, or with the `trainer` workload `llama`."
+    )
+
+
+def _config_file(run: RunSpec, root: Path) -> dict[str, object] | None:
+    if not (run.nanotron and (written := run.nanotron.config)):
+        return None
+    in_code = absolute(written, absolute(run.code or ".", root))
+    path = in_code if in_code.is_file() else absolute(written, root)
+    try:
+        if not path.is_file():
+            raise TrainstackError(f"there is no file {path}. Correct the path, or pass its folder as `root`.")
+        return read_config_file(path)
+    except (TrainstackError, OSError) as error:
+        raise SpecError([Problem(("nanotron", "config"), str(error), written)], "The run") from None

@@ -1,0 +1,129 @@
+"""From specs to plans: reads the code, settles names and folders, and asks the target what it cannot run."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trainstack.archives.run_files import RunFileReader, RunFiles
+from trainstack.common.errors import Problem
+from trainstack.common.names import Scope
+from trainstack.planning.accelerate import accelerate_problems
+from trainstack.planning.fit import capacity_errors
+from trainstack.planning.identity import fingerprint
+from trainstack.planning.memory.check import memory_problems
+from trainstack.planning.nanotron.settling import settle
+from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan, versions
+from trainstack.planning.target import Target
+from trainstack.planning.texts import likely_typos, size_problems
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.run import RunSpec
+from trainstack.spec.storage import StorageSpec
+
+
+class Planner:
+    """Plans the parts of one stack. With `check=False` the target is not asked, as while a value is still unknown."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._reader = RunFileReader(scope.root)
+        self._outputs: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
+        self._queues: dict[str, QueuePlan] = {}
+        self._checked: dict[str, tuple[RunPlan, list[Problem], object]] = {}
+
+    def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
+        name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
+        parent = self._queues.get(target.parent_of(spec) or "")
+        plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec, parent)
+        problems = [*self._claim("queues", key, target), *(target.check_queue(plan) if check else ())]
+        return plan, [problem.under("queues", key) for problem in problems]
+
+    def storage(
+        self, key: str, spec: StorageSpec, target: Target, check: bool = True
+    ) -> tuple[StoragePlan, list[Problem]]:
+        name = spec.existing or target.storage_name(spec, self.scope.name(target.owner, key))
+        plan = StoragePlan(key, name, self.scope.stack_id(target.owner), spec, target.mount_point(spec, self.scope))
+        problems = [*self._claim("storage", key, target), *(target.check_storage(plan) if check else ())]
+        return plan, [problem.under("storage", key) for problem in problems]
+
+    def run(
+        self,
+        key: str,
+        spec: RunSpec,
+        target: Target,
+        queue: QueuePlan | None,
+        mounts: Sequence[StoragePlan],
+        check: bool = True,
+        after: After | None = None,
+    ) -> tuple[RunPlan, list[Problem]]:
+        after, known = after or {}, self._checked.get(key)
+        # A stack file is planned whole, and then once more by its components.
+        if known and known[0].spec is spec and known[2] == (target, queue, list(mounts), after):
+            return known[:2]
+        halted = None if spec.suspend else next((run for runs in after.values() for run in runs if run.suspended), None)
+        if halted:
+            spec = spec.model_copy(update={"suspend": True})
+        surroundings = target, queue, list(mounts), after
+        spec, run_files, problems = self._read(key, spec)
+        if halted:
+            problems.append(Problem(("after",), f"`{halted.key}` is suspended, so this run is too.", warning=True))
+        if queue and any(other.parent and other.parent.key == queue.key for other in self._queues.values()):
+            queue = replace(queue, has_children=True)
+        storage = {mount.key: mount.spec for mount in mounts}
+        scope, identity = self.scope, fingerprint(spec, run_files, storage, versions(after))
+        own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
+        plan = RunPlan(
+            key=key,
+            name=scope.name(target.owner, key),
+            stack_id=scope.stack_id(target.owner),
+            spec=spec,
+            run_files=run_files,
+            fingerprint=identity,
+            queue=queue,
+            mounts=tuple(mounts),
+            output=target.node_path(spec.output, scope) if spec.output else own_folder,
+            workdir=spec.workdir and target.node_path(spec.workdir, scope),
+            paths={path: target.node_path(path, scope) for path in _project_paths(spec)},
+            after=after,
+        )
+        if queue and not queue.spec.existing:
+            problems += capacity_errors(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
+        problems += [
+            *self._claim("runs", key, target),
+            *memory_problems(plan),
+            *size_problems(plan),
+            *likely_typos(spec),
+        ]
+        if (other := self._outputs.setdefault(plan.output, key)) != key:
+            message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
+            problems.append(Problem(("output",), message, spec.output))
+        if check:
+            problems += target.check_run(plan)
+        problems = [problem.under("runs", key) for problem in problems]
+        if check:
+            self._checked[key] = plan, problems, surroundings
+        return plan, problems
+
+    def _claim(self, section: str, key: str, target: Target) -> Iterator[Problem]:
+        """A name's hash has 32 bits, so one in a hundred sweeps of the largest size has two points that share it."""
+        name = self.scope.name(target.owner, key)
+        if (other := self._names.setdefault((section, name), key)) != key:
+            yield Problem((), f"`{key}` and `{other}` are both shortened to {name}. Rename one, or their sweep.")
+
+    def _read(self, key: str, spec: RunSpec) -> tuple[RunSpec, RunFiles, list[Problem]]:
+        """Reads and checks the run's files. The spec comes back with what they decide."""
+        run_files, problems = self._reader.read(spec)
+        spec, found = settle(spec, run_files)
+        problems += found
+        if run_files.accelerate_config:
+            problems += accelerate_problems(spec, run_files.accelerate_config)
+        if spec.frozen and (error := next((problem for problem in problems if not problem.warning), None)):
+            run_files, problems = replace(run_files, error=str(error.under("runs", key))), []
+        return spec, run_files, problems
+
+
+def _project_paths(spec: RunSpec) -> list[str]:
+    """Data inside `code` or `workdir` is found from there, since that is where the run starts."""
+    data = spec.trainer.paths() if spec.trainer and not (spec.code or spec.workdir) else ()
+    python = [spec.python] if spec.python and "/" in spec.python and not spec.workdir else []
+    return [path for path in (*python, *data) if "${{" not in path]

@@ -1,0 +1,71 @@
+"""A job's demand, and a queue's capacity."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from trainstack.planning.credentials import exposed
+
+
+@dataclass(frozen=True)
+class _Stored:
+    def dump(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value not in (None, "", (), [])}
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
+
+
+@dataclass(frozen=True)
+class ResourceRequest(_Stored):
+    gpus: int = 0
+    uncountable: str = ""
+    """Why the job may hold more GPUs than that, if it may."""
+    gpu_type: str | None = None
+    queue: str | None = None
+    """The scheduler's name for it."""
+    seconds: int | None = None
+    retries: int = 0
+    priority: int | str | None = None
+    images: Sequence[str] = ()
+    durable: bool = True
+    exposed: Sequence[str] = ()
+    """The places that seem to hold a secret in the clear, without their values."""
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.gpus and self.gpus * (self.seconds or math.inf) / 3600 * (self.retries + 1)
+
+
+@dataclass(frozen=True)
+class Capacity(_Stored):
+    gpus: Mapping[str, int] = field(default_factory=dict)
+    """By type, or under `any`. What the queue may borrow is included."""
+    unlimited: str = ""
+    """Why nothing bounds its GPUs, if that is so."""
+
+    @property
+    def total(self) -> float:
+        return math.inf if self.unlimited else sum(self.gpus.values())
+
+
+ANY_TYPE = "any"
+
+
+def with_manifest(resources: ResourceRequest, manifest: Mapping[str, Any]) -> ResourceRequest:
+    entry = manifest["entry"]
+    texts = {key: manifest[key] for key in ("env", "args", "setup", "packages")}
+    texts |= {"command": entry.get("argv"), "params": entry.get("params")}
+    found = [place for key, value in texts.items() if value for place in exposed(key, value)]
+    return replace(resources, exposed=[*resources.exposed, *found])
+
+
+def with_visible_devices(resources: ResourceRequest, manifest: Mapping[str, Any]) -> ResourceRequest:
+    """For a scheduler that hands out GPUs by CUDA_VISIBLE_DEVICES alone, which a run could set itself."""
+    chosen = [manifest["env"].get("CUDA_VISIBLE_DEVICES", "")]
+    chosen += re.findall(r"""\bCUDA_VISIBLE_DEVICES=["']?([\w,-]*)""", "\n".join(manifest["setup"]))
+    most = max(len([device for device in each.split(",") if device.strip() not in ("", "-1")]) for each in chosen)
+    return replace(resources, gpus=max(resources.gpus, most * manifest["nodes"]))

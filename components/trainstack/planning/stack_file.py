@@ -1,0 +1,142 @@
+"""Reads a stack file from disk with the result that Pulumi gives the program."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from trainstack.common.errors import Location, Problem, TrainstackError, holds_secret
+from trainstack.common.files import require_project_file
+from trainstack.common.yaml_file import YamlFile, read_yaml
+from trainstack.common.yaml_scalars import Typed, is_secure, key_text, plain, read_scalar
+from trainstack.spec.base import snake_case
+
+SECTIONS = ("target", "queues", "storage", "defaults", "runs")
+
+
+def _load(path: Path) -> YamlFile:
+    try:
+        file = read_yaml(path, read_scalar)
+    except (TrainstackError, OSError) as error:
+        raise TrainstackError(f"{path} cannot be read: {error}") from None
+    file.content = _mapping(file.content, path)
+    file.content["config"] = _mapping(file.content.get("config"), path)
+    return file
+
+
+def _mapping(value: Any, path: Path) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if plain(value):
+        raise TrainstackError(f"{path} must hold keys with values, and so must its `config`.")
+    return {}
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    name: str
+    settings: Mapping[str, Any]
+    suffix: str = ".yaml"
+    """Stack files have that of the project's file."""
+
+    @classmethod
+    def find(cls, start: Path) -> Self:
+        path = require_project_file(start)
+        content = _load(path).content
+        return cls(path.parent, str(content.get("name")), plain(content), path.suffix)
+
+    def stack_file(self, stack: str) -> Path:
+        folder = self.root / (self.settings.get("stackConfigDir") or "")
+        return Path(folder / f"Pulumi.{stack.rpartition('/')[2]}{self.suffix}")
+
+    def read(self, stack: str) -> tuple[dict[str, Any], list[Problem]]:
+        """The project's own keys of `config`, and what only the file's own text can show to be wrong."""
+        file = _load(self.stack_file(stack))
+        own = self._own(file.content["config"])
+        problems = [*(Problem((), oddity) for oddity in file.oddities), *self._strays(file, own)]
+        problems += [problem for key in SECTIONS if key in own for problem in pitfalls(own[key], (key,))]
+        return self._inherited() | {key: _decoded(plain(value)) for key, value in own.items()}, problems
+
+    def _own(self, config: Mapping[Any, Any]) -> dict[str, Any]:
+        named = {key_text(key).removeprefix(f"{self.name}:"): value for key, value in config.items()}
+        return {key: value for key, value in named.items() if ":" not in key}
+
+    def _inherited(self) -> dict[str, Any]:
+        """The sections that the project's file gives to every stack."""
+        declared = {key: value for key, value in self._own(self.settings.get("config", {})).items() if key in SECTIONS}
+        return {
+            key: _decoded(value.get("value", value.get("default")) if isinstance(value, dict) else value)
+            for key, value in declared.items()
+        }
+
+    def _strays(self, file: YamlFile, own: Mapping[str, Any]) -> Iterator[Problem]:
+        """Sections that Pulumi would pass over without a word."""
+        config = file.content["config"]
+        for key in SECTIONS:
+            outside = file.content.get(key)
+            if outside and not any(outside is anchored for anchored in file.anchors.values()):
+                yield Problem((key,), "this is not under `config`, so it has no effect. Indent it.")
+            if key in config and f"{self.name}:{key}" in config:
+                yield Problem((key,), f"`{self.name}:{key}` is the same key, and Pulumi drops one. Join the two.")
+            for written in map(key_text, config) if key not in own else ():
+                if written.endswith(f":{key}") and isinstance(config[written], dict):
+                    message = f"this project is `{self.name}`, so this has no effect on it. Write `{key}`."
+                    yield Problem((written,), message, warning=True)
+
+
+def _decoded(value: Any) -> Any:
+    """Pulumi hands each key over as text, so JSON that `pulumi config set` was given counts as what it says."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(value)
+    return value
+
+
+_TEXT_KEYS = {"args", "command", "env", "python", "image", "packages", "code", "workdir", "output", "owner"}
+
+
+def pitfalls(value: Any, path: Location) -> Iterator[Problem]:
+    """`path` starts with the section."""
+    key = snake_case(path[2] if path[0] == "runs" and len(path) > 2 else path[1] if len(path) > 1 else "")
+    takes_secret = key == "secrets" or (path[0] == "target" and holds_secret(path))
+    if is_secure(value):
+        if not takes_secret:
+            yield Problem(path, "a secret here would be shown and stored in the clear. Move it to `secrets`.")
+    elif isinstance(value, dict):
+        yield from _keys(value, path)
+        for name, item in value.items():
+            yield from pitfalls(item, (*path, key_text(name)))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from pitfalls(item, (*path, index))
+    elif (isinstance(value, Typed) and value.value is None) or (path[-1] == "name" and isinstance(path[-2], int)):
+        return
+    elif takes_secret:
+        message = "this secret stands in the file in the clear. Set it with `pulumi config set --secret --path`."
+        yield Problem(path, message, warning=True)
+    elif isinstance(value, Typed) and _changes_meaning(value, key):
+        read = value.text if value.is_switch else f"the number {value.text}"
+        yield Problem(path, f"Pulumi reads {value} as {read}. To pass it as typed, put it in quotes.", warning=True)
+
+
+def _keys(mapping: dict[Any, Any], path: Location) -> Iterator[Problem]:
+    seen: dict[str, Any] = {}
+    for key in mapping:
+        text = key_text(key)
+        if (other := seen.setdefault(text, key)) != key:
+            yield Problem(path, f"Pulumi reads both {other} and {key} as `{text}`, and drops one. Put them in quotes.")
+        elif text != str(key):
+            yield Problem(path, f"Pulumi reads the name {key} as `{text}`. To keep it, put it in quotes.", warning=True)
+
+
+def _changes_meaning(typed: Typed, key: str) -> bool:
+    """As text, 1e-4 and 0.0001 mean the same to a program that wants a number. 3.10 and 007 may not be numbers."""
+    if typed.text == typed.written or isinstance(typed.value, str):  # A date is refused where it is used.
+        return False
+    if key in _TEXT_KEYS:
+        return not re.fullmatch(r"-?([\d.]+[eE][-+]|\d(\.\d*)?[eE])\d{1,2}|-?0?\.\d+", typed.written)
+    is_octal = re.fullmatch(r"0\d+", typed.written) and typed.written.lstrip("0") != typed.text and typed.value
+    return bool(is_octal or (key in ("sweep", "params") and re.fullmatch(r"[1-9]\d*\.[1-9]0", typed.written)))

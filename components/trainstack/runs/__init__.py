@@ -1,0 +1,1 @@
+"""The lifecycle of a run, without Pulumi and without any particular scheduler."""

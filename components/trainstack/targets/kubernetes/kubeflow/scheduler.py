@@ -1,0 +1,111 @@
+"""Reads TrainJobs and their Workloads."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+from trainstack.common.units import format_duration
+from trainstack.runs.model import Handle, State, Status
+from trainstack.targets.kubernetes import pods
+from trainstack.targets.kubernetes.api import Forbidden
+from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
+from trainstack.targets.kubernetes.names import Object
+from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
+from trainstack.targets.kubernetes.volcano_cluster import QUEUE_KINDS, held_gang
+
+TRAINJOBS, RUNTIMES = (TRAINER, "trainjobs"), (TRAINER, "trainingruntimes")
+_NEVER_FITS = ("> maximum capacity", "unavailable in ClusterQueue", "untolerated taint", "doesn't match")
+_CURABLE = ("insufficient unused quota", "Pending the preemption")
+
+
+def _holding(document: Object) -> dict[str, Object]:
+    """The conditions that are true, by type. The last in the list says nothing: it stays there when it turns false."""
+    return {each["type"]: each for each in document.get("status", {}).get("conditions", []) if each["status"] == "True"}
+
+
+class KubeflowScheduler(KubernetesScheduler):
+    """The state is not taken from the SDK, which calls a job that went through Kueue `Created` until it ends."""
+
+    job_kinds = (TRAINJOBS, RUNTIMES)
+    queue_kinds = (
+        *QUEUE_KINDS,
+        ((KUEUE, "localqueues"), True),
+        *(
+            ((KUEUE, plural), False)
+            for plural in ("clusterqueues", "resourceflavors", "topologies", "workloadpriorityclasses")
+        ),
+    )
+
+    def is_live(self, job: Object) -> bool:
+        return not _holding(job).keys() & {"Complete", "Failed"}
+
+    def judge(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
+        conditions = _holding(job)
+        if "Complete" in conditions:
+            return Status(State.COMPLETED)
+        if failed := conditions.get("Failed"):
+            if failed.get("reason") == "DeadlineExceeded":
+                limit = format_duration(job["spec"]["activeDeadlineSeconds"])
+                return Status(State.FAILED, f"it reached its time limit of {limit}")
+            return Status(State.FAILED, pods.first_failure(job_pods) or str(failed.get("message") or failed["reason"]))
+        if job["spec"].get("suspend"):
+            return self._held(job)
+        unplaced = not any(pod["spec"].get("nodeName") for pod in job_pods)
+        return (unplaced and held_gang(self, handle.id)) or self.starting(handle, job, job_pods)
+
+    def _held(self, job: Object) -> Status:
+        """Nothing on a TrainJob says why it waits. Its Workload does."""
+        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+        if queue is None:
+            return Status(State.SUSPENDED, "its TrainJob was suspended by hand, or Kueue wants it to have a `queue`")
+        with contextlib.suppress(Forbidden):
+            owned = {"kueue.x-k8s.io/job-uid": job["metadata"]["uid"]}
+            for workload in self.api.items(self.path((KUEUE, "workloads")), owned):
+                if workload["spec"].get("active") is False:
+                    return Status(State.SUSPENDED, f"its Workload {workload['metadata']['name']} was deactivated")
+                return _waiting(queue, workload)
+        return Status(
+            State.QUEUED, self.warning(job["metadata"]["name"]) or f"waiting for Kueue to queue it in {queue}"
+        )
+
+    def creation_trouble(self, job: Object) -> str:
+        """A ResourceQuota or a missing service account shows only on the batch Job."""
+        message = self.warning(f"{job['metadata']['name']}-node-0")
+        if "Error creating" in message:
+            return message
+        message = super().creation_trouble(job)
+        return "" if "has been modified" in message else message
+
+    def pod_log(self, handle: Handle, pod: Object, follow: bool) -> Iterator[bytes]:
+        """Through the SDK, unless it cannot read the job's runtime, as a user of one namespace may not."""
+        try:
+            from kubeflow.trainer import KubernetesBackendConfig, TrainerClient
+
+            logging.getLogger("kubeflow").setLevel(logging.ERROR)
+            settings = KubernetesBackendConfig(
+                namespace=self.namespace, client_configuration=self.api.client.configuration
+            )
+            lines = TrainerClient(settings).get_job_logs(handle.id, step=f"node-{pods.rank(pod)}", follow=follow)
+            first = next(lines)
+        except (ImportError, RuntimeError, TimeoutError, StopIteration):
+            yield from super().pod_log(handle, pod, follow)
+            return
+        yield f"{first}\n".encode()
+        with contextlib.suppress(RuntimeError):  # The pod went away while it was followed.
+            yield from (f"{line}\n".encode() for line in lines)
+
+
+def _waiting(queue: str, workload: Object) -> Status:
+    conditions = {each["type"]: each for each in workload.get("status", {}).get("conditions", [])}
+    reserved = conditions.get("QuotaReserved", {})
+    if reserved.get("status") == "True":
+        return Status(State.QUEUED, f"it has its quota in queue {queue}, and is about to start")
+    message = reserved.get("message", "Kueue has not looked at it yet")
+    hopeless = reserved.get("reason") == "Inadmissible" or any(words in message for words in _NEVER_FITS)
+    evicted = _holding(workload).get("Evicted")
+    start = f"{'preempted' if evicted['reason'] == 'Preempted' else 'evicted'}, and waiting" if evicted else "waiting"
+    stuck = hopeless and not any(words in message for words in _CURABLE)
+    return Status(State.QUEUED, f"{start} in queue {queue}: {message}", stuck=stuck)
+
+
+CLIENT = KubeflowScheduler

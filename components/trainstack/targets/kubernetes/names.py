@@ -1,0 +1,70 @@
+"""Labels, names and quantities as Kubernetes wants them."""
+
+import re
+from collections.abc import Mapping
+from decimal import ROUND_CEILING, Decimal
+from typing import Any
+
+from trainstack.common.names import digest
+
+Object = dict[str, Any]
+
+MANAGED = {"app.kubernetes.io/managed-by": "trainstack"}
+STACK = "trainstack/stack"
+RUN = "trainstack/run"
+JOB = "trainstack/job"
+QUEUE = "trainstack/queue"
+LEDGER = "trainstack/ledger"
+FINGERPRINT = "trainstack/fingerprint"
+USES = "trainstack/uses"
+WITHDRAWN = "trainstack/withdrawn"
+CONTAINER = "node"
+
+_POWERS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+
+
+def cluster_wide(name: str, namespace: str) -> str:
+    """Stacks of the same name in two namespaces are two stacks."""
+    return f"{name}-{digest(namespace)[:6]}"
+
+
+def metadata(name: str, namespace: str | None, labels: Mapping[str, str], **annotations: str) -> Object:
+    """Empty maps are left out, since each would be an update in every later plan."""
+    optional = {"namespace": namespace, "annotations": annotations}
+    return {"name": name, "labels": MANAGED | dict(labels), **{key: value for key, value in optional.items() if value}}
+
+
+def parse_quantity(written: object) -> Decimal:
+    found = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2}|[KMGTPE]i|[numkMGTPE]|)", str(written).strip())
+    if not found:
+        raise ValueError("expected a quantity, such as 1, 500m or 64Gi.")
+    number, suffix = Decimal(found[1]), found[2]
+    if suffix.endswith("i"):
+        return number * Decimal(1024) ** _BINARY.index(suffix)
+    return number.scaleb(_POWERS[suffix] if suffix in _POWERS else int(suffix[1:]))
+
+
+def quantity(written: object) -> str:
+    """The form that the API server stores. Any other would differ from it in every later plan."""
+    value = parse_quantity(written)
+    millis = int((value * 1000).to_integral_value(ROUND_CEILING))
+    if millis % 1000 or not millis:
+        return f"{millis}m" if millis else "0"
+    whole, binary = millis // 1000, str(written).endswith("i") and value >= 1024
+    units = (
+        {suffix: 1024**power for power, suffix in enumerate(_BINARY)}
+        if binary
+        else {suffix: 10**power for suffix, power in _POWERS.items() if power >= 0}
+    )
+    suffix = [suffix for suffix, factor in units.items() if whole % factor == 0][-1]
+    if binary and not suffix:
+        return quantity(whole)
+    return f"{whole // units[suffix]}{suffix}"
+
+
+def is_gpu(resource: str) -> bool:
+    """All of NVIDIA's and AMD's but their network cards, since a cluster may name a type as it likes; and others'."""
+    if re.fullmatch(r"(nvidia|amd)\.com/(?!gpu|mig-).*(rdma|roce|mlnx|sriov|hostdev|nic|ib)[\w.-]*", resource):
+        return False
+    return bool(re.fullmatch(r"(nvidia|amd)\.com/.+|gpu\.intel\.com/(i915|xe)|[^/]+/v?gpu(-number)?", resource))

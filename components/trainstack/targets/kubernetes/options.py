@@ -1,0 +1,141 @@
+"""The `kubernetes:` keys of a run, a queue and a storage."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from trainstack.spec.base import Conflict, Model, snake_case
+from trainstack.spec.values import Count, Name, Names, Options, Positive, Size, Text
+from trainstack.targets.kubernetes.names import quantity
+
+_SEGMENT = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+
+
+def _matching(pattern: str, message: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(message)
+        return text
+
+    return AfterValidator(check)
+
+
+ObjectName = Annotated[
+    Name, _matching(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "a name has at most 63 of a-z, 0-9, `.` and `-`.")
+]
+Key = Annotated[Name, _matching(rf"([a-z0-9.-]{{1,253}}/)?{_SEGMENT}", "expected a key such as example.com/name.")]
+Labels = dict[Key, Annotated[Text, _matching(f"({_SEGMENT})?", "a label has at most 63 letters, digits and `._-`.")]]
+Quantities = dict[Key, Annotated[str, PlainValidator(quantity, json_schema_input_type=str | float)]]
+_SPELLING = BeforeValidator(snake_case)
+
+
+class Toleration(Model):
+    key: Key | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: Text | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    toleration_seconds: Count | None = None
+
+    def rendered(self) -> dict[str, Any]:
+        written = self.model_dump(exclude={"toleration_seconds"}) | {"tolerationSeconds": self.toleration_seconds}
+        operator = self.operator or ("Equal" if self.value else "Exists")
+        return {key: value for key, value in written.items() if value not in (None, "")} | {"operator": operator}
+
+
+class Nodes(Model):
+    """Where a type of GPU is."""
+
+    node_labels: Annotated[Labels, Field(max_length=8)] = Field({}, description="Labels of the nodes that have it.")
+    tolerations: Annotated[tuple[Toleration, ...], Field(max_length=8)] = Field((), description="For their taints.")
+    resource: Key | None = Field(None, description="Its resource name, if not the target's `gpu_resource`.")
+    flavor: ObjectName | None = Field(None, description="An existing ResourceFlavor to use instead of making one.")
+
+
+class RunOptions(Model):
+    runtime: ObjectName | None = Field(
+        None, description="A runtime that is already there, such as `torch-distributed`."
+    )
+    runtime_kind: Literal["ClusterTrainingRuntime", "TrainingRuntime"] = Field(
+        "ClusterTrainingRuntime", description="`TrainingRuntime` if that one is in the namespace."
+    )
+    resources: Quantities = Field({}, description="Further resources of each node, such as `rdma/hca: 1`.")
+    shm: Size | None = Field(
+        None, description="Size of `/dev/shm`, which counts as memory. Default: no limit of its own."
+    )
+    image_pull_secrets: Names = Field((), description="Names of Secrets.")
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = Field(None, description="As in a pod.")
+    service_account: ObjectName | None = Field(None, description="The pods' service account.")
+    node_selector: Labels = Field({}, description="As in a pod.")
+    tolerations: tuple[Toleration, ...] = Field((), description="As in a pod. The GPU's own taint is always tolerated.")
+    labels: Labels = Field({}, description="For the job and its pods.")
+    annotations: dict[Key, Text] = Field({}, description="For the job and its pods.")
+    required_topology: Key | None = Field(None, description="A level of the queue's `topology` that all nodes share.")
+    preferred_topology: Key | None = Field(None, description="The same, if there is room.")
+    network_topology: Literal["hard", "soft"] | None = Field(
+        None, description="Volcano: whether all nodes must (`hard`) or should (`soft`) be in one network domain."
+    )
+    highest_tier: Positive = Field(1, description="Volcano: the widest tier of that domain.")
+    pod_patch: Options = Field({}, description="Merged last into the pod's spec. The container is called `node`.")
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.required_topology and self.preferred_topology:
+            yield Conflict(
+                ("preferred_topology", "required_topology"), "a topology is required or preferred. Keep one."
+            )
+        for key in ("labels", "annotations"):
+            for name in getattr(self, key):
+                if name.startswith(("trainstack/", "pulumi.com/")) or name in _OWN_KEYS:
+                    yield Conflict((key,), f"trainstack sets {name} itself. Use the run's own keys.")
+        for name in self.resources.keys() & {"cpu", "memory"}:
+            yield Conflict(("resources",), f"ask for {name} with `{'cpus' if name == 'cpu' else name}_per_node`.")
+
+
+_OWN_KEYS = ("kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/priority-class", "app.kubernetes.io/managed-by")
+
+
+class Placed(Model):
+    name: ObjectName | None = Field(None, description="Its name in the namespace. Default: derived from its key.")
+    namespace: ObjectName | None = Field(None, description="For another team: its namespace. Default: the target's.")
+
+
+class QueueOptions(Placed):
+    node_labels: Annotated[Labels, Field(max_length=8)] = Field({}, description="Labels of the queue's nodes.")
+    tolerations: Annotated[tuple[Toleration, ...], Field(max_length=8)] = Field((), description="For their taints.")
+    resources: Quantities = Field({}, description="Quota of further resources, such as `rdma/hca: 16`.")
+    cohort: ObjectName | None = Field(None, description="Queues of one cohort use each other's idle GPUs.")
+    borrow: Count | None = Field(None, description="The most GPUs of a type that it borrows. Default: no limit.")
+    lend: Count | None = Field(None, description="The most GPUs of a type that it lends. Default: no limit.")
+    preemption: Annotated[Literal["never", "lower_priority", "lower_or_newer_equal_priority"], _SPELLING] = Field(
+        "never",
+        description="Which of its own runs give way: `never`, `lower_priority`, `lower_or_newer_equal_priority`.",
+    )
+    reclaim: Annotated[Literal["never", "lower_priority", "any"], _SPELLING] = Field(
+        "never", description="Which borrowers give its GPUs back: `never`, `lower_priority` or `any`."
+    )
+    strict_order: bool = Field(False, description="No run overtakes one that does not fit yet.")
+    topology: Annotated[tuple[Key, ...], Field(max_length=16)] = Field(
+        (), description="Node labels from the widest to the narrowest, such as block, rack and host."
+    )
+    weight: Annotated[Positive, Field(le=65535)] = Field(1, description="Volcano: its share beside other queues.")
+    deserved: Count | None = Field(None, description="Volcano: the GPUs that it may reclaim from others.")
+    guaranteed: Count | None = Field(None, description="Volcano: the GPUs that are kept free for it.")
+    reclaimable: bool = Field(True, description="Volcano: others may take back what it holds beyond its share.")
+    priority: Count = Field(0, description="Volcano: the higher queue is served first.")
+    parent: Name | None = Field(None, description="Volcano: a key of `queues`, or the name of an existing Queue.")
+
+    def conflicts(self) -> Iterator[Conflict]:
+        for key in sorted(self.model_fields_set & {"borrow", "lend"}) if not self.cohort else ():
+            yield Conflict((key, "cohort"), "only queues in a cohort borrow and lend. Add `cohort`.")
+        if len(set(self.topology)) < len(self.topology) or "kubernetes.io/hostname" in self.topology[:-1]:
+            yield Conflict(("topology",), "each level is named once, and kubernetes.io/hostname only as the last.")
+
+
+class StorageOptions(Placed):
+    storage_class: Text | None = Field(None, description="pvc: the class of a new claim. Default: the cluster's.")
+    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] = Field("ReadWriteMany", description="pvc: as in a claim.")
+    mount_service_id: Name | None = Field(None, description="vepfs: the mount service of the cluster's nodes.")
+    security_group_id: Name | None = Field(None, description="vepfs: its security group.")
+    hosts_secret: Name | None = Field(None, description="vepfs: `NAMESPACE/NAME` of the Secret with `vepfsHosts`.")
+    attributes: dict[str, Text] = Field({}, description="vepfs: further volume attributes, such as `hpcClusterID`.")

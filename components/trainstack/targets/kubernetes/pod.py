@@ -1,0 +1,147 @@
+"""The pod of one node, and the request from which a job's objects are built."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from trainstack.archives.location import ArchiveLocation
+from trainstack.planning.manifest import STOP_GRACE_SECONDS, manifest
+from trainstack.planning.plan import RunPlan
+from trainstack.spec.parsing import options
+from trainstack.targets.kubernetes.names import CONTAINER, RUN, STACK, Object, cluster_wide, quantity
+from trainstack.targets.kubernetes.options import RunOptions
+from trainstack.targets.kubernetes.patch import patched
+from trainstack.targets.kubernetes.settings import Cluster
+from trainstack.targets.kubernetes.volumes import size, volume
+
+FILES = "/opt/trainstack"
+VARIABLES = {
+    "node_rank": "PET_NODE_RANK",
+    "master_addr": "PET_MASTER_ADDR",
+    "master_port": "PET_MASTER_PORT",
+    "restart": "TRAINSTACK_RESTART",
+}
+# A mesh's sidecar would come between the ranks, and keep the pod from ending.
+_NO_MESH = {"sidecar.istio.io/inject": "false"}, {"linkerd.io/inject": "disabled"}
+_STORE_KEYS = {
+    "ACCESS_KEY": "AWS_ACCESS_KEY_ID",
+    "SECRET_KEY": "AWS_SECRET_ACCESS_KEY",
+    "SESSION_TOKEN": "AWS_SESSION_TOKEN",
+}
+
+
+def request(cluster: Cluster, run: RunPlan) -> Object:
+    """All that a job's objects hold, except what `objects` adds for each generation."""
+    chosen, code = options(RunOptions, run.spec.kubernetes), run.run_files.code
+    sent = cluster.transport.locate(run.stack_id, code) if code else None
+    location = cluster.transport.location(sent, f"{FILES}/code.tar.gz")
+    return {
+        "namespace": cluster.namespace,
+        "labels": {**chosen.labels, STACK: cluster_wide(run.stack_id, cluster.namespace), RUN: run.name},
+        "annotations": chosen.annotations,
+        "pod_labels": _NO_MESH[0] | chosen.labels,
+        "pod_annotations": _NO_MESH[1] | chosen.annotations,
+        "pod": patched(_pod(cluster, run, chosen, sent), chosen.pod_patch),
+        "gpu_resource": cluster.resource_of(run.gpu_type),
+        "patched": bool(chosen.pod_patch),
+        "manifest": manifest(run, variables=VARIABLES, code=location) | {"relay_metrics": True},
+        "code": sent and {"address": sent.address, "in_store": sent.in_store},
+        "durable": [mount.mount for mount in run.mounts if not mount.spec.read_only],
+        "claims": [mount.name for mount in run.mounts if mount.spec.existing],
+        "retries": run.spec.retries,
+        "time_limit": run.limit_seconds,
+    }
+
+
+def scheduling(cluster: Cluster, run: RunPlan) -> Object:
+    """What, beside the run's own scheduling, makes its pods differ."""
+    nodes = cluster.nodes_with(run.gpu_type).model_dump(mode="json", exclude_defaults=True, exclude={"flavor"})
+    gpus = {"resource": cluster.resource_of(run.gpu_type)} | nodes if run.spec.gpu_count else {}
+    chosen = options(RunOptions, run.spec.kubernetes).model_dump(mode="json", exclude_defaults=True)
+    return {
+        key: value
+        for key, value in {
+            "kubernetes": chosen,
+            "gpu_nodes": gpus,
+            "scheduler": cluster.scheduler == "volcano" and "volcano",
+        }.items()
+        if value
+    }
+
+
+def secret_name(run: RunPlan) -> str:
+    return f"{run.name}-secrets"
+
+
+def store_secret_name(cluster: Cluster, run: RunPlan) -> str:
+    return (cluster.code_store and cluster.code_store.secret) or f"{run.stack_id}-code-store"
+
+
+def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocation | None) -> Object:
+    pairs = [volume(mount, f"storage-{index}") for index, mount in enumerate(run.mounts)]
+    shm = {"medium": "Memory", **({"sizeLimit": size(chosen.shm)} if chosen.shm else {})}
+    pairs.append(({"name": "shm", "emptyDir": shm}, {"name": "shm", "mountPath": "/dev/shm"}))
+    python = run.spec.launcher_python.replace("$", "$$")  # The kubelet expands `$(NAME)` and `$$` in a command.
+    container = {
+        "name": CONTAINER,
+        "image": run.spec.image,
+        "imagePullPolicy": chosen.image_pull_policy,
+        "command": [python, f"{FILES}/runtime.zip", f"{FILES}/manifest.json"],
+        "env": _variables(cluster, run, sent),
+        "resources": _resources(cluster, run, chosen),
+        "volumeMounts": [mount for _, mount in pairs] + [{"name": "trainstack", "mountPath": FILES, "readOnly": True}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    nodes = cluster.nodes_with(run.gpu_type)
+    tolerations = [each.rendered() for each in (*nodes.tolerations, *chosen.tolerations)]
+    if run.spec.gpu_count:
+        tolerations.append({"key": cluster.resource_of(run.gpu_type), "operator": "Exists", "effect": "NoSchedule"})
+    pod = {
+        "containers": [_without_empty(container)],
+        "volumes": [source for source, _ in pairs],
+        "restartPolicy": "Never",  # One container that restarted alone would leave its peers hanging.
+        "terminationGracePeriodSeconds": STOP_GRACE_SECONDS + 10,
+        "serviceAccountName": chosen.service_account,
+        "imagePullSecrets": [{"name": name} for name in chosen.image_pull_secrets],
+        "nodeSelector": nodes.node_labels | chosen.node_selector,
+        "tolerations": tolerations,
+    }
+    return _without_empty(pod)
+
+
+def _variables(cluster: Cluster, run: RunPlan, sent: ArchiveLocation | None) -> list[Object]:
+    """The run's `env` is in the manifest instead, where the kubelet cannot expand `$(NAME)` in it."""
+
+    def from_secret(variable: str, secret: str, key: str, **more: Any) -> Object:
+        return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, **more}}}
+
+    variables = [{"name": "TRAINSTACK_TERMINATION_LOG", "value": "/dev/termination-log"}]
+    variables += [from_secret(name, secret_name(run), name) for name in sorted(run.spec.secrets)]
+    for name, key in _STORE_KEYS.items() if sent and sent.in_store else ():
+        optional = {"optional": True} if name == "SESSION_TOKEN" else {}
+        variables.append(from_secret(f"TRAINSTACK_STORE_{name}", store_secret_name(cluster, run), key, **optional))
+    return variables
+
+
+def _resources(cluster: Cluster, run: RunPlan, chosen: RunOptions) -> Object:
+    spec, limits = run.spec, dict(chosen.resources)
+    if spec.node_gpus:
+        limits[cluster.resource_of(run.gpu_type)] = quantity(spec.node_gpus)
+    if spec.memory_per_node:
+        limits["memory"] = size(spec.memory_per_node)
+    # A CPU limit only slows a run, but the Kubeflow SDK cannot list a job whose limits name no device that it knows.
+    limited = bool(limits) and not any(name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) for name in limits)
+    # Without any resources of its own, a job would get those of a named runtime, GPUs included.
+    counted = (
+        limited or bool(chosen.runtime and not limits) or (run.queue is not None and run.queue.spec.cpus is not None)
+    )
+    cpus = spec.cpus_per_node or (spec.node_processes if counted else 0)
+    requests = limits | ({"cpu": quantity(f"{cpus:f}")} if cpus else {})
+    return _without_empty(
+        {"requests": requests, "limits": limits | ({"cpu": quantity(math.ceil(cpus))} if limited else {})}
+    )
+
+
+def _without_empty(fields: Mapping[str, Any]) -> Object:
+    """Kueue drops an empty value when it admits a job, which Trainer takes for a forbidden change."""
+    return {key: value for key, value in fields.items() if value}

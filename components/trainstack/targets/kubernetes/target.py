@@ -1,0 +1,170 @@
+"""What planning asks of any target on Kubernetes."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+import yaml
+
+from trainstack.archives.location import archive
+from trainstack.archives.runtime import runtime_zip
+from trainstack.common.errors import Problem
+from trainstack.common.names import slug
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.resource_request import Capacity
+from trainstack.planning.target import ContainerTarget
+from trainstack.planning.texts import texts
+from trainstack.spec.base import Conflict
+from trainstack.spec.parsing import options, parse
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.storage import StorageSpec
+from trainstack.targets.kubernetes import objects, pod
+from trainstack.targets.kubernetes.names import Object, cluster_wide, is_gpu
+from trainstack.targets.kubernetes.objects import Generation
+from trainstack.targets.kubernetes.options import QueueOptions, RunOptions, StorageOptions
+from trainstack.targets.kubernetes.queueing import Queueing
+from trainstack.targets.kubernetes.resource_request import pod_resources
+from trainstack.targets.kubernetes.settings import Cluster
+from trainstack.targets.kubernetes.volumes import storage_objects
+
+_MAX_MANIFEST_BYTES = 900 * 1024
+
+
+class KubernetesTarget(Cluster, ContainerTarget):
+    @property
+    @abstractmethod
+    def queueing(self) -> Queueing: ...
+
+    @abstractmethod
+    def job_objects(self, generation: Generation) -> list[Object]:
+        """In the order in which they are made, so with the job last."""
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.root and not self.root.startswith("/"):
+            yield Conflict(("root",), "expected an absolute path inside the container, on a mount.")
+        if self.code_store and not (self.code_store.secret or self.code_store.access_key):
+            yield Conflict(
+                ("code_store",), "the pods need keys to read it. Give `secret`, or `access_key` and `secret_key`."
+            )
+
+    def queue_name(self, spec: QueueSpec, derived: str) -> str:
+        return self.queueing.queue_name(options(QueueOptions, spec.kubernetes), derived)
+
+    def storage_name(self, spec: StorageSpec, derived: str) -> str:
+        return options(StorageOptions, spec.kubernetes).name or derived
+
+    def parent_of(self, spec: QueueSpec) -> str | None:
+        return options(QueueOptions, spec.kubernetes).parent
+
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        return self.queueing.capacity(queue)
+
+    def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
+        return self.queueing.borrowable(queue, others)
+
+    def scheduling(self, run: RunPlan) -> Object:
+        return pod.scheduling(self, run) | self.queueing.placement(run)
+
+    def job_request(self, run: RunPlan) -> Object:
+        existing = {"existing_priority": run.priority if isinstance(run.priority, str) else None}
+        return self.queueing.enqueue(run, pod.request(self, run) | existing)
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        yield from parse(QueueOptions, queue.spec.kubernetes, ("kubernetes",))[1]
+        yield from self.queueing.check_queue(queue)
+        if len({slug(name, 18) for name in queue.spec.priorities}) < len(queue.spec.priorities):
+            yield Problem(("priorities",), "two of these have the same first 18 letters and digits. Rename one.")
+
+    def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
+        spec = storage.spec
+        yield from parse(StorageOptions, spec.kubernetes, ("kubernetes",))[1]
+        chosen = options(StorageOptions, spec.kubernetes)
+        if spec.kind == "tos":
+            yield Problem(("kind",), "make a claim for the bucket, and name it with `kind: pvc` and `existing`.", "tos")
+        if spec.path and not spec.path.startswith("/"):
+            yield Problem(("path",), "expected an absolute path on the nodes or the server.", spec.path)
+        if spec.kind == "vepfs" and not (chosen.mount_service_id and chosen.security_group_id and chosen.hosts_secret):
+            needed = "`mount_service_id`, `security_group_id` and `hosts_secret`"
+            yield Problem(("kubernetes",), f"the vePFS driver is documented to need {needed}.", warning=True)
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        yield from parse(RunOptions, run.spec.kubernetes, ("kubernetes",))[1]
+        yield from self._check_pod(run, options(RunOptions, run.spec.kubernetes))
+        yield from self.check_container(run, needs_image=not options(RunOptions, run.spec.kubernetes).runtime)
+        yield from self._check_size(run)
+        yield from self.queueing.check_run(run)
+        for used in (run.queue, *run.mounts):
+            if used and (namespace := used.spec.kubernetes.get("namespace")) not in (None, self.namespace):
+                yield Problem((), f"`{used.key}` is in namespace {namespace}, and runs go to {self.namespace}.")
+        nodes = self.nodes_with(run.gpu_type)
+        if run.spec.gpu_type and not (nodes.node_labels or nodes.resource or self._typed_by_queue(run)):
+            fix = f"Give the labels of its nodes in `target.gpu_types.{run.gpu_type}.node_labels`."
+            yield Problem(("gpu_type",), f"nothing ties the run to that type. {fix}", run.gpu_type, warning=True)
+
+    def _typed_by_queue(self, run: RunPlan) -> bool:
+        return run.queue is not None and None not in run.queue.spec.gpus_by_type
+
+    def _check_pod(self, run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
+        for name in filter(is_gpu, chosen.resources):
+            fix = "Ask with `gpus`, and name the resource in `target.gpu_resource` or `target.gpu_types`."
+            yield Problem(("kubernetes", "resources", name), f"these GPUs would get no ranks. {fix}")
+        try:
+            request = self.job_request(run) if chosen.pod_patch else None
+            if request:
+                self.job_objects(Generation(request, run.id, run.output, ""))
+                pod_resources(request["pod"])
+                volumes = {each["name"] for each in request["pod"].get("volumes", [])} | {"trainstack"}
+                if bare := {each["name"] for each in objects.container(request["pod"])["volumeMounts"]} - volumes:
+                    raise ValueError(f"it leaves the mount `{min(bare)}` without a volume.")
+        except ValueError as error:
+            yield Problem(("kubernetes", "pod_patch"), str(error))
+        except (AttributeError, KeyError, TypeError):
+            cause = "it removes the container or its command, or gives a part of the pod the wrong shape"
+            yield Problem(("kubernetes", "pod_patch"), f"{cause}. Compare it with `kubectl explain pod.spec`.")
+
+    def _check_size(self, run: RunPlan) -> Iterator[Problem]:
+        if run.run_files.code and (refusal := self.transport.refusal(run.run_files.code)):
+            yield Problem(("code",), refusal, run.spec.code)
+        sent = [*(text for _, text in texts(run)), run.run_files.function_source or ""]
+        if sum(len(f"   {json.dumps(text)},\n") for text in sent) > _MAX_MANIFEST_BYTES:
+            yield Problem((), "its arguments and variables do not fit a ConfigMap of 1 MiB. Put them in a file.")
+
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        found = [each for queue in queues for each in self.queueing.queue_objects(queue)]
+        found += [each for plan in storage for each in storage_objects(plan, self.namespace)]
+        notes: list[str] = []
+        for run in runs:
+            if not run.spec.suspend:
+                generation = Generation(self.job_request(run), run.id, run.output, objects.launcher_name(run.stack_id))
+                found += [*self.queueing.numbered_priority(run), *self._files(run), *self.job_objects(generation)]
+                notes += self._left_out(run)
+        unique = {(each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in found}
+        comments = "".join(f"# {note}\n" for note in dict.fromkeys(notes))
+        return comments + yaml.dump_all(unique.values(), Dumper=_Dumper, sort_keys=False, width=1 << 30)
+
+    def _files(self, run: RunPlan) -> Iterator[Object]:
+        label, code = cluster_wide(run.stack_id, self.namespace), run.run_files.code
+        files = {objects.launcher_name(run.stack_id): ("runtime.zip", runtime_zip())}
+        if code and not (sent := self.transport.locate(run.stack_id, code)).in_store:
+            files[sent.address] = ("code.tar.gz", archive(code))
+        for name, (file, content) in files.items():
+            yield objects.file_map(name, self.namespace, label, file, objects.encoded(content))
+
+    def _left_out(self, run: RunPlan) -> Iterator[str]:
+        if run.spec.secrets:
+            yield f"Left out: the Secret {pod.secret_name(run)}, with the keys {', '.join(sorted(run.spec.secrets))}."
+        if run.run_files.code and (sent := self.transport.locate(run.stack_id, run.run_files.code)).in_store:
+            yield f"Left out: the snapshot {sent.address}, and the Secret {pod.store_secret_name(self, run)}."
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Quotes all that kubectl might take for a number or a boolean, which is more than PyYAML would."""
+        doubtful = text[:1] in "0123456789+-." or text.lower() in ("y", "n")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' if doubtful else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,0 +1,16 @@
+"""Checks the cluster and its Volcano."""
+
+from collections.abc import Iterator
+
+from trainstack.common.checks import Check
+from trainstack.planning.stack import StackPlan
+from trainstack.targets.kubernetes.doctor import cluster_checks, volcano_serves
+from trainstack.targets.kubernetes.volcano.job import BATCH
+from trainstack.targets.kubernetes.volcano.scheduler import VolcanoScheduler
+from trainstack.targets.kubernetes.volcano.target import VolcanoTarget
+
+
+def checks(target: VolcanoTarget, stack: StackPlan) -> Iterator[Check]:
+    client = VolcanoScheduler(target.site())
+    yield from cluster_checks(client)
+    yield Check("Volcano", lambda: volcano_serves(client, BATCH), needs=("scheduler",))

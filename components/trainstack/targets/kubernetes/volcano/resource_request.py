@@ -1,0 +1,5 @@
+"""What a run on Volcano asks for."""
+
+from trainstack.targets.kubernetes.resource_request import run_resources as resources
+
+__all__ = ["resources"]

@@ -1,0 +1,57 @@
+"""What a cluster says of Volcano's queues and gangs."""
+
+import contextlib
+from decimal import Decimal
+
+from trainstack.common.errors import TrainstackError
+from trainstack.runs.model import State, Status
+from trainstack.targets.kubernetes.api import Forbidden, path_of
+from trainstack.targets.kubernetes.names import Object, parse_quantity
+from trainstack.targets.kubernetes.preflight import Warn, check_room, if_allowed, require
+from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
+
+SCHEDULING = "scheduling.volcano.sh/v1beta1"
+UNCAPPED = Decimal("Infinity")
+QUEUE_KINDS = (((SCHEDULING, "queues"), False), (("scheduling.k8s.io/v1", "priorityclasses"), False))
+
+
+def held_gang(client: KubernetesScheduler, name: str) -> Status | None:
+    """Why the PodGroup of that name is not scheduled, unless it is or does not say."""
+    with contextlib.suppress(Forbidden):
+        group = client.api.get(client.path((SCHEDULING, "podgroups"), name))
+        status = group.get("status", {})
+        if group and status.get("phase", "Pending") == "Pending":
+            conditions = status.get("conditions", [])
+            said = [each.get("message", "") for each in conditions if each["type"] == "Unschedulable"][-1:]
+            # A full queue shows only in the events, whose type is Normal.
+            causes = dict.fromkeys(filter(None, [client.latest_event(name, ",type=Normal"), *said]))
+            cause = "; ".join(causes) or "Volcano has not looked at it yet"
+            least = group["spec"].get("minResources", {})
+            names = [each for each in sorted(least) if not each.startswith(("requests.", "limits.", "count/", "pods"))]
+            needs = f" for {', '.join(f'{least[each]} {each}' for each in names)}" if names else ""
+            queue = group["spec"].get("queue", "default")
+            return Status(State.QUEUED, f"waiting in queue {queue}{needs}: {cause}")
+    return None
+
+
+def check_gang(client: KubernetesScheduler, request: Object, warn: Warn) -> None:
+    """Applies the webhook's rules to a queue that is not the stack's own, and settles its name in the request."""
+    gang, queues = request["volcano"], path_of(SCHEDULING, "queues")
+    if not client.api.get(f"/apis/{SCHEDULING}"):
+        raise TrainstackError("Volcano is not installed on this cluster. Install 1.14 or later.")
+    if priority := request["existing_priority"]:
+        with if_allowed(f"that the priority class {priority} is there", warn):
+            require(client, path_of("scheduling.k8s.io/v1", "priorityclasses"), "PriorityClass", priority)
+    if gang["own_queue"]:
+        return
+    with if_allowed(f"that queue {gang['queue']} is open, has room and has exactly that name", warn):
+        # Another stack's `kubernetes.name` gives a queue of this namespace.
+        queue = client.api.get(f"{queues}/{client.namespace}-{gang['queue']}")
+        queue = queue or require(client, queues, "Volcano Queue", gang["queue"])
+        name = gang["queue"] = queue["metadata"]["name"]
+        if (state := queue.get("status", {}).get("state")) != "Open":
+            raise TrainstackError(f"Queue {name} is {state or 'not open yet'}, and takes no jobs. Choose another.")
+        caps = queue["spec"].get("capability", {})
+        check_room(request, name, lambda resource: parse_quantity(caps[resource]) if resource in caps else UNCAPPED)
+        if name == "root" or any(each["spec"].get("parent") == name for each in client.api.items(queues)):
+            raise TrainstackError(f"Queue {name} has queues below it, and only a leaf takes jobs. Choose one of those.")

@@ -1,0 +1,131 @@
+"""A queue as a Volcano Queue, with the rules of Volcano's webhook checked beforehand."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from trainstack.common.errors import Problem
+from trainstack.common.names import slug
+from trainstack.planning.plan import QueuePlan, RunPlan
+from trainstack.planning.resource_request import ANY_TYPE, Capacity
+from trainstack.spec.parsing import options
+from trainstack.targets.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, parse_quantity, quantity
+from trainstack.targets.kubernetes.options import QueueOptions, RunOptions
+from trainstack.targets.kubernetes.queueing import Queueing
+from trainstack.targets.kubernetes.volcano_cluster import SCHEDULING
+from trainstack.targets.kubernetes.volumes import size
+
+_OPEN = {"pulumi.com/waitFor": "jsonpath={.status.state}=Open", "pulumi.com/timeoutSeconds": "120"}
+
+
+class VolcanoQueueing(Queueing):
+    def queue_name(self, chosen: QueueOptions, derived: str) -> str:
+        """A Queue has no namespace, so that becomes part of its name."""
+        namespace = chosen.namespace or self.cluster.namespace
+        return f"{namespace}-{chosen.name}" if chosen.name else cluster_wide(derived, self.cluster.namespace)
+
+    def priority_class(self, described: Object, value: int) -> Object:
+        return {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": described, "value": value}
+
+    def borrowable(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
+        chosen = options(QueueOptions, queue.spec.kubernetes)
+        return math.inf if chosen.cohort and chosen.borrow is None else chosen.borrow or 0
+
+    def capacity(self, queue: QueuePlan) -> Capacity:
+        """Volcano caps a resource and not a type, so any type may take all of it."""
+        whole = super().capacity(queue)
+        return Capacity({ANY_TYPE: sum(whole.gpus.values())}, whole.unlimited) if len(whole.gpus) > 1 else whole
+
+    def queue_objects(self, queue: QueuePlan) -> list[Object]:
+        if queue.spec.existing:
+            return []
+        chosen, (capability, deserved, guaranteed) = options(QueueOptions, queue.spec.kubernetes), self._shares(queue)
+        spec: Object = {
+            "capability": capability,
+            "deserved": deserved,
+            "guarantee": guaranteed and {"resource": guaranteed},
+            "priority": chosen.priority,
+            "parent": queue.parent.name if queue.parent else chosen.parent,
+            "dequeueStrategy": "fifo" if chosen.strict_order else None,
+        }
+        spec = {"weight": chosen.weight, "reclaimable": chosen.reclaimable} | {k: v for k, v in spec.items() if v}
+        labels = {STACK: cluster_wide(queue.stack_id, self.cluster.namespace), QUEUE: queue.name}
+        own = {"apiVersion": SCHEDULING, "kind": "Queue", "metadata": metadata(queue.name, None, labels, **_OPEN)}
+        named = queue.spec.priorities.items()
+        classes = [
+            self.priority_class(metadata(f"{queue.name}-{slug(name, 18)}", None, labels), n) for name, n in named
+        ]
+        return [own | {"spec": spec}, *classes]
+
+    def _shares(self, queue: QueuePlan) -> list[dict[str, str]]:
+        """The cap, the deserved share and the guaranteed one. The last two follow from a cohort's keys if not given."""
+        spec, chosen, spare = queue.spec, options(QueueOptions, queue.spec.kubernetes), self.borrowable(queue, ())
+        own: dict[str, int] = {}
+        for gpu_type, gpus in spec.gpus_by_type.items():
+            own[self.cluster.resource_of(gpu_type)] = own.get(self.cluster.resource_of(gpu_type), 0) + gpus
+        capability = {name: quantity(gpus + spare) for name, gpus in own.items() if spare < math.inf}
+        capability |= {"cpu": quantity(f"{spec.cpus:f}")} if spec.cpus else {}
+        capability |= ({"memory": size(spec.memory)} if spec.memory else {}) | chosen.resources
+        kept = {name: 0 if chosen.lend is None else max(0, gpus - chosen.lend) for name, gpus in own.items()}
+        guaranteed = kept if chosen.guaranteed is None else dict.fromkeys(own, chosen.guaranteed)
+        # The webhook wants a deserved share of every guaranteed resource.
+        deserved = (
+            dict.fromkeys(own, chosen.deserved) if chosen.deserved is not None else own if chosen.cohort else guaranteed
+        )
+        shares = ({name: quantity(gpus) for name, gpus in each.items() if gpus} for each in (deserved, guaranteed))
+        return [capability, *shares]
+
+    def enqueue(self, run: RunPlan, request: Object) -> Object:
+        """Volcano has no flavors, so the nodes of the queue are written into the pod."""
+        chosen = options(RunOptions, run.spec.kubernetes)
+        offered = options(QueueOptions, run.queue.spec.kubernetes if run.queue else {})
+        pod = request["pod"] | {"schedulerName": "volcano"}
+        added = {
+            "nodeSelector": offered.node_labels | pod.get("nodeSelector", {}),
+            "tolerations": [*pod.get("tolerations", []), *(each.rendered() for each in offered.tolerations)],
+            "priorityClassName": pod.get("priorityClassName") or self.priority_name(run),
+        }
+        mode = chosen.network_topology or ("hard" if chosen.required_topology else chosen.preferred_topology and "soft")
+        gang = {
+            "queue": run.queue.name if run.queue else "default",
+            "own_queue": run.in_own_queue,
+            "topology": mode and {"mode": mode, "highestTierAllowed": chosen.highest_tier},
+        }
+        return request | {"pod": pod | {key: value for key, value in added.items() if value}, "volcano": gang}
+
+    def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
+        if queue.spec.existing:
+            return
+        chosen, (capability, deserved, guaranteed) = options(QueueOptions, queue.spec.kubernetes), self._shares(queue)
+        yield from _exceeding(
+            "guaranteed", guaranteed, deserved | dict.fromkeys(guaranteed.keys() - deserved, "0"), "its `deserved`"
+        )
+        yield from _exceeding("deserved", deserved, capability, "its cap")
+        if queue.parent and not queue.parent.spec.existing:
+            above = self._shares(queue.parent)
+            for key, own, theirs in zip(("parent", "deserved", "guaranteed"), self._shares(queue), above, strict=True):
+                yield from _exceeding(key, own, theirs, f"that of its parent `{queue.parent.key}`")
+        if len(queue.name) > 63:
+            yield Problem(
+                ("kubernetes", "name"), f"with its namespace it is {queue.name}, of over 63 letters. Shorten it."
+            )
+        if len(queue.spec.gpus_by_type) > len({self.cluster.resource_of(name) for name in queue.spec.gpus_by_type}):
+            yield Problem(("gpus",), "Volcano caps a resource and not a type, so these share one cap.", warning=True)
+        for key in sorted(chosen.model_fields_set & {"preemption", "topology"}):
+            message = "Volcano's scheduler decides this for the whole cluster, so it is not used."
+            yield Problem(("kubernetes", key), message, warning=True)
+
+    def check_run(self, run: RunPlan) -> Iterator[Problem]:
+        if run.queue and run.queue.has_children:
+            yield Problem(("queue",), "it is another queue's `parent`, and only a leaf takes jobs.", run.queue.key)
+        offered = options(QueueOptions, run.queue.spec.kubernetes if run.queue else {}).resources
+        for name, each in options(RunOptions, run.spec.kubernetes).resources.items():
+            if name in offered and run.spec.node_count * parse_quantity(each) > parse_quantity(offered[name]):
+                message = f"{run.spec.node_count} x {each} could never start: the queue holds {offered[name]}."
+                yield Problem(("kubernetes", "resources", name), f"{message} Ask for less.")
+
+
+def _exceeding(key: str, own: dict[str, str], limit: dict[str, str], whose: str) -> Iterator[Problem]:
+    for name, amount in own.items():
+        if name in limit and parse_quantity(amount) > parse_quantity(limit[name]):
+            message = f"{amount} {name} is more than {whose}, {limit[name]}, which Volcano refuses. Lower it."
+            yield Problem(("kubernetes", key), message)
