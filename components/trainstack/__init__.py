@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from trainstack.components.run import TrainingRun
     from trainstack.components.storage import Storage
     from trainstack.components.sweep import Sweep
-    from trainstack.planning.estimating import estimate_memory
+    from trainstack.planning.sizing import estimate_memory
     from trainstack.spec.queue import QueueSpec
     from trainstack.spec.run import RunSpec
     from trainstack.spec.storage import StorageSpec
@@ -39,7 +39,7 @@ _MODULES = {
     "Sweep": "components.sweep",
     "TrainingRun": "components.run",
     "declare_stack": "components.program",
-    "estimate_memory": "planning.estimating",
+    "estimate_memory": "planning.sizing",
 }
 
 

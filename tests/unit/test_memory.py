@@ -11,7 +11,7 @@ from trainstack import RunSpec, SpecError, estimate_memory
 from trainstack.archives.run_files import RunFiles
 from trainstack.common.errors import TrainstackError
 from trainstack.common.names import Scope
-from trainstack.planning.memory.capacity import type_gib
+from trainstack.planning.memory.check import type_gib
 from trainstack.planning.memory.footprint import FITTED
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.planner import Planner

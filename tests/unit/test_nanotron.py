@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from trainstack import RunSpec
 from trainstack.common.names import Scope
 from trainstack.planning.manifest import manifest
-from trainstack.planning.nanotron.document import lookup
+from trainstack.planning.nanotron.config import lookup
 from trainstack.planning.planner import Planner
 from trainstack.planning.sizing import llama_run
 from trainstack.planning.stack import plan_stack

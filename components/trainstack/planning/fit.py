@@ -1,11 +1,13 @@
 """Whether a run could ever start in a queue."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from trainstack.common.errors import Problem, count
+from trainstack.common.errors import Problem, count, suggest
 from trainstack.common.units import format_size
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
+from trainstack_trainer.node.accelerate import PLAIN_TYPES, SHARDED_TYPES, distributed_type
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
@@ -38,3 +40,16 @@ def capacity_errors(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) 
     memory = run.node_count * (run.memory_per_node or 0)
     if queue.memory is not None and memory > queue.memory:
         yield never(f"{format_size(memory)} of memory on {nodes}", format_size(queue.memory), "memory")
+
+
+def accelerate_problems(spec: RunSpec, config: Mapping[str, Any]) -> Iterator[Problem]:
+    def problem(message: str) -> Problem:
+        return Problem(("accelerate", "config_file"), message, spec.accelerate.config_file)
+
+    kind, kinds = distributed_type(config), (*PLAIN_TYPES, *SHARDED_TYPES)
+    if config.get("compute_environment", "LOCAL_MACHINE") != "LOCAL_MACHINE":
+        yield problem("it submits a job of its own. Set its `compute_environment` to LOCAL_MACHINE.")
+    elif kind not in kinds:
+        yield problem(f"its `distributed_type` {kind} cannot be started here. {suggest(kind, kinds, 'types')}")
+    elif kind in SHARDED_TYPES and not spec.node_gpus:
+        yield problem(f"{kind} needs GPUs, and the run has none. Add `gpus`.")

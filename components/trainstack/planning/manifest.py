@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainstack.planning.nanotron.config import environment, nanotron_config
-from trainstack.planning.nanotron.document import lookup, with_values
+from trainstack.planning.nanotron.config import environment, lookup, nanotron_config, with_values
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.template import Known, escape, substitute
 

@@ -7,8 +7,7 @@ from dataclasses import replace
 from trainstack.archives.run_files import RunFileReader, RunFiles
 from trainstack.common.errors import Problem
 from trainstack.common.names import Scope
-from trainstack.planning.accelerate import accelerate_problems
-from trainstack.planning.fit import capacity_errors
+from trainstack.planning.fit import accelerate_problems, capacity_errors
 from trainstack.planning.identity import fingerprint
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle

@@ -1,9 +1,17 @@
 """One view of either kind of Llama run."""
 
+import os
+from pathlib import Path
+
 from trainstack.archives.run_files import RunFiles
+from trainstack.common.config_file import read_config_file
+from trainstack.common.errors import Problem, SpecError, TrainstackError, raise_errors
+from trainstack.common.files import absolute
 from trainstack.planning.llama import LlamaRun, Method, Shape
+from trainstack.planning.memory import MemoryEstimate, estimate
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.nanotron.reading import read_run
+from trainstack.planning.nanotron.settling import settle
 from trainstack.spec.run import RunSpec
 from trainstack.spec.trainer import Llama
 
@@ -17,3 +25,34 @@ def llama_run(spec: RunSpec, run_files: RunFiles | None = None) -> LlamaRun | No
         return LlamaRun(Shape(**trainer.model.shape()), *sizes, parallel, trainer.recompute, method)
     config = nanotron_config(spec, run_files or RunFiles())
     return read_run(config)[0] if config else None
+
+
+def estimate_memory(run: RunSpec, *, root: str | os.PathLike[str] = ".") -> MemoryEstimate:
+    """The peak memory of the fullest GPU of a `nanotron` run or of the built-in Llama.
+
+    A config file is looked for in the run's `code`, and then in `root`.
+    """
+    run_files = RunFiles(nanotron_config=_config_file(run, Path(root).absolute()))
+    if sizes := llama_run(run, run_files):
+        return estimate(sizes)
+    raise_errors(settle(run, run_files)[1], "The run")
+    if run.nanotron:
+        raise TrainstackError(f"{run.nanotron.config} is empty. Name a nanotron config, or a `model` instead.")
+    entry = f"the workload `{run.trainer.workload}`" if run.trainer else f"a `{run.entry}`"
+    raise TrainstackError(
+        f"The memory of {entry} cannot be estimated, since its tensors are not known. "
+        "Pass a run with `nanotron`, or with the `trainer` workload `llama`."
+    )
+
+
+def _config_file(run: RunSpec, root: Path) -> dict[str, object] | None:
+    if not (run.nanotron and (written := run.nanotron.config)):
+        return None
+    in_code = absolute(written, absolute(run.code or ".", root))
+    path = in_code if in_code.is_file() else absolute(written, root)
+    try:
+        if not path.is_file():
+            raise TrainstackError(f"there is no file {path}. Correct the path, or pass its folder as `root`.")
+        return read_config_file(path)
+    except (TrainstackError, OSError) as error:
+        raise SpecError([Problem(("nanotron", "config"), str(error), written)], "The run") from None

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from trainstack.common.errors import Location, Problem
-from trainstack.spec.base import Model
-from trainstack.spec.messages import explain
+from trainstack.spec.base import Model, explain
 
 M = TypeVar("M", bound=Model)
 

@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from trainstack.common.limits import MAX_NODES, MAX_PER_NODE
 from trainstack.spec import template
-from trainstack.spec.accelerate import Accelerate
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.sweep import Sweep
@@ -48,6 +47,21 @@ def _function(value: Any) -> Any:
 
 
 Function = Annotated[str | Callable[..., Any], PlainValidator(_function, json_schema_input_type=str)]
+
+
+# A YAML 1.1 reader turns `no` into false.
+Precision = Annotated[
+    Literal["no", "fp16", "bf16", "fp8"], BeforeValidator(lambda given: "no" if given is False else given)
+]
+
+
+class Accelerate(Model):
+    config_file: Name | None = Field(
+        None, description="A file from `accelerate config`, read at preview. The run's ranks replace those in it."
+    )
+    mixed_precision: Precision | None = Field(
+        None, description="`no`, `fp16`, `bf16` or `fp8`. Default: that of `config_file`, else `no`."
+    )
 
 
 class RunSpec(Model):

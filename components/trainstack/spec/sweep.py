@@ -13,8 +13,7 @@ from trainstack.common.errors import Problem
 from trainstack.common.limits import MAX_RUNS
 from trainstack.spec.base import snake_case, value_of
 from trainstack.spec.template import NODE_NAMES
-from trainstack.spec.values import refuse_dates
-from trainstack.spec.words import split_words
+from trainstack.spec.values import refuse_dates, split_words
 
 Point = dict[str, Any]
 Points = dict[str, list[Any]] | list[Point]

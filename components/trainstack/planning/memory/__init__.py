@@ -4,8 +4,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from trainstack.planning.llama import LlamaRun
-from trainstack.planning.memory import built_in, nanotron
-from trainstack.planning.memory.footprint import FITTED, GIB, Constants, Footprint
+from trainstack.planning.memory.footprint import (
+    FITTED,
+    GIB,
+    Constants,
+    Footprint,
+    built_in_footprints,
+    nanotron_footprints,
+)
 
 LOW, HIGH = 0.75, 1.25
 
@@ -24,7 +30,7 @@ class MemoryEstimate:
 
 def footprints(run: LlamaRun) -> list[Footprint]:
     """Each rank and moment at which the peak may lie."""
-    return built_in.footprints(run) if run.method.built_in else nanotron.footprints(run)
+    return built_in_footprints(run) if run.method.built_in else nanotron_footprints(run)
 
 
 def peak_gib(run: LlamaRun, constants: Constants = FITTED) -> float:

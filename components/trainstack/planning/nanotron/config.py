@@ -1,10 +1,10 @@
 """Builds the config that runs: a preset or the user's file, then the entry's keys, then `overrides`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from trainstack.archives.run_files import RunFiles
 from trainstack.planning.nanotron import keys
-from trainstack.planning.nanotron.document import Document, lookup, merged, stages, with_values
 from trainstack.spec import template
 from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.run import RunSpec
@@ -17,6 +17,38 @@ _WHOLE = (
     *(keys.PLAIN[key] for key in ("warmup_steps", "checkpoint_every", "seed")),
     *(f"{keys.SCHEDULE}.lr_decay_steps", f"{keys.SCHEDULE}.lr_decay_starting_step"),
 )
+
+
+Document = dict[str, Any]
+
+
+def lookup(document: Any, path: str, default: Any = None) -> Any:
+    """A null counts as missing, as it does for nanotron."""
+    for key in path.split("."):
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return default if document is None else document
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Document:
+    result = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+def with_values(base: Mapping[str, Any], values: Mapping[str, Any]) -> Document:
+    result = dict(base)
+    for path, value in values.items():
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        result = merged(result, value)
+    return result
+
+
+def stages(config: Document) -> list[Any]:
+    found = config.get("data_stages")
+    return found if isinstance(found, list) else []
 
 
 def nanotron_config(spec: RunSpec, run_files: RunFiles) -> Document:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainstack.common.errors import suggest
 from trainstack.planning.llama import LlamaRun
 from trainstack.planning.nanotron import keys
-from trainstack.planning.nanotron.document import Document, lookup, stages
+from trainstack.planning.nanotron.config import Document, lookup, stages
 from trainstack.planning.nanotron.reading import whole
 
 _NEEDED = ("general.project", keys.PLAIN["checkpoint_path"], f"{keys.SCHEDULE}.lr_warmup_style")
