@@ -6,14 +6,9 @@ from typing import Any
 from trainstack.archives.run_files import RunFiles
 from trainstack.common.names import digest
 from trainstack.spec import template
+from trainstack.spec.roles import DERIVED, IDENTITY, keys_with
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-
-_LOCATION = {"path", "server", "existing", "id", "bucket", "sub_path"}
-_COMPUTING = {
-    *("script", "module", "command", "trainer", "args", "params"),
-    *("workdir", "image", "python", "setup", "packages", "env", "attempt"),
-}
 
 
 def computation(
@@ -24,13 +19,15 @@ def computation(
     defaults: bool = True,
 ) -> dict[str, Any]:
     """What the run computes, in the user's terms."""
-    terms = spec.model_dump(mode="json", include=_COMPUTING, exclude_defaults=not defaults, exclude_none=True)
+    as_written = set(keys_with(RunSpec, IDENTITY, unless=DERIVED))
+    terms = spec.model_dump(mode="json", include=as_written, exclude_defaults=not defaults, exclude_none=True)
     if spec.nanotron:
         terms["nanotron"] = spec.nanotron.terms(defaults=defaults)
     # A storage's name in an argument stands for its files.
     named = {key: each for key, each in storage.items() if f"storage.{key}" in template.names(terms)}
+    location = set(keys_with(StorageSpec, IDENTITY))
     terms |= {
-        "storage": {key: each.model_dump(include=_LOCATION, exclude_none=True) for key, each in named.items()},
+        "storage": {key: each.model_dump(include=location, exclude_none=True) for key, each in named.items()},
         "after": dict(after),
         "script": run_files.script,
         "function": getattr(spec.function, "__name__", spec.function),

@@ -8,6 +8,7 @@ from trainstack.archives.run_files import RunFiles
 from trainstack.common.names import digest, job_id
 from trainstack.common.units import format_size
 from trainstack.spec.queue import QueueSpec
+from trainstack.spec.roles import DERIVED, SCHEDULING, keys_with
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
 
@@ -120,7 +121,7 @@ class RunPlan:
     def scheduling(self) -> dict[str, Any]:
         """How the run is scheduled, in the user's terms. None of it is in the fingerprint."""
         spec = self.spec
-        terms = spec.model_dump(mode="json", include={"time_limit", "retries", "suspend", "cpus_per_node"})
+        terms = spec.model_dump(mode="json", include=set(keys_with(RunSpec, SCHEDULING, unless=DERIVED)))
         terms |= {
             "priority": self.priority,
             "queue": self.queue and self.queue.name,

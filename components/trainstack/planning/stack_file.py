@@ -13,8 +13,11 @@ from trainstack.common.files import require_project_file
 from trainstack.common.yaml_file import YamlFile, read_yaml
 from trainstack.common.yaml_scalars import Typed, is_secure, key_text, plain, read_scalar
 from trainstack.spec.base import snake_case
+from trainstack.spec.roles import TEXT, keys_with
+from trainstack.spec.run import RunSpec
 
 SECTIONS = ("target", "queues", "storage", "defaults", "runs")
+_TEXT_KEYS = {*keys_with(RunSpec, TEXT), "owner"}  # `owner` is a key of the target.
 
 
 def _load(path: Path) -> YamlFile:
@@ -93,9 +96,6 @@ def _decoded(value: Any) -> Any:
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
-
-
-_TEXT_KEYS = {"args", "command", "env", "python", "image", "packages", "code", "workdir", "output", "owner"}
 
 
 def pitfalls(value: Any, path: Location) -> Iterator[Problem]:

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, TypeAdapter
 
+from trainstack.common.names import PLACEHOLDER
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.roles import Late
 from trainstack.spec.values import Amount, Count, Cpus, Integer, Name, Options, Size, whole_number
 
 
@@ -26,7 +28,9 @@ class QueueSpec(Model):
     gpu_type: Name | None = Field(None, description="The type of those GPUs, such as H100.")
     cpus: Cpus | None = Field(None, description="CPUs. Default: no limit.")
     memory: Size | None = Field(None, description="Memory. Default: no limit.")
-    existing: Name | None = Field(None, description="The scheduler's name for a queue that is used but never changed.")
+    existing: Annotated[Name | None, Late(PLACEHOLDER)] = Field(
+        None, description="The scheduler's name for a queue that is used but never changed."
+    )
     price_per_gpu_hour: Amount | None = Field(None, description="For the plan's cost, in any one currency.")
     priorities: dict[Name, Integer] = Field({}, description="Names for its runs' `priority`, as in `{urgent: 100}`.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")

@@ -1,17 +1,68 @@
-"""What a key declares about itself, as `Annotated` metadata on its field."""
+"""What a key declares about itself, as `Annotated` metadata on its field.
 
+Planning, the components and the generated types read these marks, so no other file keeps a list of keys.
+"""
+
+import functools
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from pydantic import BaseModel
 
 
-@dataclass(frozen=True)
+class Role(Enum):
+    """What a change of a run's key does. Every key of a run declares a role, and a few have the first two."""
+
+    IDENTITY = auto()
+    """The key is in the fingerprint, so a change makes a new run."""
+    SCHEDULING = auto()
+    """The key is in `RunPlan.scheduling()`, so a change applies to the same run, in the same folder."""
+    NEITHER = auto()
+    """The key is in neither. A target may still render it into its request, as it does its own options."""
+
+
+class Trait(Enum):
+    """How a key's value is read."""
+
+    DERIVED = auto()
+    """Planning records something computed from the value, such as a folder's digest, and not the value itself.
+
+    Such a key also needs a line in `planning.identity.computation` or in `RunPlan.scheduling`.
+    """
+    TEXT = auto()
+    """The value is passed on as text, so preview warns if YAML has read `3.10` as the number 3.1."""
+    PLACEHOLDERS = auto()
+    """`${{ name }}` is substituted in the value, so the storages and runs that it names are checked."""
+    NO_PLACEHOLDERS = auto()
+    """`${{ name }}` is refused, because a user might expect it to be substituted here."""
+
+
+IDENTITY, SCHEDULING, NEITHER = Role.IDENTITY, Role.SCHEDULING, Role.NEITHER
+DERIVED, TEXT = Trait.DERIVED, Trait.TEXT
+PLACEHOLDERS, NO_PLACEHOLDERS = Trait.PLACEHOLDERS, Trait.NO_PLACEHOLDERS
+
+
+@dataclass(frozen=True, eq=False)
 class Late:
     """The key may be a Pulumi Output, whose value is known only later."""
 
     stand_in: Any = None
     """The value with which the stack is planned until then."""
+
+
+@dataclass(frozen=True)
+class Shorthand:
+    """A further type that a validator accepts for a value. `make docs` adds it to the generated TypedDicts."""
+
+    annotation: Any
+
+
+@functools.cache
+def keys_with(model: type[BaseModel], mark: Role | Trait, *, unless: Trait | None = None) -> tuple[str, ...]:
+    """The model's keys that have `mark` and do not have `unless`, in the order of its fields."""
+    fields = model.model_fields.items()
+    return tuple(key for key, field in fields if mark in field.metadata and unless not in field.metadata)
 
 
 def stand_ins(model: type[BaseModel]) -> dict[str, Any]:

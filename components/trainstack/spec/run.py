@@ -8,9 +8,21 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from trainstack.common.limits import MAX_NODES, MAX_PER_NODE
+from trainstack.common.names import PLACEHOLDER
 from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.nanotron import Nanotron
+from trainstack.spec.roles import (
+    DERIVED,
+    IDENTITY,
+    NEITHER,
+    NO_PLACEHOLDERS,
+    PLACEHOLDERS,
+    SCHEDULING,
+    TEXT,
+    Late,
+    keys_with,
+)
 from trainstack.spec.sweep import Sweep
 from trainstack.spec.trainer import Trainer
 from trainstack.spec.values import (
@@ -67,63 +79,127 @@ class Accelerate(Model):
 class RunSpec(Model):
     """What a run computes and how it is scheduled. It needs only its entry."""
 
-    script: Name | None = Field(None, description="A Python file, inside `code` or `workdir`. Alone, it is shipped.")
-    module: Annotated[Name, AfterValidator(_module)] | None = Field(None, description="A module, as for `python -m`.")
-    function: Function | None = Field(None, description="`package.module:name`, called with `params`.")
-    command: Words | None = Field(None, description="An argument list. No shell reads it.")
-    trainer: Trainer | None = Field(None, description="A built-in workload.")
-    nanotron: Nanotron | None = Field(None, description="A nanotron run, from a preset or a config file.")
-    args: Words = Field((), description="Arguments of the script, module or command.")
-    params: Annotated[JsonOptions, AfterValidator(template.check)] = Field(
+    script: Annotated[Name | None, IDENTITY, NO_PLACEHOLDERS] = Field(
+        None, description="A Python file, inside `code` or `workdir`. Alone, it is shipped."
+    )
+    module: Annotated[Annotated[Name, AfterValidator(_module)] | None, IDENTITY] = Field(
+        None, description="A module, as for `python -m`."
+    )
+    function: Annotated[Function | None, IDENTITY, DERIVED] = Field(
+        None, description="`package.module:name`, called with `params`."
+    )
+    command: Annotated[Words | None, IDENTITY, TEXT, PLACEHOLDERS, Late([PLACEHOLDER])] = Field(
+        None, description="An argument list. No shell reads it."
+    )
+    trainer: Annotated[Trainer | None, IDENTITY, PLACEHOLDERS, Late()] = Field(None, description="A built-in workload.")
+    nanotron: Annotated[Nanotron | None, IDENTITY, DERIVED, PLACEHOLDERS] = Field(
+        None, description="A nanotron run, from a preset or a config file."
+    )
+    args: Annotated[Words, IDENTITY, TEXT, PLACEHOLDERS, Late()] = Field(
+        (), description="Arguments of the script, module or command."
+    )
+    params: Annotated[JsonOptions, AfterValidator(template.check), IDENTITY, PLACEHOLDERS, Late()] = Field(
         {}, description="Keyword arguments of the function."
     )
-    sweep: Sweep | None = Field(None, description="A grid or a list of [points](sweeps.md), each of which is a run.")
-    after: Names = Field((), description="Runs or sweeps that must [complete first](sweeps.md#pipelines).")
-    launcher: Literal["torchrun", "accelerate", "direct", "none"] | None = Field(
+    # A point's values reach the fingerprint through the keys in which they are used.
+    sweep: Annotated[Sweep | None, NEITHER] = Field(
+        None, description="A grid or a list of [points](sweeps.md), each of which is a run."
+    )
+    after: Annotated[Names, IDENTITY, DERIVED] = Field(
+        (), description="Runs or sweeps that must [complete first](sweeps.md#pipelines)."
+    )
+    launcher: Annotated[Literal["torchrun", "accelerate", "direct", "none"] | None, IDENTITY, DERIVED] = Field(
         None,
         description="`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`.",
     )
-    accelerate: Accelerate = Field(default_factory=Accelerate, description="Options of `launcher: accelerate`.")
+    accelerate: Annotated[Accelerate, IDENTITY, DERIVED] = Field(
+        default_factory=Accelerate, description="Options of `launcher: accelerate`."
+    )
 
-    code: Name | None = Field(None, description="A folder of which a snapshot is shipped, and in which the run starts.")
-    workdir: Name | None = Field(None, description="Instead of `code`: a folder that is already on the nodes.")
-    image: Name | None = Field(None, description="The container image, on targets that use one.")
-    python: Name | None = Field(None, description="The interpreter. Default: `python` on the node's PATH.")
-    setup: Names = Field((), description="Shell lines that run first on each node. Their exports reach the workers.")
-    packages: Names = Field((), description="What pip installs first on each node, apart from your environment.")
-    env: Variables = Field({}, description="Environment variables.")
-    secrets: Secrets = Field({}, repr=False, description="Variables that are never shown or stored in the clear.")
+    code: Annotated[Name | None, IDENTITY, DERIVED, TEXT, NO_PLACEHOLDERS] = Field(
+        None, description="A folder of which a snapshot is shipped, and in which the run starts."
+    )
+    workdir: Annotated[Name | None, IDENTITY, TEXT, NO_PLACEHOLDERS, Late(PLACEHOLDER)] = Field(
+        None, description="Instead of `code`: a folder that is already on the nodes."
+    )
+    image: Annotated[Name | None, IDENTITY, TEXT, NO_PLACEHOLDERS, Late(PLACEHOLDER)] = Field(
+        None, description="The container image, on targets that use one."
+    )
+    python: Annotated[Name | None, IDENTITY, TEXT, NO_PLACEHOLDERS, Late()] = Field(
+        None, description="The interpreter. Default: `python` on the node's PATH."
+    )
+    setup: Annotated[Names, IDENTITY, Late()] = Field(
+        (), description="Shell lines that run first on each node. Their exports reach the workers."
+    )
+    packages: Annotated[Names, IDENTITY, TEXT, Late()] = Field(
+        (), description="What pip installs first on each node, apart from your environment."
+    )
+    env: Annotated[Variables, IDENTITY, TEXT, PLACEHOLDERS, Late()] = Field({}, description="Environment variables.")
+    secrets: Annotated[Secrets, IDENTITY, DERIVED] = Field(
+        {}, repr=False, description="Variables that are never shown or stored in the clear."
+    )
 
-    nodes: Annotated[Positive, Field(le=MAX_NODES)] | None = Field(None, description="Default: one.")
-    gpus_per_node: Annotated[Count, Field(le=MAX_PER_NODE)] | None = Field(None, description="Default: none.")
-    gpus: Count | None = Field(None, description="In all. Any two of this, `nodes` and `gpus_per_node` give the third.")
-    processes_per_node: Annotated[Positive, Field(le=MAX_PER_NODE)] | None = Field(
+    nodes: Annotated[Annotated[Positive, Field(le=MAX_NODES)] | None, IDENTITY, DERIVED] = Field(
+        None, description="Default: one."
+    )
+    # The GPUs of a node also give the default of `processes_per_node`, which is in the fingerprint.
+    gpus_per_node: Annotated[Annotated[Count, Field(le=MAX_PER_NODE)] | None, IDENTITY, SCHEDULING, DERIVED] = Field(
+        None, description="Default: none."
+    )
+    gpus: Annotated[Count | None, IDENTITY, SCHEDULING, DERIVED] = Field(
+        None, description="In all. Any two of this, `nodes` and `gpus_per_node` give the third."
+    )
+    processes_per_node: Annotated[Annotated[Positive, Field(le=MAX_PER_NODE)] | None, IDENTITY, DERIVED] = Field(
         None, description="Default: one per GPU, or one without GPUs."
     )
-    gpu_type: Name | None = Field(None, description="Such as H100. Default: the queue's.")
-    gpu_memory: Size | None = Field(None, description="Of one GPU, such as 80Gi. Default: that of `gpu_type`.")
-    memory_check: bool = Field(True, description="`false`: only warn of a Llama run that is too large for its GPUs.")
-    cpus_per_node: Annotated[Cpus, Field(le=MAX_PER_NODE)] | None = Field(None, description="May be fractional.")
-    memory_per_node: Size | None = Field(None, description="Such as 64Gi.")
+    gpu_type: Annotated[Name | None, SCHEDULING, DERIVED] = Field(
+        None, description="Such as H100. Default: the queue's."
+    )
+    gpu_memory: Annotated[Size | None, NEITHER] = Field(
+        None, description="Of one GPU, such as 80Gi. Default: that of `gpu_type`."
+    )
+    memory_check: Annotated[bool, NEITHER] = Field(
+        True, description="`false`: only warn of a Llama run that is too large for its GPUs."
+    )
+    cpus_per_node: Annotated[Annotated[Cpus, Field(le=MAX_PER_NODE)] | None, SCHEDULING] = Field(
+        None, description="May be fractional."
+    )
+    memory_per_node: Annotated[Size | None, SCHEDULING, DERIVED] = Field(None, description="Such as 64Gi.")
 
-    queue: Name | None = Field(None, description="A key of `queues`.")
-    mounts: Names = Field((), description="Keys of `storage`.")
-    priority: Priority | None = Field(None, description="A number or a name. Among waiting runs the higher goes first.")
-    time_limit: Duration | None = Field(None, description="The run fails when one try has run for this long.")
-    retries: Count = Field(0, description="How often the whole run is restarted after a failure.")
-    wait: Literal["submitted", "running", "completed"] = Field(
+    queue: Annotated[Name | None, SCHEDULING, DERIVED] = Field(None, description="A key of `queues`.")
+    mounts: Annotated[Names, SCHEDULING, DERIVED] = Field((), description="Keys of `storage`.")
+    priority: Annotated[Priority | None, SCHEDULING, DERIVED] = Field(
+        None, description="A number or a name. Among waiting runs the higher goes first."
+    )
+    time_limit: Annotated[Duration | None, SCHEDULING] = Field(
+        None, description="The run fails when one try has run for this long."
+    )
+    retries: Annotated[Count, SCHEDULING] = Field(
+        0, description="How often the whole run is restarted after a failure."
+    )
+    wait: Annotated[Literal["submitted", "running", "completed"], NEITHER] = Field(
         "submitted", description="What `pulumi up` waits for: `submitted`, `running` or `completed`."
     )
-    output: Name | None = Field(None, description="Folder for checkpoints, logs and metrics. Default: one of its own.")
-    attempt: Positive = Field(1, description="Raise it to run the same thing again, from the start.")
-    suspend: bool = Field(False, description="Stop the job and keep its folder, to resume later.")
-    protect: bool = Field(False, description="Pulumi refuses to replace or delete the run.")
-    frozen: bool = Field(False, description="Leave a submitted run as it is, whatever changes.")
+    output: Annotated[Name | None, NEITHER, TEXT, NO_PLACEHOLDERS, Late()] = Field(
+        None, description="Folder for checkpoints, logs and metrics. Default: one of its own."
+    )
+    attempt: Annotated[Positive, IDENTITY] = Field(
+        1, description="Raise it to run the same thing again, from the start."
+    )
+    suspend: Annotated[bool, SCHEDULING] = Field(
+        False, description="Stop the job and keep its folder, to resume later."
+    )
+    protect: Annotated[bool, NEITHER] = Field(False, description="Pulumi refuses to replace or delete the run.")
+    frozen: Annotated[bool, NEITHER] = Field(False, description="Leave a submitted run as it is, whatever changes.")
 
-    slurm: Options = Field({}, description="Options for Slurm. Other targets ignore them.")
-    kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
-    volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
-    airflow: Options = Field({}, description="Options for Airflow. Other targets ignore them.")
+    slurm: Annotated[Options, NEITHER] = Field({}, description="Options for Slurm. Other targets ignore them.")
+    kubernetes: Annotated[Options, NEITHER] = Field(
+        {}, description="Options for Kubernetes. Other targets ignore them."
+    )
+    volcengine: Annotated[Options, NEITHER] = Field(
+        {}, description="Options for Volcengine. Other targets ignore them."
+    )
+    airflow: Annotated[Options, NEITHER] = Field({}, description="Options for Airflow. Other targets ignore them.")
 
     @property
     def entry(self) -> str:
@@ -180,10 +256,10 @@ class RunSpec(Model):
             yield Conflict(("workdir", "code"), "`code` ships a folder and `workdir` uses one in place. Keep one.")
         for name in self.env.keys() & self.secrets.keys():
             yield Conflict(("env", "secrets"), f"{name} is in both `env` and `secrets`. Keep one.")
-        for key in ("script", "code", "workdir", "output", "image", "python"):
+        for key in keys_with(RunSpec, NO_PLACEHOLDERS):
             if template.names(getattr(self, key)):
                 yield Conflict((key,), "nothing is substituted in this key. Write the value out.")
-        for key in ("command", "args", "env", "params", "trainer", "nanotron"):
+        for key in keys_with(RunSpec, PLACEHOLDERS):
             yield from self._unresolved(key)
 
     def _entry_conflicts(self) -> Iterator[Conflict]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trainstack.common.names import PLACEHOLDER
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.roles import IDENTITY, Late
 from trainstack.spec.values import Name, Options, Size
 
 # For each kind: the keys that it needs, and those that it may have.
@@ -23,16 +25,20 @@ _COMMON = {"kind", "mount", "sub_path", "read_only", "kubernetes", "volcengine"}
 class StorageSpec(Model):
     """`destroy` never deletes what is stored."""
 
+    # IDENTITY marks the keys that say which files these are. They are in the fingerprint of a run whose text has
+    # `${{ storage.NAME }}`.
     kind: Literal["host", "nfs", "pvc", "vepfs", "tos"] = Field(description="`host`, `nfs`, `pvc`, `vepfs` or `tos`.")
     mount: Name | None = Field(None, description="Where the runs see it. Default: `path`.")
-    sub_path: Name | None = Field(None, description="Mount only this folder of it.")
+    sub_path: Annotated[Name | None, IDENTITY, Late()] = Field(None, description="Mount only this folder of it.")
     read_only: bool = Field(False, description="Runs may not write to it.")
-    path: Name | None = Field(None, description="host, nfs: the folder.")
-    server: Name | None = Field(None, description="nfs: the server's address.")
+    path: Annotated[Name | None, IDENTITY, Late(PLACEHOLDER)] = Field(None, description="host, nfs: the folder.")
+    server: Annotated[Name | None, IDENTITY, Late(PLACEHOLDER)] = Field(None, description="nfs: the server's address.")
     size: Size | None = Field(None, description="pvc: the size of a new claim.")
-    existing: Name | None = Field(None, description="pvc: the name of a claim that is already there.")
-    id: Name | None = Field(None, description="vepfs: the file system's id.")
-    bucket: Name | None = Field(None, description="tos: the bucket.")
+    existing: Annotated[Name | None, IDENTITY, Late(PLACEHOLDER)] = Field(
+        None, description="pvc: the name of a claim that is already there."
+    )
+    id: Annotated[Name | None, IDENTITY, Late(PLACEHOLDER)] = Field(None, description="vepfs: the file system's id.")
+    bucket: Annotated[Name | None, IDENTITY, Late(PLACEHOLDER)] = Field(None, description="tos: the bucket.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
     volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
 
