@@ -189,3 +189,7 @@ def test_any_text_is_a_positive_amount_or_is_refused_with_a_fix(text, read):
         assert read(text) >= 1
     except ValueError as error:
         assert any(fix in str(error) for fix in ("Write it with", "leave the key out", "Check its unit"))
+
+
+def test_the_description_of_time_limit_says_where_it_covers_all_tries():
+    assert "all tries together on Slurm and Kubeflow" in RunSpec.model_fields["time_limit"].description

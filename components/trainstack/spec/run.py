@@ -172,7 +172,9 @@ class RunSpec(Model):
         None, description="A number or a name. Among waiting runs the higher goes first."
     )
     time_limit: Annotated[Duration | None, SCHEDULING] = Field(
-        None, description="The run fails when one try has run for this long."
+        None,
+        description="The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, "
+        "and each try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.",
     )
     retries: Annotated[Count, SCHEDULING] = Field(
         0, description="How often the whole run is restarted after a failure."
