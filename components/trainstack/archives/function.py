@@ -1,11 +1,19 @@
 """Cuts a Python function out of its file, with the imports, constants and definitions that it uses.
 
 Source travels instead of a pickle: it can be read in a diff, and does not depend on either side's Python version.
+
+In IPython and Jupyter a function's "file" is its cell. What it uses from other cells is rebuilt from the session's
+current values, so the result does not depend on the order in which cells were run, or on how often.
 """
 
+import __future__
+
 import ast
+import builtins
 import inspect
+import math
 import symtable
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +22,11 @@ from trainstack.common.errors import TrainstackError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _STAYS_HERE = ("pulumi", "trainstack")
+_LAZY_ANNOTATIONS = "from __future__ import annotations"
 
 
 def function_source(function: Callable[..., Any]) -> str:
-    """A module that defines the function under its own name."""
+    """The source of a module that defines the function under its own name."""
     plain = inspect.unwrap(function)
     if not inspect.isfunction(plain) or plain.__name__ == "<lambda>":
         raise TrainstackError("only a function written with `def` can be shipped. Pass its values in `params`.")
@@ -27,18 +36,133 @@ def function_source(function: Callable[..., Any]) -> str:
         text = "".join(inspect.findsource(plain)[0])
     except OSError:
         raise TrainstackError("its source cannot be found. Define it in a file.") from None
-    tree = ast.parse(text)
+    tree, lines = ast.parse(text), text.split("\n")
     own = next(
         node
         for node in ast.walk(tree)
         if isinstance(node, _DEFINITIONS) and _first_line(node) == plain.__code__.co_firstlineno
     )
-    lines = text.split("\n")
     statements = [part for node in tree.body for part in _split_import(node)]
     chosen = _needed(own, statements)
     futures = [node for node in statements if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     ordered = [node for node in statements if node in chosen or node in futures]
-    return "\n".join(_source(node, lines) for node in (ordered if own in ordered else [*ordered, own])) + "\n"
+    if own not in ordered:
+        ordered.append(own)
+    pieces = [_source(node, lines) for node in ordered]
+    if "__file__" not in plain.__globals__ or "get_ipython" in plain.__globals__:
+        # Imports from __future__ must stay first.
+        pieces[len(futures) : len(futures)] = _OtherCells(plain).source_for(ordered)
+    return "\n".join(pieces) + "\n"
+
+
+class _OtherCells:
+    """Writes the statements that define what a function uses from the rest of an interactive session."""
+
+    def __init__(self, function: Any) -> None:
+        self._session: dict[str, Any] = function.__globals__
+        # IPython applies an import from __future__ to all later cells.
+        self._lazy_annotations = bool(function.__code__.co_flags & __future__.annotations.compiler_flag)
+        self._seen = {function.__name__}
+        self._statements: list[str] = []
+        self._missing: list[str] = []
+
+    def source_for(self, cell: list[ast.stmt]) -> list[str]:
+        """The statements that must come before those that were taken from the function's own cell."""
+        defined = {name for node in cell for name in _defined(node)}
+        changed = {name for node in cell for name in _bound(node)}
+        for node in cell:
+            for name in sorted(self._reads(node) - defined):
+                if name in changed and name in self._session and _is_literal(self._session[name]):
+                    self._missing.append(name)  # Its value has the cell's change already, which would be made twice.
+                else:
+                    self._define(name)
+            self._import_submodules(node)
+        if self._missing:
+            names = ", ".join(f"`{name}`" for name in sorted(set(self._missing)))
+            fix = "Define that in the function's own cell, or pass it in `params`."
+            raise TrainstackError(f"it uses {names}, which its cell does not define and which cannot be shipped. {fix}")
+        statements = list(dict.fromkeys(self._statements))
+        if statements and self._lazy_annotations and _LAZY_ANNOTATIONS not in map(ast.unparse, cell):
+            statements.insert(0, _LAZY_ANNOTATIONS)
+        return statements
+
+    def _reads(self, node: ast.stmt) -> set[str]:
+        names = _globals_read(node, lazy_annotations=self._lazy_annotations)
+        return names | _base(node.target) if isinstance(node, ast.AugAssign) else names
+
+    def _define(self, name: str) -> None:
+        if name in self._seen or name.startswith("__"):
+            return
+        self._seen.add(name)
+        if name not in self._session:
+            if not hasattr(builtins, name):
+                self._missing.append(name)
+        elif _is_literal(value := self._session[name]):
+            self._statements.append(f"{name} = {value!r}")
+        elif imported := self._import_of(name, value):
+            _refuse_program_parts(imported)
+            self._statements.append(ast.unparse(imported))
+        elif found := self._definition_of(name, value):
+            node, lines = found
+            for used in sorted(self._reads(node)):
+                self._define(used)
+            self._import_submodules(node)
+            self._statements.append(_source(node, lines))
+        else:
+            self._missing.append(name)
+
+    def _import_of(self, name: str, value: Any) -> ast.stmt | None:
+        """The import that binds the name, if the value is a module or a module's function or class."""
+        if inspect.ismodule(value):
+            return ast.Import([ast.alias(value.__name__, None if value.__name__ == name else name)])
+        module, own_name = getattr(value, "__module__", None), getattr(value, "__name__", name)
+        if not isinstance(module, str) or not isinstance(own_name, str) or module == self._session.get("__name__"):
+            return None
+        if getattr(sys.modules.get(module), own_name, None) is not value:
+            return None
+        return ast.ImportFrom(module, [ast.alias(own_name, None if own_name == name else name)], 0)
+
+    def _definition_of(self, name: str, value: Any) -> tuple[ast.stmt, list[str]] | None:
+        """A function's or a class's statement, and its cell's lines. Python knows a class's cell only by a method."""
+        for member in vars(value).values() if inspect.isclass(value) else [value]:
+            function = inspect.unwrap(member) if callable(member) else None
+            if not inspect.isfunction(function) or function.__globals__ is not self._session:
+                continue
+            try:
+                text = "".join(inspect.findsource(function)[0])
+            except OSError:  # A generated method, such as a dataclass's __init__.
+                continue
+            for node in ast.parse(text).body:
+                holds_it = _first_line(node) <= function.__code__.co_firstlineno <= (node.end_lineno or 0)
+                if holds_it and isinstance(node, _DEFINITIONS) and node.name == name:
+                    return node, text.split("\n")
+        return None
+
+    def _import_submodules(self, node: ast.stmt) -> None:
+        """`import xml.etree` binds only `xml`, so the submodules are found by the attributes that the code reads."""
+        for path in sorted({ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.Attribute)}):
+            package = path.partition(".")[0]
+            if path in sys.modules and f"import {package}" in self._statements:
+                self._statements.append(f"import {path}")
+
+
+def _is_literal(value: Any, depth: int = 20) -> bool:
+    """Whether `repr` gives source for the value. A set is left out, since its order differs between processes."""
+    if type(value) in (list, tuple, dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth > 0 and all(_is_literal(item, depth - 1) for item in items)
+    return value is None or type(value) in (bool, int, str, bytes) or (type(value) is float and math.isfinite(value))
+
+
+def _defined(node: ast.stmt) -> set[str]:
+    """The names that a statement gives a value. Unlike `_bound`, it leaves out those that are only changed."""
+    if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+        module = sys.modules.get(node.module or "")
+        return set(getattr(module, "__all__", dir(module)))
+    if isinstance(node, ast.AugAssign):
+        return set()
+    symbols = symtable.symtable(ast.unparse(node), "function", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
 
 
 def _needed(own: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:
@@ -60,8 +184,9 @@ def _refuse_program_parts(node: ast.stmt) -> None:
             raise TrainstackError(f"it depends on `{ast.unparse(node)}`, which no node has. Pass values in `params`.")
 
 
-def _globals_read(node: ast.stmt) -> set[str]:
-    tables, names = [symtable.symtable(ast.unparse(node), "function", "exec")], set()
+def _globals_read(node: ast.stmt, *, lazy_annotations: bool = False) -> set[str]:
+    text = f"{_LAZY_ANNOTATIONS}\n{ast.unparse(node)}" if lazy_annotations else ast.unparse(node)
+    tables, names = [symtable.symtable(text, "function", "exec")], set()
     while tables:
         table = tables.pop()
         names |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
