@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainstack.planning.manifest_format import FORMAT, ManifestDocument
 from trainstack.planning.nanotron.config import environment, lookup, nanotron_config, with_values
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.template import Known, escape, substitute
 
-FORMAT = 1
 STOP_GRACE_SECONDS = 30
 OWN_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "master_addr", "master_port", "restart")}
 """For a target on which it is our own code that places the nodes."""
@@ -15,12 +15,12 @@ OWN_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "mast
 
 def manifest(
     plan: RunPlan, *, variables: Mapping[str, str], code: Mapping[str, Any], real_gpus: bool = True
-) -> dict[str, Any]:
+) -> ManifestDocument:
     """`variables` names those in which the scheduler gives a node its rank, and `code` says where the snapshot is."""
     spec, snapshot = plan.spec, plan.run_files.code
     known = known_values(plan)
     as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in known.items()}
-    return {
+    document: ManifestDocument = {
         "format": FORMAT,
         "run": plan.key,
         "fingerprint": plan.fingerprint,
@@ -34,16 +34,20 @@ def manifest(
         "gpus_per_node": spec.node_gpus if real_gpus else 0,
         "cpus_per_node": spec.cpus_per_node,
         "output": plan.output,
-        "code": snapshot and {"digest": snapshot.digest, **code},
+        "code": {"digest": snapshot.digest, **code} if snapshot else None,
         "workdir": plan.workdir,
         "python": plan.paths.get(spec.python or "", spec.python),
         "setup": list(spec.setup),
         "packages": list(spec.packages),
         "stop_grace_seconds": STOP_GRACE_SECONDS,
         "variables": dict(variables),
-        **({"peer_timeout_seconds": spec.trainer.peer_timeout.total_seconds()} if spec.trainer else {}),
-        **_launcher_options(plan),
     }
+    if spec.trainer:
+        document["peer_timeout_seconds"] = spec.trainer.peer_timeout.total_seconds()
+    if spec.started_by == "accelerate":
+        precision = spec.accelerate.mixed_precision
+        document["accelerate"] = {"config": plan.run_files.accelerate_config, "mixed_precision": precision}
+    return document
 
 
 def known_values(plan: RunPlan) -> Known:
@@ -57,13 +61,6 @@ def known_values(plan: RunPlan) -> Known:
 def _entry_variables(plan: RunPlan) -> dict[str, str]:
     wanted = environment(plan.spec.nanotron) if plan.spec.nanotron else {}
     return {name: value for name, value in wanted.items() if name not in plan.spec.secrets}
-
-
-def _launcher_options(plan: RunPlan) -> dict[str, Any]:
-    if plan.spec.started_by != "accelerate":
-        return {}
-    options = {"config": plan.run_files.accelerate_config, "mixed_precision": plan.spec.accelerate.mixed_precision}
-    return {"accelerate": options}
 
 
 def _entry(plan: RunPlan, known: Known) -> dict[str, Any]:

@@ -1,0 +1,45 @@
+"""The manifest as it is written: the JSON document that tells the node launcher what to run.
+
+`trainstack_trainer.node.manifest.Manifest` is the same document as a node reads it. This module imports no pydantic, so
+the provider can use it.
+"""
+
+from typing import Any, NotRequired, TypedDict
+
+FORMAT = 1
+
+
+class ManifestDocument(TypedDict):
+    format: int
+    run: str
+    """The run's key in the stack."""
+    fingerprint: str
+    entry: dict[str, Any]
+    """What to run: a `kind`, such as `script`, with that kind's own keys."""
+    launcher: str
+    args: list[str]
+    env: dict[str, str]
+    secrets: list[str]
+    """Only the names. The values reach the node by the target's own means."""
+    nodes: int
+    processes_per_node: int
+    gpus_per_node: int
+    cpus_per_node: float | None
+    output: str
+    code: dict[str, str] | None
+    """The snapshot's `digest`, with either the path of its `archive`, or its `url` and `region`."""
+    workdir: str | None
+    python: str | None
+    setup: list[str]
+    packages: list[str]
+    stop_grace_seconds: float
+    variables: dict[str, str]
+    """The environment variables in which the scheduler gives a node its rank and the master's address."""
+    peer_timeout_seconds: NotRequired[float]
+    """Only for a built-in workload."""
+    accelerate: NotRequired[dict[str, Any]]
+    """Only with `launcher: accelerate`."""
+    limits: NotRequired[dict[str, Any]]
+    """`seconds` and `retries`. A target adds them if its scheduler cannot enforce them, so that the launcher does."""
+    relay_metrics: NotRequired[bool]
+    """A target sets it if the output folder may be unreadable from outside, so that metrics also go to the log."""
