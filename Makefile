@@ -69,7 +69,7 @@ soak: setup
 	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.soak kubeflow --kills 24 --seed 3
 
 docs: setup
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --no-header --no-annotate \

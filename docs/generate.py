@@ -1,4 +1,4 @@
-"""Fills the manual's tables of keys from the models. Run it with `make docs`."""
+"""Generates the manual's tables of keys and the API's TypedDicts from the models. Run it with `make docs`."""
 
 import json
 import re
@@ -7,11 +7,12 @@ from importlib import import_module
 from pathlib import Path
 
 import trainstack
+from docs import typed_dicts
 from trainstack.common.units import format_duration
 
 
 def table(reference: str) -> str:
-    """`spec.trainer.Llama without Workload` leaves out the keys that the first inherits unchanged."""
+    """A Markdown table of a model's keys. `spec.trainer.Llama without Workload` leaves out those it only inherits."""
     reference, _, base = reference.partition(" without ")
     module, _, name = reference.rpartition(".")
     source = import_module(f"trainstack.{module}") if module else trainstack
@@ -29,6 +30,7 @@ def table(reference: str) -> str:
 
 
 def filled(text: str) -> str:
+    """The page with a current table between each `<!-- MODEL -->` and its `<!-- end -->`."""
     pattern = r"<!-- ([\w.]+(?: without \w+)?) -->\n.*?<!-- end -->"
     return re.sub(pattern, lambda found: f"<!-- {found[1]} -->\n{table(found[1])}\n<!-- end -->", text, flags=re.DOTALL)
 
@@ -36,3 +38,5 @@ def filled(text: str) -> str:
 if __name__ == "__main__":
     for page in Path(__file__).parent.glob("*.md"):
         page.write_text(filled(page.read_text()))
+    for path, source in typed_dicts.modules().items():
+        path.write_text(source)

@@ -1,11 +1,38 @@
-"""The components' keyword arguments, for type checkers and editors. The models in `trainstack.spec` describe them."""
+"""The components' keyword arguments and the targets' settings, for type checkers and editors.
 
-from collections.abc import Callable, Mapping, Sequence
+Generated from the models by `make docs`: do not edit. Import it only under `TYPE_CHECKING`, to save start-up time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Required, TypeAlias
 
-from pulumi import Input
+from pulumi import Output
+from typing_extensions import TypedDict, TypeVar
+
+from trainstack.spec.keys import (
+    AccelerateKeys,
+    AirflowRunKeys,
+    CodeStoreKeys,
+    FashionMnistKeys,
+    InstanceTypeKeys,
+    KubernetesQueueKeys,
+    KubernetesRunKeys,
+    KubernetesStorageKeys,
+    LlamaKeys,
+    MlpKeys,
+    NanotronKeys,
+    NodesKeys,
+    SlurmQueueKeys,
+    SlurmRunKeys,
+    VolcengineQueueKeys,
+    VolcengineRunKeys,
+    VolcengineStorageKeys,
+)
+from trainstack.spec.values import Bytes
 
 if TYPE_CHECKING:
     from trainstack.components.declared import DeclaredRun
@@ -13,79 +40,412 @@ if TYPE_CHECKING:
     from trainstack.components.storage import Storage
     from trainstack.components.sweep import Sweep
 
-Scalar = str | int | float | bool | PathLike[str]
-
-
-class QueueArgs(TypedDict, total=False):
-    gpus: int | Mapping[str, int]
-    gpu_type: str
-    price_per_gpu_hour: float
-    priorities: Mapping[str, int]
-    kubernetes: Mapping[str, Any]
-    volcengine: Mapping[str, Any]
-    slurm: Mapping[str, Any]
-    cpus: float
-    memory: str
-    existing: Input[str]
-
-
-class StorageArgs(TypedDict, total=False):
-    kind: Literal["host", "nfs", "pvc", "vepfs", "tos"]
-    mount: str
-    sub_path: Input[str]
-    read_only: bool
-    path: Input[str | PathLike[str]]
-    server: Input[str]
-    size: str
-    existing: Input[str]
-    id: Input[str]
-    bucket: Input[str]
-    kubernetes: Mapping[str, Any]
-    volcengine: Mapping[str, Any]
+T = TypeVar("T")
+OrOutput: TypeAlias = T | Awaitable[T | None] | Output[T | None]
+"""Like `pulumi.Input`, but the Output may be optional, as a run's `checkpoint` is."""
 
 
 class RunArgs(TypedDict, total=False):
-    script: str | PathLike[str]
-    module: str
-    function: str | Callable[..., Any]
-    command: Input[Sequence[Input[Scalar]]]
-    trainer: Mapping[str, Any]
-    nanotron: Mapping[str, Any]
-    args: Input[Sequence[Input[Scalar]]]
-    params: Input[Mapping[str, Any]]
-    sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]]
-    after: "Sequence[DeclaredRun | Sweep | str]"
-    launcher: Literal["torchrun", "accelerate", "direct", "none"]
-    accelerate: Mapping[str, Any]
-    code: str | PathLike[str]
-    workdir: Input[str]
-    image: Input[str]
-    python: Input[str]
-    setup: Input[Sequence[Input[str]]]
-    packages: Input[Sequence[Input[str]]]
-    env: Input[Mapping[str, Input[Scalar]]]
-    secrets: Mapping[str, Input[str]]
-    nodes: int
-    gpus_per_node: int
-    gpus: int
-    processes_per_node: int
-    gpu_type: str
-    gpu_memory: str
-    memory_check: bool
-    cpus_per_node: float
-    memory_per_node: str
-    queue: "Queue | str"
-    mounts: "Sequence[Storage | str]"
-    priority: int | str
-    time_limit: str | timedelta
-    retries: int
-    wait: Literal["submitted", "running", "completed"]
-    output: Input[str | PathLike[str]]
-    attempt: int
-    suspend: bool
-    protect: bool
-    frozen: bool
-    slurm: Mapping[str, Any]
-    kubernetes: Mapping[str, Any]
-    volcengine: Mapping[str, Any]
-    airflow: Mapping[str, Any]
+    """The keywords of `TrainingRun`."""
+
+    script: str | PathLike[str] | None
+    """A Python file, inside `code` or `workdir`. Alone, it is shipped."""
+    module: str | PathLike[str] | None
+    """A module, as for `python -m`."""
+    function: str | Callable[..., Any] | None
+    """`package.module:name`, called with `params`."""
+    command: OrOutput[Sequence[OrOutput[str | float | PathLike[str]]] | str] | None
+    """An argument list. No shell reads it."""
+    trainer: (
+        LlamaKeys[Output[Any]]
+        | MlpKeys[Output[Any]]
+        | FashionMnistKeys[Output[Any]]
+        | Literal["llama", "mlp", "fashion-mnist"]
+        | None
+    )
+    """A built-in workload."""
+    nanotron: NanotronKeys | None
+    """A nanotron run, from a preset or a config file."""
+    args: OrOutput[Sequence[OrOutput[str | float | PathLike[str]]] | str] | None
+    """Arguments of the script, module or command."""
+    params: OrOutput[Mapping[str, Any]] | None
+    """Keyword arguments of the function."""
+    sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+    """A grid or a list of [points](sweeps.md), each of which is a run."""
+    after: DeclaredRun | Sweep | str | Sequence[DeclaredRun | Sweep | str] | None
+    """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
+    launcher: Literal["torchrun", "accelerate", "direct", "none"] | None
+    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
+    accelerate: AccelerateKeys | None
+    """Options of `launcher: accelerate`."""
+    code: str | PathLike[str] | None
+    """A folder of which a snapshot is shipped, and in which the run starts."""
+    workdir: OrOutput[str | PathLike[str]] | None
+    """Instead of `code`: a folder that is already on the nodes."""
+    image: OrOutput[str | PathLike[str]] | None
+    """The container image, on targets that use one."""
+    python: OrOutput[str | PathLike[str]] | None
+    """The interpreter. Default: `python` on the node's PATH."""
+    setup: OrOutput[Sequence[OrOutput[str | PathLike[str]]] | str | PathLike[str]] | None
+    """Shell lines that run first on each node. Their exports reach the workers."""
+    packages: OrOutput[Sequence[OrOutput[str | PathLike[str]]] | str | PathLike[str]] | None
+    """What pip installs first on each node, apart from your environment."""
+    env: (
+        OrOutput[Mapping[str, OrOutput[str | float | PathLike[str]]] | Sequence[OrOutput[str | Mapping[str, Any]]]]
+        | None
+    )
+    """Environment variables."""
+    secrets: Mapping[str, OrOutput[str | float | PathLike[str]]] | Sequence[str | Mapping[str, Any]] | None
+    """Variables that are never shown or stored in the clear."""
+    nodes: int | None
+    """Default: one."""
+    gpus_per_node: int | None
+    """Default: none."""
+    gpus: int | None
+    """In all. Any two of this, `nodes` and `gpus_per_node` give the third."""
+    processes_per_node: int | None
+    """Default: one per GPU, or one without GPUs."""
+    gpu_type: str | PathLike[str] | None
+    """Such as H100. Default: the queue's."""
+    gpu_memory: str | Bytes | None
+    """Of one GPU, such as 80Gi. Default: that of `gpu_type`."""
+    memory_check: bool | None
+    """`false`: only warn of a Llama run that is too large for its GPUs."""
+    cpus_per_node: float | str | None
+    """May be fractional."""
+    memory_per_node: str | Bytes | None
+    """Such as 64Gi."""
+    queue: Queue | str | None
+    """A key of `queues`."""
+    mounts: Storage | str | Sequence[Storage | str] | None
+    """Keys of `storage`."""
+    priority: int | str | None
+    """A number or a name. Among waiting runs the higher goes first."""
+    time_limit: str | timedelta | None
+    """The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, and each
+    try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.
+    """
+    retries: int | None
+    """How often the whole run is restarted after a failure."""
+    wait: Literal["submitted", "running", "completed"] | None
+    """What `pulumi up` waits for: `submitted`, `running` or `completed`."""
+    output: OrOutput[str | PathLike[str]] | None
+    """Folder for checkpoints, logs and metrics. Default: one of its own."""
+    attempt: int | None
+    """Raise it to run the same thing again, from the start."""
+    suspend: bool | None
+    """Stop the job and keep its folder, to resume later."""
+    protect: bool | None
+    """Pulumi refuses to replace or delete the run."""
+    frozen: bool | None
+    """Leave a submitted run as it is, whatever changes."""
+    slurm: SlurmRunKeys
+    """Options for Slurm. Other targets ignore them."""
+    kubernetes: KubernetesRunKeys
+    """Options for Kubernetes. Other targets ignore them."""
+    volcengine: VolcengineRunKeys
+    """Options for Volcengine. Other targets ignore them."""
+    airflow: AirflowRunKeys
+    """Options for Airflow. Other targets ignore them."""
+
+
+class SweepArgs(TypedDict, total=False):
+    """The keywords of `Sweep`. Any value may be text with `${{ name }}`."""
+
+    script: str | PathLike[str] | None
+    """A Python file, inside `code` or `workdir`. Alone, it is shipped."""
+    module: str | PathLike[str] | None
+    """A module, as for `python -m`."""
+    function: str | Callable[..., Any] | None
+    """`package.module:name`, called with `params`."""
+    command: OrOutput[Sequence[OrOutput[str | float | PathLike[str]]] | str] | None
+    """An argument list. No shell reads it."""
+    trainer: (
+        LlamaKeys[str | Output[Any]]
+        | MlpKeys[str | Output[Any]]
+        | FashionMnistKeys[str | Output[Any]]
+        | Literal["llama", "mlp", "fashion-mnist"]
+        | str
+        | None
+    )
+    """A built-in workload."""
+    nanotron: NanotronKeys[str] | str | None
+    """A nanotron run, from a preset or a config file."""
+    args: OrOutput[Sequence[OrOutput[str | float | PathLike[str]]] | str] | None
+    """Arguments of the script, module or command."""
+    params: OrOutput[Mapping[str, Any]] | str | None
+    """Keyword arguments of the function."""
+    sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+    """A grid or a list of [points](sweeps.md), each of which is a run."""
+    after: DeclaredRun | Sweep | str | Sequence[DeclaredRun | Sweep | str] | None
+    """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
+    launcher: Literal["torchrun", "accelerate", "direct", "none"] | str | None
+    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
+    accelerate: AccelerateKeys[str] | str | None
+    """Options of `launcher: accelerate`."""
+    code: str | PathLike[str] | None
+    """A folder of which a snapshot is shipped, and in which the run starts."""
+    workdir: OrOutput[str | PathLike[str]] | None
+    """Instead of `code`: a folder that is already on the nodes."""
+    image: OrOutput[str | PathLike[str]] | None
+    """The container image, on targets that use one."""
+    python: OrOutput[str | PathLike[str]] | None
+    """The interpreter. Default: `python` on the node's PATH."""
+    setup: OrOutput[Sequence[OrOutput[str | PathLike[str]]] | str | PathLike[str]] | None
+    """Shell lines that run first on each node. Their exports reach the workers."""
+    packages: OrOutput[Sequence[OrOutput[str | PathLike[str]]] | str | PathLike[str]] | None
+    """What pip installs first on each node, apart from your environment."""
+    env: (
+        OrOutput[Mapping[str, OrOutput[str | float | PathLike[str]]] | Sequence[OrOutput[str | Mapping[str, Any]]]]
+        | str
+        | None
+    )
+    """Environment variables."""
+    secrets: Mapping[str, OrOutput[str | float | PathLike[str]]] | Sequence[str | Mapping[str, Any]] | None
+    """Variables that are never shown or stored in the clear."""
+    nodes: int | str | None
+    """Default: one."""
+    gpus_per_node: int | str | None
+    """Default: none."""
+    gpus: int | str | None
+    """In all. Any two of this, `nodes` and `gpus_per_node` give the third."""
+    processes_per_node: int | str | None
+    """Default: one per GPU, or one without GPUs."""
+    gpu_type: str | PathLike[str] | None
+    """Such as H100. Default: the queue's."""
+    gpu_memory: str | Bytes | None
+    """Of one GPU, such as 80Gi. Default: that of `gpu_type`."""
+    memory_check: bool | str | None
+    """`false`: only warn of a Llama run that is too large for its GPUs."""
+    cpus_per_node: float | str | None
+    """May be fractional."""
+    memory_per_node: str | Bytes | None
+    """Such as 64Gi."""
+    queue: Queue | str | None
+    """A key of `queues`."""
+    mounts: Storage | str | Sequence[Storage | str] | None
+    """Keys of `storage`."""
+    priority: int | str | None
+    """A number or a name. Among waiting runs the higher goes first."""
+    time_limit: str | timedelta | None
+    """The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, and each
+    try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.
+    """
+    retries: int | str | None
+    """How often the whole run is restarted after a failure."""
+    wait: Literal["submitted", "running", "completed"] | str | None
+    """What `pulumi up` waits for: `submitted`, `running` or `completed`."""
+    output: OrOutput[str | PathLike[str]] | None
+    """Folder for checkpoints, logs and metrics. Default: one of its own."""
+    attempt: int | str | None
+    """Raise it to run the same thing again, from the start."""
+    suspend: bool | str | None
+    """Stop the job and keep its folder, to resume later."""
+    protect: bool | str | None
+    """Pulumi refuses to replace or delete the run."""
+    frozen: bool | str | None
+    """Leave a submitted run as it is, whatever changes."""
+    slurm: SlurmRunKeys[str] | str
+    """Options for Slurm. Other targets ignore them."""
+    kubernetes: KubernetesRunKeys[str] | str
+    """Options for Kubernetes. Other targets ignore them."""
+    volcengine: VolcengineRunKeys[str] | str
+    """Options for Volcengine. Other targets ignore them."""
+    airflow: AirflowRunKeys[str] | str
+    """Options for Airflow. Other targets ignore them."""
+
+
+class QueueArgs(TypedDict, total=False):
+    """The keywords of `Queue`."""
+
+    gpus: int | Mapping[str, int] | None
+    """A number of GPUs, or numbers by type, as in `{H100: 16, A100: 8}`."""
+    gpu_type: str | PathLike[str] | None
+    """The type of those GPUs, such as H100."""
+    cpus: float | str | None
+    """CPUs. Default: no limit."""
+    memory: str | Bytes | None
+    """Memory. Default: no limit."""
+    existing: OrOutput[str | PathLike[str]] | None
+    """The scheduler's name for a queue that is used but never changed."""
+    price_per_gpu_hour: float | None
+    """For the plan's cost, in any one currency."""
+    priorities: Mapping[str, int] | None
+    """Names for its runs' `priority`, as in `{urgent: 100}`."""
+    kubernetes: KubernetesQueueKeys
+    """Options for Kubernetes. Other targets ignore them."""
+    slurm: SlurmQueueKeys
+    """Options for Slurm. Other targets ignore them."""
+    volcengine: VolcengineQueueKeys
+    """Options for Volcengine. Other targets ignore them."""
+
+
+class StorageArgs(TypedDict, total=False):
+    """The keywords of `Storage`."""
+
+    kind: Literal["host", "nfs", "pvc", "vepfs", "tos"] | None
+    """`host`, `nfs`, `pvc`, `vepfs` or `tos`."""
+    mount: str | PathLike[str] | None
+    """Where the runs see it. Default: `path`."""
+    sub_path: OrOutput[str | PathLike[str]] | None
+    """Mount only this folder of it."""
+    read_only: bool | None
+    """Runs may not write to it."""
+    path: OrOutput[str | PathLike[str]] | None
+    """host, nfs: the folder."""
+    server: OrOutput[str | PathLike[str]] | None
+    """nfs: the server's address."""
+    size: str | Bytes | None
+    """pvc: the size of a new claim."""
+    existing: OrOutput[str | PathLike[str]] | None
+    """pvc: the name of a claim that is already there."""
+    id: OrOutput[str | PathLike[str]] | None
+    """vepfs: the file system's id."""
+    bucket: OrOutput[str | PathLike[str]] | None
+    """tos: the bucket."""
+    kubernetes: KubernetesStorageKeys
+    """Options for Kubernetes. Other targets ignore them."""
+    volcengine: VolcengineStorageKeys
+    """Options for Volcengine. Other targets ignore them."""
+
+
+class LocalTargetArgs(TypedDict, total=False):
+    """The settings of the local target."""
+
+    kind: Literal["local"]
+    owner: str | PathLike[str] | None
+    """Keeps apart people who use the same project and stack names."""
+    root: OrOutput[str | PathLike[str]] | None
+    """The folder under which new runs get their output folders."""
+    emulate_gpus: int | None
+    """Pretend to have this many GPUs, and run their ranks on the CPU."""
+
+
+class KubeflowTargetArgs(TypedDict, total=False):
+    """The settings of the kubeflow target."""
+
+    kind: Required[Literal["kubeflow"]]
+    owner: str | PathLike[str] | None
+    """Keeps apart people who use the same project and stack names."""
+    root: OrOutput[str | PathLike[str]] | None
+    """The folder under which new runs get their output folders."""
+    namespace: OrOutput[str | PathLike[str]] | None
+    """It must exist. The context's own namespace is not used."""
+    context: OrOutput[str | PathLike[str]] | None
+    """Of the kubeconfig. Default: its current one."""
+    kubeconfig: OrOutput[str | PathLike[str]] | None
+    """Its path. Default: KUBECONFIG, else ~/.kube/config."""
+    scheduler: Literal["kueue", "volcano"] | None
+    """kubeflow: what queues its TrainJobs."""
+    gpu_resource: str | PathLike[str] | None
+    """The resource name of a GPU."""
+    gpu_types: Mapping[str, NodesKeys] | None
+    """For each `gpu_type`, the nodes that have it."""
+    code_store: CodeStoreKeys | None
+    """A bucket for snapshots that do not fit a ConfigMap."""
+
+
+class VolcanoTargetArgs(TypedDict, total=False):
+    """The settings of the volcano target."""
+
+    kind: Required[Literal["volcano"]]
+    owner: str | PathLike[str] | None
+    """Keeps apart people who use the same project and stack names."""
+    root: OrOutput[str | PathLike[str]] | None
+    """The folder under which new runs get their output folders."""
+    namespace: OrOutput[str | PathLike[str]] | None
+    """It must exist. The context's own namespace is not used."""
+    context: OrOutput[str | PathLike[str]] | None
+    """Of the kubeconfig. Default: its current one."""
+    kubeconfig: OrOutput[str | PathLike[str]] | None
+    """Its path. Default: KUBECONFIG, else ~/.kube/config."""
+    scheduler: Literal["volcano"] | None
+    gpu_resource: str | PathLike[str] | None
+    """The resource name of a GPU."""
+    gpu_types: Mapping[str, NodesKeys] | None
+    """For each `gpu_type`, the nodes that have it."""
+    code_store: CodeStoreKeys | None
+    """A bucket for snapshots that do not fit a ConfigMap."""
+
+
+class VolcengineTargetArgs(TypedDict, total=False):
+    """The settings of the volcengine target."""
+
+    kind: Required[Literal["volcengine"]]
+    owner: str | PathLike[str] | None
+    """Keeps apart people who use the same project and stack names."""
+    root: OrOutput[str | PathLike[str]] | None
+    """The folder under which new runs get their output folders."""
+    region: str | PathLike[str] | None
+    """The region."""
+    zone: str | PathLike[str] | None
+    """Default: the first zone of the run's queue."""
+    endpoint: OrOutput[str | PathLike[str]] | None
+    """The API's address, if it is not the region's usual one."""
+    project: OrOutput[str | PathLike[str]] | None
+    """The Volcengine project of new jobs and queues."""
+    queue: OrOutput[str | PathLike[str]] | None
+    """The id or name of an existing queue, for runs without a `queue`."""
+    resource_group: OrOutput[str | PathLike[str]] | None
+    """The id of the group in which queues are created."""
+    instance_types: Mapping[str, InstanceTypeKeys] | None
+    """Types that trainstack does not know, as in `{ml.x.large: {gpus: 4, gpu_type: L20}}`."""
+    local_paths: Mapping[str, str | PathLike[str]] | None
+    """Where this machine has the jobs' mounts, as in `{/vepfs: /mnt/vepfs}`, if not at the same path."""
+    code_store: CodeStoreKeys | None
+    """A bucket, such as on TOS, for snapshots of over 200 KiB."""
+
+
+class SlurmTargetArgs(TypedDict, total=False):
+    """The settings of the slurm target."""
+
+    partition: str | PathLike[str] | None
+    """Default: the cluster's."""
+    account: str | PathLike[str] | None
+    """Default: yours."""
+    qos: str | PathLike[str] | None
+    """Default: your account's."""
+    kind: Required[Literal["slurm"]]
+    owner: str | PathLike[str] | None
+    """Keeps apart people who use the same project and stack names."""
+    root: OrOutput[str | PathLike[str]] | None
+    """The folder under which new runs get their output folders."""
+    host: OrOutput[str | PathLike[str]] | None
+    """A login node, as you would give it to `ssh`. Default: this machine."""
+    ssh_config: OrOutput[str | PathLike[str]] | None
+    """Another file than your own ssh config."""
+    python: str | PathLike[str] | None
+    """Python 3.9 or later, on the login node and for the node launcher."""
+    container: Literal["pyxis", "apptainer"] | None
+    """What starts a run's `image`."""
+    gpu_flag: Literal["gres", "gpus-per-node"] | None
+    """How GPUs are asked for: `gres` or `gpus-per-node`."""
+
+
+class AirflowTargetArgs(TypedDict, total=False):
+    """The settings of the airflow target."""
+
+    kind: Required[Literal["airflow"]]
+    owner: str | PathLike[str] | None
+    """Keeps apart people who use the same project and stack names."""
+    root: OrOutput[str | PathLike[str]] | None
+    """The folder under which new runs get their output folders."""
+    url: Required[OrOutput[str | PathLike[str]]]
+    """Airflow's API server."""
+    dags_folder: Required[OrOutput[str | PathLike[str]]]
+    """The DAGs folder, as an absolute path on this machine."""
+    worker_queue: OrOutput[str | PathLike[str]] | None
+    """The workers that take the tasks. Default: Airflow's."""
+    parse_timeout: str | timedelta | None
+    """How long `up` waits for a DAG to be parsed."""
+
+
+TargetArgs: TypeAlias = (
+    LocalTargetArgs
+    | KubeflowTargetArgs
+    | VolcanoTargetArgs
+    | VolcengineTargetArgs
+    | SlurmTargetArgs
+    | AirflowTargetArgs
+)
+"""The settings of any target. `kind` says which."""

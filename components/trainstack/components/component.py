@@ -1,7 +1,7 @@
 """What the components have in common."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import pulumi
 
@@ -15,10 +15,13 @@ from trainstack.planning.target import Target
 from trainstack.spec.base import Model
 from trainstack.spec.parsing import parse
 
+if TYPE_CHECKING:
+    from trainstack.components.arguments import TargetArgs
+
 M = TypeVar("M", bound=Model)
 P = TypeVar("P")
 R = TypeVar("R")
-TargetInput = Target | Mapping[str, Any] | str | None
+TargetInput: TypeAlias = "Target | TargetArgs | str | None"
 
 
 class Part(Generic[P]):

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import pulumi
 
-from trainstack.components.arguments import RunArgs
 from trainstack.components.component import Component, TargetInput, given_keys
 from trainstack.components.declared import DeclaredRun
 from trainstack.components.deployment import Deployment
@@ -14,6 +13,9 @@ from trainstack.components.reporting import report
 from trainstack.components.waits import declare_runs
 from trainstack.spec.run import RunSpec
 from trainstack.spec.sweep import Point, expand, filled
+
+if TYPE_CHECKING:
+    from trainstack.components.arguments import SweepArgs
 
 
 class Sweep(Component[None]):
@@ -29,7 +31,7 @@ class Sweep(Component[None]):
         *,
         target: TargetInput = None,
         opts: pulumi.ResourceOptions | None = None,
-        **keys: Unpack[RunArgs],
+        **keys: "Unpack[SweepArgs]",
     ) -> None:
         given, deployment = given_keys(spec, keys), Deployment.current()
         points, problems = expand(name, given, len(deployment.components["runs"]))

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.roles import Shorthand
 from trainstack.spec.values import Count, Positive
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
@@ -52,7 +53,9 @@ class LlamaModel(Model):
 
 
 ModelOrPreset = Annotated[
-    LlamaModel, BeforeValidator(lambda given: {"size": given} if isinstance(given, str) else given)
+    LlamaModel,
+    BeforeValidator(lambda given: {"size": given} if isinstance(given, str) else given),
+    Shorthand(PresetName),
 ]
 
 

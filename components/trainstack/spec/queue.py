@@ -1,7 +1,7 @@
 """A queue: a share of the capacity."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from pydantic import Field, PlainValidator, TypeAdapter
 
@@ -9,6 +9,9 @@ from trainstack.common.names import PLACEHOLDER
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import Late
 from trainstack.spec.values import Amount, Count, Cpus, Integer, Name, Options, Size, whole_number
+
+if TYPE_CHECKING:
+    from trainstack.spec.keys import QueueKeys
 
 
 def _gpus(value: Any) -> int | dict[str, int]:
@@ -36,6 +39,10 @@ class QueueSpec(Model):
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
     slurm: Options = Field({}, description="Options for Slurm. Other targets ignore them.")
     volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[QueueKeys]) -> None: ...
 
     @property
     def gpus_by_type(self) -> dict[str | None, int]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
@@ -21,6 +21,7 @@ from trainstack.spec.roles import (
     SCHEDULING,
     TEXT,
     Late,
+    Shorthand,
     keys_with,
 )
 from trainstack.spec.sweep import Sweep
@@ -41,6 +42,9 @@ from trainstack.spec.values import (
     Words,
 )
 
+if TYPE_CHECKING:
+    from trainstack.spec.keys import RunKeys
+
 ENTRIES = ("script", "module", "function", "command", "trainer", "nanotron")
 _USUAL_NODE_GPUS = 8
 _MODULE = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
@@ -58,7 +62,9 @@ def _function(value: Any) -> Any:
     return value
 
 
-Function = Annotated[str | Callable[..., Any], PlainValidator(_function, json_schema_input_type=str)]
+Function = Annotated[
+    str | Callable[..., Any], PlainValidator(_function, json_schema_input_type=str), Shorthand(Callable[..., Any])
+]
 
 
 # A YAML 1.1 reader turns `no` into false.
@@ -202,6 +208,10 @@ class RunSpec(Model):
         {}, description="Options for Volcengine. Other targets ignore them."
     )
     airflow: Annotated[Options, NEITHER] = Field({}, description="Options for Airflow. Other targets ignore them.")
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[RunKeys]) -> None: ...
 
     @property
     def entry(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Unpack
 
 from pydantic import Field
 
@@ -10,6 +10,9 @@ from trainstack.common.names import PLACEHOLDER
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import IDENTITY, Late
 from trainstack.spec.values import Name, Options, Size
+
+if TYPE_CHECKING:
+    from trainstack.spec.keys import StorageKeys
 
 # For each kind: the keys that it needs, and those that it may have.
 _KEYS = {
@@ -41,6 +44,10 @@ class StorageSpec(Model):
     bucket: Annotated[Name | None, IDENTITY, Late(PLACEHOLDER)] = Field(None, description="tos: the bucket.")
     kubernetes: Options = Field({}, description="Options for Kubernetes. Other targets ignore them.")
     volcengine: Options = Field({}, description="Options for Volcengine. Other targets ignore them.")
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[StorageKeys]) -> None: ...
 
     def conflicts(self) -> Iterator[Conflict]:
         needed, optional = _KEYS[self.kind]

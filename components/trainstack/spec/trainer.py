@@ -10,6 +10,7 @@ from trainstack.common.errors import suggest
 from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model, value_of
 from trainstack.spec.llama import LlamaModel, ModelOrPreset, Parallel
+from trainstack.spec.roles import Shorthand
 from trainstack.spec.values import Amount, Count, Duration, Name, Positive, Templates
 from trainstack_trainer.options import FASHION_MNIST_URL
 
@@ -150,5 +151,7 @@ def _workload(value: Any) -> Workload:
 
 
 Trainer = Annotated[
-    SerializeAsAny[Workload], PlainValidator(_workload, json_schema_input_type=Llama | Mlp | FashionMnist)
+    SerializeAsAny[Workload],
+    PlainValidator(_workload, json_schema_input_type=Llama | Mlp | FashionMnist),
+    Shorthand(Literal["llama", "mlp", "fashion-mnist"]),
 ]

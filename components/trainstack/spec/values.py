@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 from trainstack.common.limits import MAX_RUN_TEXT_BYTES, MAX_TEXT_BYTES, MAX_WORDS
 from trainstack.common.units import format_duration, format_size, parse_duration, parse_size
 from trainstack.spec import template
+from trainstack.spec.roles import Shorthand
 
 _DATE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)? [+-]\d{4} [\w+-]+"
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -164,25 +165,27 @@ def _json(value: dict[str, Any]) -> dict[str, Any]:
 
 Options = dict[str, Any]
 JsonOptions = Annotated[Options, AfterValidator(_json)]
-Text = Annotated[str, BeforeValidator(_text)]
-Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(_text), Shorthand(float | os.PathLike[str])]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_text), Shorthand(os.PathLike[str])]
 Template = Annotated[Text, AfterValidator(template.check)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
-Templates = Annotated[tuple[Template, ...], BeforeValidator(_listed)]
-Words = Annotated[tuple[Template, ...], BeforeValidator(split_words)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed), Shorthand(Name)]
+Templates = Annotated[tuple[Template, ...], BeforeValidator(_listed), Shorthand(Name)]
+Words = Annotated[tuple[Template, ...], BeforeValidator(split_words), Shorthand(str)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
-Variables = Annotated[dict[VariableName, Template], BeforeValidator(_variables)]
-Secrets = Annotated[dict[VariableName, Text], BeforeValidator(_variables)]
+_LISTED_VARIABLES = Shorthand(list[str | dict[str, Any]])
+Variables = Annotated[dict[VariableName, Template], BeforeValidator(_variables), _LISTED_VARIABLES]
+Secrets = Annotated[dict[VariableName, Text], BeforeValidator(_variables), _LISTED_VARIABLES]
 
 Integer = Annotated[int, Field(ge=-(2**31), le=2**31 - 1), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
 Priority = Annotated[int | str, PlainValidator(_priority, json_schema_input_type=int | str)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-Cpus = Annotated[float, Field(ge=0.001, le=2**31 - 1, allow_inf_nan=False), BeforeValidator(_cpus)]
+Cpus = Annotated[float, Field(ge=0.001, le=2**31 - 1, allow_inf_nan=False), BeforeValidator(_cpus), Shorthand(str)]
 Duration = Annotated[
     timedelta,
     PlainValidator(_duration, json_schema_input_type=str),
     PlainSerializer(lambda value: format_duration(value.total_seconds())),
+    Shorthand(timedelta),
 ]
-Size = Annotated[int, PlainValidator(_size, json_schema_input_type=str), PlainSerializer(format_size)]
+Size = Annotated[int, PlainValidator(_size, json_schema_input_type=str), PlainSerializer(format_size), Shorthand(Bytes)]

@@ -1,0 +1,698 @@
+"""The keywords of the specs, and the mappings inside them, for type checkers and editors.
+
+Generated from the models by `make docs`: do not edit. Import it only under `TYPE_CHECKING`, to save start-up time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from os import PathLike
+from typing import Any, Generic, Literal, Never, Required
+
+from typing_extensions import ReadOnly, TypedDict, TypeVar
+
+from trainstack.spec.values import Bytes
+
+Extra = TypeVar("Extra", covariant=True, default=Never)
+"""What else may stand for a value: an Output in a component, and text with a placeholder in a sweep."""
+
+
+class ParallelKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.llama.Parallel`."""
+
+    dp: ReadOnly[int | Extra | None]
+    """Data-parallel replicas. Default: as many as the run's ranks hold."""
+    tp: ReadOnly[int | Extra | None]
+    """Ranks that share each layer."""
+    pp: ReadOnly[int | Extra | None]
+    """Pipeline stages."""
+    cp: ReadOnly[int | Extra | None]
+    """Ranks that share each sequence."""
+    ep: ReadOnly[int | Extra | None]
+    """Ranks that share the experts."""
+    zero: ReadOnly[int | Extra | None]
+    """The ZeRO stage."""
+
+
+class LlamaModelKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.llama.LlamaModel`."""
+
+    size: ReadOnly[Literal["tiny", "custom", "160m", "410m", "1b", "3b", "7b", "13b", "30b", "70b"] | Extra | None]
+    """A preset, which the other keys override."""
+    layers: ReadOnly[int | Extra | None]
+    """Transformer blocks."""
+    hidden: ReadOnly[int | Extra | None]
+    """Width of the residual stream."""
+    heads: ReadOnly[int | Extra | None]
+    """Attention heads."""
+    kv_heads: ReadOnly[int | Extra | None]
+    """Key and value heads. With `heads` given, as many as those."""
+    ffn: ReadOnly[int | Extra | None]
+    """Width of the feed-forward layers."""
+    vocab: ReadOnly[int | Extra | None]
+    """Size of the vocabulary."""
+    tied: ReadOnly[bool | Extra | None]
+    """Whether input and output share their embeddings."""
+
+
+class LlamaKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.trainer.Llama`."""
+
+    workload: ReadOnly[Required[Literal["llama"] | Extra]]
+    steps: ReadOnly[int | Extra | None]
+    """Optimizer steps."""
+    micro_batch: ReadOnly[int | Extra | None]
+    """Sequences per rank and forward pass."""
+    lr: ReadOnly[float | Extra | None]
+    """Peak learning rate."""
+    accumulation: ReadOnly[int | Extra | None]
+    """Micro-batches per rank and step."""
+    seed: ReadOnly[int | Extra | None]
+    """Seeds the weights and the order of the data."""
+    checkpoint_every: ReadOnly[int | Extra | None]
+    """Steps between checkpoints. 0: only at the end and when stopped."""
+    keep_checkpoints: ReadOnly[int | Extra | None]
+    """How many of the newest checkpoints are kept."""
+    log_every: ReadOnly[int | Extra | None]
+    """Steps between metrics."""
+    device: ReadOnly[Literal["auto", "cpu", "cuda"] | Extra | None]
+    """`auto`: CUDA if the run has real GPUs."""
+    dtype: ReadOnly[Literal["float32", "bfloat16"] | Extra | None]
+    """`bfloat16` computes in that type. Weights and optimizer stay in `float32`."""
+    compile: ReadOnly[bool | Extra | None]
+    """Use `torch.compile`. The nodes need a C++ compiler."""
+    parallel: ReadOnly[ParallelKeys[Extra] | Extra]
+    """`dp`, and for `llama` also `tp` and `zero`."""
+    peer_timeout: ReadOnly[str | timedelta | Extra | None]
+    """How long the ranks wait for each other at the start."""
+    tensorboard: ReadOnly[bool | Extra | None]
+    """Also write the metrics to `tensorboard/` in the output folder."""
+    wandb: ReadOnly[bool | Extra | None]
+    """Also log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`."""
+    project: ReadOnly[str | PathLike[str] | Extra | None]
+    """The project in Weights & Biases."""
+    profiler_path: ReadOnly[str | PathLike[str] | Extra | None]
+    """Trace steps 3 to 5 of each try into this folder. If relative, it is in the output folder."""
+    model: ReadOnly[
+        LlamaModelKeys[Extra]
+        | Literal["tiny", "custom", "160m", "410m", "1b", "3b", "7b", "13b", "30b", "70b"]
+        | Extra
+        | None
+    ]
+    """The model's shape, or the name of a preset."""
+    sequence_length: ReadOnly[int | Extra | None]
+    """Tokens per sequence."""
+    warmup_steps: ReadOnly[int | Extra | None]
+    """Steps of linear warm-up. Default: a tenth of `steps`."""
+    min_lr: ReadOnly[float | Extra | None]
+    """Where the cosine decay ends. Default: a tenth of `lr`."""
+    weight_decay: ReadOnly[float | Extra | None]
+    """AdamW's weight decay."""
+    clip_grad: ReadOnly[float | Extra | None]
+    """Largest gradient norm. 0: no clipping."""
+    recompute: ReadOnly[bool | Extra | None]
+    """Recompute each layer in the backward pass, to save memory."""
+    data: ReadOnly[Sequence[str | float | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Files or folders of text, JSON Lines or `.ds` tokens. Default: Python's standard library."""
+    tokenizer: ReadOnly[str | PathLike[str] | Extra | None]
+    """A `tokenizer.json`, its folder as `./folder`, or a Hugging Face name. Default: bytes."""
+    text_column: ReadOnly[str | PathLike[str] | Extra | None]
+    """The key of the text in JSON Lines."""
+
+
+class MlpKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.trainer.Mlp`."""
+
+    workload: ReadOnly[Required[Literal["mlp"] | Extra]]
+    steps: ReadOnly[int | Extra | None]
+    """Optimizer steps."""
+    micro_batch: ReadOnly[int | Extra | None]
+    """Samples per rank and forward pass."""
+    lr: ReadOnly[float | Extra | None]
+    """Learning rate."""
+    accumulation: ReadOnly[int | Extra | None]
+    """Micro-batches per rank and step."""
+    seed: ReadOnly[int | Extra | None]
+    """Seeds the weights and the order of the data."""
+    checkpoint_every: ReadOnly[int | Extra | None]
+    """Steps between checkpoints. 0: only at the end and when stopped."""
+    keep_checkpoints: ReadOnly[int | Extra | None]
+    """How many of the newest checkpoints are kept."""
+    log_every: ReadOnly[int | Extra | None]
+    """Steps between metrics."""
+    device: ReadOnly[Literal["auto", "cpu", "cuda"] | Extra | None]
+    """`auto`: CUDA if the run has real GPUs."""
+    dtype: ReadOnly[Literal["float32", "bfloat16"] | Extra | None]
+    """`bfloat16` computes in that type. Weights and optimizer stay in `float32`."""
+    compile: ReadOnly[bool | Extra | None]
+    """Use `torch.compile`. The nodes need a C++ compiler."""
+    parallel: ReadOnly[ParallelKeys[Extra] | Extra]
+    """`dp`, and for `llama` also `tp` and `zero`."""
+    peer_timeout: ReadOnly[str | timedelta | Extra | None]
+    """How long the ranks wait for each other at the start."""
+    tensorboard: ReadOnly[bool | Extra | None]
+    """Also write the metrics to `tensorboard/` in the output folder."""
+    wandb: ReadOnly[bool | Extra | None]
+    """Also log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`."""
+    project: ReadOnly[str | PathLike[str] | Extra | None]
+    """The project in Weights & Biases."""
+    profiler_path: ReadOnly[str | PathLike[str] | Extra | None]
+    """Trace steps 3 to 5 of each try into this folder. If relative, it is in the output folder."""
+
+
+class FashionMnistKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.trainer.FashionMnist`."""
+
+    workload: ReadOnly[Required[Literal["fashion-mnist"] | Extra]]
+    steps: ReadOnly[int | Extra | None]
+    """Optimizer steps. 0: as many as `epochs` take."""
+    micro_batch: ReadOnly[int | Extra | None]
+    """Images per rank and forward pass."""
+    lr: ReadOnly[float | Extra | None]
+    """Learning rate."""
+    accumulation: ReadOnly[int | Extra | None]
+    """Micro-batches per rank and step."""
+    seed: ReadOnly[int | Extra | None]
+    """Seeds the weights and the order of the data."""
+    checkpoint_every: ReadOnly[int | Extra | None]
+    """Steps between checkpoints. 0: only at the end and when stopped."""
+    keep_checkpoints: ReadOnly[int | Extra | None]
+    """How many of the newest checkpoints are kept."""
+    log_every: ReadOnly[int | Extra | None]
+    """Steps between metrics."""
+    device: ReadOnly[Literal["auto", "cpu", "cuda"] | Extra | None]
+    """`auto`: CUDA if the run has real GPUs."""
+    dtype: ReadOnly[Literal["float32", "bfloat16"] | Extra | None]
+    """`bfloat16` computes in that type. Weights and optimizer stay in `float32`."""
+    compile: ReadOnly[bool | Extra | None]
+    """Use `torch.compile`. The nodes need a C++ compiler."""
+    parallel: ReadOnly[ParallelKeys[Extra] | Extra]
+    """`dp`, and for `llama` also `tp` and `zero`."""
+    peer_timeout: ReadOnly[str | timedelta | Extra | None]
+    """How long the ranks wait for each other at the start."""
+    tensorboard: ReadOnly[bool | Extra | None]
+    """Also write the metrics to `tensorboard/` in the output folder."""
+    wandb: ReadOnly[bool | Extra | None]
+    """Also log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`."""
+    project: ReadOnly[str | PathLike[str] | Extra | None]
+    """The project in Weights & Biases."""
+    profiler_path: ReadOnly[str | PathLike[str] | Extra | None]
+    """Trace steps 3 to 5 of each try into this folder. If relative, it is in the output folder."""
+    epochs: ReadOnly[int | Extra | None]
+    """Passes over the 60,000 training images."""
+    data: ReadOnly[Sequence[str | float | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """A folder with the four IDX files, gzipped or not."""
+    download_url: ReadOnly[str | PathLike[str] | Extra | None]
+    """Where the files are fetched if the node has none."""
+
+
+class NanotronKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.nanotron.Nanotron`."""
+
+    config: ReadOnly[str | PathLike[str] | Extra | None]
+    """An existing config file. The other keys change it if given."""
+    script: ReadOnly[str | PathLike[str] | Extra | None]
+    """The training script, found as a run's `script` is."""
+    model: ReadOnly[
+        LlamaModelKeys[Extra]
+        | Literal["tiny", "custom", "160m", "410m", "1b", "3b", "7b", "13b", "30b", "70b"]
+        | Extra
+        | None
+    ]
+    """A preset's name, or a shape. Needed without `config`."""
+    sequence_length: ReadOnly[int | Extra | None]
+    """Tokens per sequence."""
+    micro_batch: ReadOnly[int | Extra | None]
+    """Sequences per replica and forward pass."""
+    accumulation: ReadOnly[int | Extra | None]
+    """Micro-batches per replica and step."""
+    steps: ReadOnly[int | Extra | None]
+    """Optimizer steps."""
+    lr: ReadOnly[float | Extra | None]
+    """Peak learning rate."""
+    min_lr: ReadOnly[float | Extra | None]
+    """Where the cosine decay ends. Default: a tenth of `lr`."""
+    warmup_steps: ReadOnly[int | Extra | None]
+    """Default: a tenth of `steps`, and at most 1000."""
+    weight_decay: ReadOnly[float | Extra | None]
+    """AdamW's weight decay."""
+    clip_grad: ReadOnly[float | Extra | None]
+    """Largest gradient norm."""
+    seed: ReadOnly[int | Extra | None]
+    """Seeds the weights and the order of the data."""
+    parallel: ReadOnly[ParallelKeys[Extra] | Extra]
+    """Degrees of parallelism."""
+    recompute: ReadOnly[bool | Extra | None]
+    """Recompute each layer in the backward pass, to save memory."""
+    dataset: ReadOnly[str | PathLike[str] | Extra | None]
+    """A Hugging Face dataset. Default: random tokens."""
+    text_column: ReadOnly[str | PathLike[str] | Extra | None]
+    """The column of `dataset` that holds the text."""
+    dataset_folder: ReadOnly[Sequence[str | float | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Instead of `dataset`: folders of token files on the nodes."""
+    tokenizer: ReadOnly[str | PathLike[str] | Extra | None]
+    """A tokenizer's name or path. Needed with a dataset."""
+    checkpoint_every: ReadOnly[int | Extra | None]
+    """Steps between checkpoints."""
+    checkpoint_path: ReadOnly[str | PathLike[str] | Extra | None]
+    """If relative, it is inside the output folder."""
+    save_initial_state: ReadOnly[bool | Extra | None]
+    """Also save a checkpoint before the first step."""
+    project: ReadOnly[str | PathLike[str] | Extra | None]
+    """The project under which the run is logged."""
+    log_level: ReadOnly[Literal["debug", "info", "warning", "error", "critical", "passive"] | Extra | None]
+    """From `debug` to `critical`, or `passive`."""
+    sanity_checks: ReadOnly[bool | Extra | None]
+    """Check on every step that the ranks agree, which costs speed."""
+    wandb: ReadOnly[bool | Extra | None]
+    """Log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`."""
+    profiler_path: ReadOnly[str | PathLike[str] | Extra | None]
+    """Profile the first steps into this folder."""
+    benchmark_csv: ReadOnly[str | PathLike[str] | Extra | None]
+    """Run as a benchmark, with the result in this file."""
+    overrides: ReadOnly[Mapping[str, Any] | Extra | None]
+    """Merged into the config last, in nanotron's own keys: `{model: {dtype: float32}}`."""
+
+
+class AccelerateKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.run.Accelerate`."""
+
+    config_file: ReadOnly[str | PathLike[str] | Extra | None]
+    """A file from `accelerate config`, read at preview. The run's ranks replace those in it."""
+    mixed_precision: ReadOnly[Literal["no", "fp16", "bf16", "fp8"] | Extra | None]
+    """`no`, `fp16`, `bf16` or `fp8`. Default: that of `config_file`, else `no`."""
+
+
+class SlurmRunKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.slurm.options.RunOptions`."""
+
+    partition: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: the cluster's."""
+    account: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: yours."""
+    qos: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: your account's."""
+    constraint: ReadOnly[str | PathLike[str] | Extra | None]
+    """Features that the nodes must have."""
+    exclude: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Nodes to avoid."""
+    nodelist: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Nodes to use."""
+    reservation: ReadOnly[str | PathLike[str] | Extra | None]
+    """A reservation's name."""
+    exclusive: ReadOnly[bool | Extra | None]
+    """Share the nodes with no other job."""
+    mail: ReadOnly[str | PathLike[str] | Extra | None]
+    """An address to write to."""
+    mail_on: ReadOnly[str | PathLike[str] | Extra | None]
+    """When to write."""
+    modules: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """For `module load`."""
+    continuations: ReadOnly[int | Extra | None]
+    """Further allocations in which the run goes on when its time is up."""
+    checkpoint_before: ReadOnly[str | timedelta | Extra | None]
+    """How long before that it gets SIGTERM. Default: 2m."""
+    directives: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """Any other option of sbatch, as in `{switches: 1, contiguous: true}`."""
+
+
+class TolerationKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.Toleration`."""
+
+    key: ReadOnly[str | PathLike[str] | Extra | None]
+    operator: ReadOnly[Literal["Equal", "Exists"] | Extra | None]
+    value: ReadOnly[str | float | PathLike[str] | Extra | None]
+    effect: ReadOnly[Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | Extra | None]
+    toleration_seconds: ReadOnly[int | Extra | None]
+
+
+class KubernetesRunKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.RunOptions`."""
+
+    runtime: ReadOnly[str | PathLike[str] | Extra | None]
+    """A runtime that is already there, such as `torch-distributed`."""
+    runtime_kind: ReadOnly[Literal["ClusterTrainingRuntime", "TrainingRuntime"] | Extra | None]
+    """`TrainingRuntime` if that one is in the namespace."""
+    resources: ReadOnly[Mapping[str, str | float | Extra] | Extra | None]
+    """Further resources of each node, such as `rdma/hca: 1`."""
+    shm: ReadOnly[str | Bytes | Extra | None]
+    """Size of `/dev/shm`, which counts as memory. Default: no limit of its own."""
+    image_pull_secrets: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Names of Secrets."""
+    image_pull_policy: ReadOnly[Literal["Always", "IfNotPresent", "Never"] | Extra | None]
+    """As in a pod."""
+    service_account: ReadOnly[str | PathLike[str] | Extra | None]
+    """The pods' service account."""
+    node_selector: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """As in a pod."""
+    tolerations: ReadOnly[Sequence[TolerationKeys[Extra] | Extra] | Extra | None]
+    """As in a pod. The GPU's own taint is always tolerated."""
+    labels: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """For the job and its pods."""
+    annotations: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """For the job and its pods."""
+    required_topology: ReadOnly[str | PathLike[str] | Extra | None]
+    """A level of the queue's `topology` that all nodes share."""
+    preferred_topology: ReadOnly[str | PathLike[str] | Extra | None]
+    """The same, if there is room."""
+    network_topology: ReadOnly[Literal["hard", "soft"] | Extra | None]
+    """Volcano: whether all nodes must (`hard`) or should (`soft`) be in one network domain."""
+    highest_tier: ReadOnly[int | Extra | None]
+    """Volcano: the widest tier of that domain."""
+    pod_patch: ReadOnly[Mapping[str, Any] | Extra | None]
+    """Merged last into the pod's spec. The container is called `node`."""
+
+
+class VolcengineRunKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.volcengine.options.RunOptions`."""
+
+    instance_type: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: the smallest known one with the run's GPUs and CPUs."""
+    flexible: ReadOnly[str | PathLike[str] | Extra | None]
+    """Instead: a family, of which the run claims just what it asks for."""
+    zone: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: the target's."""
+    preemptible: ReadOnly[bool | Extra | None]
+    """Borrow idle quota. A preemption uses one of the `retries`."""
+    image_type: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: `VolcEngine` for your own registry, else `Public`."""
+    registry_username: ReadOnly[str | PathLike[str] | Extra | None]
+    """For a private image."""
+    registry_token: ReadOnly[str | PathLike[str] | Extra | None]
+    """Its token: the name of one of the run's `secrets`."""
+    retry_interval: ReadOnly[int | Extra | None]
+    """Seconds between tries."""
+    variables: ReadOnly[
+        Mapping[Literal["node_rank", "master_addr", "master_port"], str | PathLike[str] | Extra] | Extra | None
+    ]
+    """Other names for the variables of `node_rank`, `master_addr` and `master_port`."""
+    master_port: ReadOnly[int | Extra | None]
+    """Instead of the platform's."""
+    request: ReadOnly[Mapping[str, Any] | Extra | None]
+    """Merged last into the CreateJob request, in the API's own names."""
+
+
+class AirflowRunKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.airflow.options.RunOptions`."""
+
+    worker_queue: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: the target's."""
+    retry_delay: ReadOnly[str | timedelta | Extra | None]
+    """The pause before all nodes are tried again."""
+    start_timeout: ReadOnly[str | timedelta | Extra | None]
+    """How long the nodes wait for each other."""
+    tags: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Tags of the DAG."""
+    owner: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: the target's `owner`, or `trainstack`."""
+    task: ReadOnly[Mapping[str, Any] | Extra | None]
+    """Any other argument of the nodes' tasks, as in `{email: [a@example.com]}`."""
+
+
+class KubernetesQueueKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.QueueOptions`."""
+
+    name: ReadOnly[str | PathLike[str] | Extra | None]
+    """Its name in the namespace. Default: derived from its key."""
+    namespace: ReadOnly[str | PathLike[str] | Extra | None]
+    """For another team: its namespace. Default: the target's."""
+    node_labels: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """Labels of the queue's nodes."""
+    tolerations: ReadOnly[Sequence[TolerationKeys[Extra] | Extra] | Extra | None]
+    """For their taints."""
+    resources: ReadOnly[Mapping[str, str | float | Extra] | Extra | None]
+    """Quota of further resources, such as `rdma/hca: 16`."""
+    cohort: ReadOnly[str | PathLike[str] | Extra | None]
+    """Queues of one cohort use each other's idle GPUs."""
+    borrow: ReadOnly[int | Extra | None]
+    """The most GPUs of a type that it borrows. Default: no limit."""
+    lend: ReadOnly[int | Extra | None]
+    """The most GPUs of a type that it lends. Default: no limit."""
+    preemption: ReadOnly[Literal["never", "lower_priority", "lower_or_newer_equal_priority"] | Extra | None]
+    """Which of its own runs give way: `never`, `lower_priority`, `lower_or_newer_equal_priority`."""
+    reclaim: ReadOnly[Literal["never", "lower_priority", "any"] | Extra | None]
+    """Which borrowers give its GPUs back: `never`, `lower_priority` or `any`."""
+    strict_order: ReadOnly[bool | Extra | None]
+    """No run overtakes one that does not fit yet."""
+    topology: ReadOnly[Sequence[str | PathLike[str] | Extra] | Extra | None]
+    """Node labels from the widest to the narrowest, such as block, rack and host."""
+    weight: ReadOnly[int | Extra | None]
+    """Volcano: its share beside other queues."""
+    deserved: ReadOnly[int | Extra | None]
+    """Volcano: the GPUs that it may reclaim from others."""
+    guaranteed: ReadOnly[int | Extra | None]
+    """Volcano: the GPUs that are kept free for it."""
+    reclaimable: ReadOnly[bool | Extra | None]
+    """Volcano: others may take back what it holds beyond its share."""
+    priority: ReadOnly[int | Extra | None]
+    """Volcano: the higher queue is served first."""
+    parent: ReadOnly[str | PathLike[str] | Extra | None]
+    """Volcano: a key of `queues`, or the name of an existing Queue."""
+
+
+class SlurmQueueKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.slurm.options.QueueOptions`."""
+
+    kind: ReadOnly[Literal["qos", "account"] | Extra | None]
+    """What the queue is to Slurm: `qos` or `account`."""
+    users: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Who may use it. Default: you."""
+    parent: ReadOnly[str | PathLike[str] | Extra | None]
+    """An account's parent. Default: root."""
+
+
+class VolcengineQueueKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.volcengine.options.QueueOptions`."""
+
+    resource_group: ReadOnly[str | PathLike[str] | Extra | None]
+    """Default: the target's."""
+    instance_type: ReadOnly[str | PathLike[str] | Extra | None]
+    """In a prepaid group: the type of which it takes whole machines."""
+    shareable: ReadOnly[bool | Extra | None]
+    """Preemptible jobs of other queues may use its idle quota."""
+
+
+class KubernetesStorageKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.StorageOptions`."""
+
+    name: ReadOnly[str | PathLike[str] | Extra | None]
+    """Its name in the namespace. Default: derived from its key."""
+    namespace: ReadOnly[str | PathLike[str] | Extra | None]
+    """For another team: its namespace. Default: the target's."""
+    storage_class: ReadOnly[str | float | PathLike[str] | Extra | None]
+    """pvc: the class of a new claim. Default: the cluster's."""
+    access_mode: ReadOnly[Literal["ReadWriteMany", "ReadWriteOnce"] | Extra | None]
+    """pvc: as in a claim."""
+    mount_service_id: ReadOnly[str | PathLike[str] | Extra | None]
+    """vepfs: the mount service of the cluster's nodes."""
+    security_group_id: ReadOnly[str | PathLike[str] | Extra | None]
+    """vepfs: its security group."""
+    hosts_secret: ReadOnly[str | PathLike[str] | Extra | None]
+    """vepfs: `NAMESPACE/NAME` of the Secret with `vepfsHosts`."""
+    attributes: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """vepfs: further volume attributes, such as `hpcClusterID`."""
+
+
+class VolcengineStorageKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.volcengine.options.StorageOptions`."""
+
+    fileset_quota: ReadOnly[str | Bytes | Extra | None]
+    """vepfs: make `sub_path` a fileset of this capacity."""
+    fileset_files: ReadOnly[int | Extra | None]
+    """vepfs: and of at most this many files."""
+    host_path: ReadOnly[str | PathLike[str] | Extra | None]
+    """vepfs: its path on the hosts, where the group needs that."""
+
+
+class NodesKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.Nodes`."""
+
+    node_labels: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
+    """Labels of the nodes that have it."""
+    tolerations: ReadOnly[Sequence[TolerationKeys[Extra] | Extra] | Extra | None]
+    """For their taints."""
+    resource: ReadOnly[str | PathLike[str] | Extra | None]
+    """Its resource name, if not the target's `gpu_resource`."""
+    flavor: ReadOnly[str | PathLike[str] | Extra | None]
+    """An existing ResourceFlavor to use instead of making one."""
+
+
+class CodeStoreKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.code_store.CodeStore`."""
+
+    bucket: ReadOnly[Required[str | PathLike[str] | Extra]]
+    """The bucket's name."""
+    prefix: ReadOnly[str | float | PathLike[str] | Extra | None]
+    """The folder in it."""
+    endpoint: ReadOnly[str | PathLike[str] | Extra | None]
+    """The service's URL. Default: Amazon S3."""
+    node_endpoint: ReadOnly[str | PathLike[str] | Extra | None]
+    """Its URL from the nodes, if that is another."""
+    region: ReadOnly[str | PathLike[str] | Extra | None]
+    """The region for which requests are signed."""
+    virtual_hosts: ReadOnly[bool | Extra | None]
+    """Put the bucket in the host's name, as TOS demands."""
+    secret: ReadOnly[str | PathLike[str] | Extra | None]
+    """A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, with which nodes read."""
+    access_key: ReadOnly[str | PathLike[str] | Extra | None]
+    """Instead of `secret`: a key for you and the nodes."""
+    secret_key: ReadOnly[str | PathLike[str] | Extra | None]
+    """Its secret. Set both with `pulumi config set --secret`."""
+
+
+class InstanceTypeKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.volcengine.options.InstanceType`."""
+
+    gpus: ReadOnly[Required[int | Extra]]
+    gpu_type: ReadOnly[str | PathLike[str] | Extra | None]
+    cpus: ReadOnly[int | Extra | None]
+
+
+class RunKeys(TypedDict, total=False):
+    """The keywords of `RunSpec`."""
+
+    script: str | PathLike[str] | None
+    """A Python file, inside `code` or `workdir`. Alone, it is shipped."""
+    module: str | PathLike[str] | None
+    """A module, as for `python -m`."""
+    function: str | Callable[..., Any] | None
+    """`package.module:name`, called with `params`."""
+    command: Sequence[str | float | PathLike[str]] | str | None
+    """An argument list. No shell reads it."""
+    trainer: LlamaKeys | MlpKeys | FashionMnistKeys | Literal["llama", "mlp", "fashion-mnist"] | None
+    """A built-in workload."""
+    nanotron: NanotronKeys | None
+    """A nanotron run, from a preset or a config file."""
+    args: Sequence[str | float | PathLike[str]] | str | None
+    """Arguments of the script, module or command."""
+    params: Mapping[str, Any] | None
+    """Keyword arguments of the function."""
+    sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+    """A grid or a list of [points](sweeps.md), each of which is a run."""
+    after: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
+    launcher: Literal["torchrun", "accelerate", "direct", "none"] | None
+    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
+    accelerate: AccelerateKeys | None
+    """Options of `launcher: accelerate`."""
+    code: str | PathLike[str] | None
+    """A folder of which a snapshot is shipped, and in which the run starts."""
+    workdir: str | PathLike[str] | None
+    """Instead of `code`: a folder that is already on the nodes."""
+    image: str | PathLike[str] | None
+    """The container image, on targets that use one."""
+    python: str | PathLike[str] | None
+    """The interpreter. Default: `python` on the node's PATH."""
+    setup: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """Shell lines that run first on each node. Their exports reach the workers."""
+    packages: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """What pip installs first on each node, apart from your environment."""
+    env: Mapping[str, str | float | PathLike[str]] | Sequence[str | Mapping[str, Any]] | None
+    """Environment variables."""
+    secrets: Mapping[str, str | float | PathLike[str]] | Sequence[str | Mapping[str, Any]] | None
+    """Variables that are never shown or stored in the clear."""
+    nodes: int | None
+    """Default: one."""
+    gpus_per_node: int | None
+    """Default: none."""
+    gpus: int | None
+    """In all. Any two of this, `nodes` and `gpus_per_node` give the third."""
+    processes_per_node: int | None
+    """Default: one per GPU, or one without GPUs."""
+    gpu_type: str | PathLike[str] | None
+    """Such as H100. Default: the queue's."""
+    gpu_memory: str | Bytes | None
+    """Of one GPU, such as 80Gi. Default: that of `gpu_type`."""
+    memory_check: bool | None
+    """`false`: only warn of a Llama run that is too large for its GPUs."""
+    cpus_per_node: float | str | None
+    """May be fractional."""
+    memory_per_node: str | Bytes | None
+    """Such as 64Gi."""
+    queue: str | PathLike[str] | None
+    """A key of `queues`."""
+    mounts: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """Keys of `storage`."""
+    priority: int | str | None
+    """A number or a name. Among waiting runs the higher goes first."""
+    time_limit: str | timedelta | None
+    """The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, and each
+    try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.
+    """
+    retries: int | None
+    """How often the whole run is restarted after a failure."""
+    wait: Literal["submitted", "running", "completed"] | None
+    """What `pulumi up` waits for: `submitted`, `running` or `completed`."""
+    output: str | PathLike[str] | None
+    """Folder for checkpoints, logs and metrics. Default: one of its own."""
+    attempt: int | None
+    """Raise it to run the same thing again, from the start."""
+    suspend: bool | None
+    """Stop the job and keep its folder, to resume later."""
+    protect: bool | None
+    """Pulumi refuses to replace or delete the run."""
+    frozen: bool | None
+    """Leave a submitted run as it is, whatever changes."""
+    slurm: SlurmRunKeys
+    """Options for Slurm. Other targets ignore them."""
+    kubernetes: KubernetesRunKeys
+    """Options for Kubernetes. Other targets ignore them."""
+    volcengine: VolcengineRunKeys
+    """Options for Volcengine. Other targets ignore them."""
+    airflow: AirflowRunKeys
+    """Options for Airflow. Other targets ignore them."""
+
+
+class QueueKeys(TypedDict, total=False):
+    """The keywords of `QueueSpec`."""
+
+    gpus: int | Mapping[str, int] | None
+    """A number of GPUs, or numbers by type, as in `{H100: 16, A100: 8}`."""
+    gpu_type: str | PathLike[str] | None
+    """The type of those GPUs, such as H100."""
+    cpus: float | str | None
+    """CPUs. Default: no limit."""
+    memory: str | Bytes | None
+    """Memory. Default: no limit."""
+    existing: str | PathLike[str] | None
+    """The scheduler's name for a queue that is used but never changed."""
+    price_per_gpu_hour: float | None
+    """For the plan's cost, in any one currency."""
+    priorities: Mapping[str, int] | None
+    """Names for its runs' `priority`, as in `{urgent: 100}`."""
+    kubernetes: KubernetesQueueKeys
+    """Options for Kubernetes. Other targets ignore them."""
+    slurm: SlurmQueueKeys
+    """Options for Slurm. Other targets ignore them."""
+    volcengine: VolcengineQueueKeys
+    """Options for Volcengine. Other targets ignore them."""
+
+
+class StorageKeys(TypedDict, total=False):
+    """The keywords of `StorageSpec`."""
+
+    kind: Required[Literal["host", "nfs", "pvc", "vepfs", "tos"]]
+    """`host`, `nfs`, `pvc`, `vepfs` or `tos`."""
+    mount: str | PathLike[str] | None
+    """Where the runs see it. Default: `path`."""
+    sub_path: str | PathLike[str] | None
+    """Mount only this folder of it."""
+    read_only: bool | None
+    """Runs may not write to it."""
+    path: str | PathLike[str] | None
+    """host, nfs: the folder."""
+    server: str | PathLike[str] | None
+    """nfs: the server's address."""
+    size: str | Bytes | None
+    """pvc: the size of a new claim."""
+    existing: str | PathLike[str] | None
+    """pvc: the name of a claim that is already there."""
+    id: str | PathLike[str] | None
+    """vepfs: the file system's id."""
+    bucket: str | PathLike[str] | None
+    """tos: the bucket."""
+    kubernetes: KubernetesStorageKeys
+    """Options for Kubernetes. Other targets ignore them."""
+    volcengine: VolcengineStorageKeys
+    """Options for Volcengine. Other targets ignore them."""
