@@ -1,4 +1,4 @@
-"""Puts snapshots into an S3-compatible bucket, and takes them out."""
+"""Uploads snapshots to an S3-compatible bucket, and deletes them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from trainstack.common.errors import TrainstackError, missing_extra
 
 @contextlib.contextmanager
 def _client(location: Mapping[str, Any], keys: Mapping[str, str]) -> Iterator[Any]:
-    """Without `keys`, boto3 finds the user's own."""
+    """An S3 client whose errors become TrainstackErrors. If `keys` is empty, boto3 finds the user's credentials."""
     try:
         import boto3
         from botocore import config, exceptions

@@ -21,7 +21,7 @@ from typing import Any
 from trainstack.common.errors import TrainstackError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_STAYS_HERE = ("pulumi", "trainstack")
+_NOT_ON_NODES = ("pulumi", "trainstack")
 _LAZY_ANNOTATIONS = "from __future__ import annotations"
 
 
@@ -166,6 +166,7 @@ def _defined(node: ast.stmt) -> set[str]:
 
 
 def _needed(own: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:
+    """The function's own statement, and every top-level statement that it depends on, directly or not."""
     chosen, pending = {own}, [own]
     while pending:
         used = _globals_read(pending.pop())
@@ -178,9 +179,10 @@ def _needed(own: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:
 
 
 def _refuse_program_parts(node: ast.stmt) -> None:
+    """Raises if the statement imports Pulumi or trainstack, which are not installed on the nodes."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         module = (node.names[0].name if isinstance(node, ast.Import) else node.module or "").partition(".")[0]
-        if module in _STAYS_HERE or module.startswith("pulumi_"):
+        if module in _NOT_ON_NODES or module.startswith("pulumi_"):
             raise TrainstackError(f"it depends on `{ast.unparse(node)}`, which no node has. Pass values in `params`.")
 
 
@@ -216,7 +218,7 @@ def _base(node: ast.expr) -> set[str]:
 
 
 def _split_import(node: ast.stmt) -> Iterator[ast.stmt]:
-    """One statement a name, so that `import os, pulumi` can bring `os` alone."""
+    """Splits an import into one statement per name, so that `os` can be shipped from `import os, pulumi`."""
     if isinstance(node, ast.Import):
         yield from (ast.Import([alias]) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
@@ -230,6 +232,7 @@ def _first_line(node: ast.stmt) -> int:
 
 
 def _source(node: ast.stmt, lines: list[str]) -> str:
+    """A statement's source, as the user wrote it where possible, so that its comments are kept."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         return ast.unparse(node)
     text = textwrap.dedent("\n".join(lines[_first_line(node) - 1 : node.end_lineno]))
@@ -237,5 +240,5 @@ def _source(node: ast.stmt, lines: list[str]) -> str:
         faithful = ast.dump(ast.parse(text)) == ast.dump(ast.Module([node], []))
     except SyntaxError:
         faithful = False
-    # Dedenting can reach into a string, and a line can hold a second statement.
+    # The lines may differ from the statement: dedenting can change a multi-line string, and `;` can add a statement.
     return text if faithful else ast.unparse(node)

@@ -21,14 +21,14 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def list_files(folder: Path, project: Path) -> Iterator[Path]:
-    """Follows links, since what they point to is not on the nodes."""
+    """The files to ship. Symbolic links are followed, because their targets do not exist on the nodes."""
     inherited = [rule for parent in _parents(folder, project) for rule in _rules(parent)]
-    # A folder that the user names is shipped even if git ignores it, as it may a build's result.
+    # A folder that the user names is shipped even if git ignores it, because it may be the output of a build.
     return _walk(folder, [rule for rule in inherited if not _ignored(folder, True, [rule])], {folder.resolve()})
 
 
 def _parents(folder: Path, project: Path) -> list[Path]:
-    """From the top of the repository, or else of the project, down to the folder."""
+    """The folders whose ignore files apply: from the repository's root, or else the project's, down to the parent."""
     top = next((path for path in (folder, *folder.parents) if (path / ".git").exists()), project)
     return [parent for parent in reversed(folder.parents) if parent.is_relative_to(top)]
 
@@ -40,7 +40,7 @@ def _rules(folder: Path) -> Rules:
 
 
 def _is_pattern(line: str) -> bool:
-    """Git passes over a malformed line, where pathspec would raise."""
+    """Whether a line of an ignore file is well formed. Git skips a malformed line, but pathspec would raise."""
     try:
         GitIgnoreSpec.from_lines([line])
     except ValueError:

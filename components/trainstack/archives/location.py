@@ -10,37 +10,43 @@ from trainstack.archives.snapshot import pack
 from trainstack.common.names import digest
 from trainstack.spec.code_store import CodeStore
 
-_HEADER_BYTES = 200  # A bound on what a file's header adds once compressed.
+_HEADER_BYTES = 200  # The most that a file's tar header adds after compression.
 
 
 @dataclass(frozen=True)
 class ArchiveLocation:
     address: str
-    """The key in the bucket, or else a name that follows from the content."""
+    """The object's key in the bucket. For a snapshot inside the job, a name derived from its content."""
     in_store: bool
 
 
 @dataclass(frozen=True)
 class ArchiveTransport:
+    """How a target sends snapshots: inside the job up to `inline_bytes`, and through `store` above that."""
+
     store: CodeStore | None
     inline_bytes: int
     folder: str
-    """Keeps apart, in the bucket, stacks of the same name in different places."""
+    """A folder in the bucket that separates stacks of the same name in different namespaces or regions."""
 
     def locate(self, stack_id: str, code: Code) -> ArchiveLocation:
-        """Decided by the size before compression, which no version of zlib can change."""
+        """Chooses between the job and the bucket.
+
+        The choice uses the uncompressed size, so that it does not depend on the version of zlib.
+        """
         name = f"code-{digest([code.label, code.digest])[:16]}"
         if self.store and not self._surely_fits(code):
             return ArchiveLocation(self.store.key(f"{self.folder}/{stack_id}/{name}.tar.gz"), True)
         return ArchiveLocation(f"{stack_id}-{name}", False)
 
     def location(self, sent: ArchiveLocation | None, archive_path: str) -> dict[str, str]:
-        """For the manifest. `archive_path` is where a node finds a snapshot that came inside the job."""
+        """The manifest's `code` keys. `archive_path` is where a node finds a snapshot that came inside the job."""
         if sent and sent.in_store and self.store:
             return {"url": self.store.url(sent.address), "region": self.store.region}
         return {"archive": archive_path}
 
     def refusal(self, code: Code) -> str | None:
+        """An error message if the snapshot is too large for the job and there is no bucket. Otherwise None."""
         if self.store or self._surely_fits(code):
             return None
         size = len(archive(code)) if code.size < 30 * self.inline_bytes else code.size
@@ -52,6 +58,7 @@ class ArchiveTransport:
 
 
 def archive(code: Code) -> bytes:
+    """The snapshot as a tar.gz. The last few are cached, because runs often share one."""
     return _archive(code.folder, tuple(code.files), code.digest)
 
 

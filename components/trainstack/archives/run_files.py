@@ -1,4 +1,4 @@
-"""Reads from the user's disk what a run takes along."""
+"""Reads the files that a run needs from the user's disk: its code, its function and its config files."""
 
 import os
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class Code:
 
     folder: str
     label: str
-    """The folder as seen from the project, which is the same on every checkout."""
+    """The folder's path relative to the project, which is the same in every checkout."""
     digest: str
     files: dict[str, str]
     size: int
@@ -38,11 +38,11 @@ class RunFiles:
     accelerate_config: dict[str, Any] | None = None
     """The content of the files that `nanotron.config` and `accelerate.config_file` name."""
     error: str | None = None
-    """Why nothing could be read. That does no harm to a frozen run which has been submitted."""
+    """Why a frozen run's files could not be read. It matters only if the run has not been submitted yet."""
 
 
 class RunFileReader:
-    """Hashes each folder once, however many runs share it."""
+    """Reads runs' files. It hashes each folder once, however many runs share it."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -87,12 +87,15 @@ class RunFileReader:
         return RunFiles(code, script, source), []
 
     def _is_on_node(self, script: str, spec: RunSpec) -> bool:
-        """nanotron's own script need not be here, since `setup` may fetch it."""
+        """Whether the script is expected on the nodes, and so not shipped.
+
+        That includes nanotron's default script if the project does not have it, since `setup` may fetch it.
+        """
         unfound = spec.nanotron and script == DEFAULT_SCRIPT and not (self._root / script).is_file()
         return bool(spec.workdir or os.path.isabs(script) or unfound)
 
     def _config(self, written: str, spec: RunSpec) -> dict[str, Any]:
-        """Like a script, it may be written from `code`, or from the project."""
+        """Reads a config file. Like a script's, its path may be relative to `code` or to the project."""
         in_code = absolute(written, absolute(spec.code or ".", self._root))
         return read_config_file(in_code if in_code.is_file() else self._existing(written, "file"))
 
@@ -117,7 +120,7 @@ class RunFileReader:
         return self._snapshots[path]
 
     def _inside(self, script: str, code: Code) -> str:
-        """The script's name in the snapshot. It may be written from `code`, or from the project."""
+        """The script's path inside the snapshot. The user's path may be relative to `code` or to the project."""
         paths = [absolute(script, base) for base in (Path(code.folder), self._root)]
         for name in (os.path.relpath(path, code.folder) for path in paths):
             if name in code.files:

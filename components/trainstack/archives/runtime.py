@@ -34,12 +34,18 @@ with zipfile.ZipFile("runtime.zip") as packed:
     packed.extractall(members=[name for name in packed.namelist() if "/" not in name])
 os.execv(sys.executable, [sys.executable, os.path.abspath("runtime.zip"), "manifest.json"])
 """
-"""Python that starts the launcher from the text in `parcel`, after `IMPORTS`."""
+"""Python source that unpacks an `inline_bundle` and starts the launcher.
+
+It needs `IMPORTS` before it, and the bundle in the variable `parcel`. That name is part of jobs already rendered.
+"""
 IMPORTS = "import base64, os, sys, tempfile, zipfile\n"
 
 
 def inline_bundle(manifest: Mapping[str, Any], archive: bytes = b"") -> str:
-    """The manifest finds the snapshot under the relative path `ARCHIVE`."""
+    """The runtime's zip with the manifest and the snapshot added, in base64, to be sent inside a job.
+
+    The manifest must name the snapshot by the relative path `ARCHIVE`.
+    """
     stream = io.BytesIO(runtime_zip())
     with zipfile.ZipFile(stream, "a") as packed:
         packed.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest), zipfile.ZIP_DEFLATED)

@@ -18,7 +18,10 @@ _FIX = "List what is not code in .trainstackignore, and keep data on a `storage`
 
 
 def scan(folder: Path, paths: Iterable[Path]) -> tuple[dict[str, str], int]:
-    """Each file's mode and hash by its relative path, and their size in all. Nothing is read past the limits."""
+    """Returns each file's mode and hash by its relative path, and the total size.
+
+    The limits on the number and size of files are checked before any file is read.
+    """
     sizes: dict[str, int] = {}
     for path in paths:
         name = path.relative_to(folder).as_posix()
@@ -37,7 +40,7 @@ def scan(folder: Path, paths: Iterable[Path]) -> tuple[dict[str, str], int]:
 
 
 def pack(folder: Path, names: Iterable[str], digest: str, stream: IO[bytes]) -> None:
-    """Writes a tar.gz that depends on the files alone, and fails unless they still are what was planned."""
+    """Writes a reproducible tar.gz of the files. Raises if they no longer have the digest that was planned."""
     changed = f"the code in {folder} changed while Pulumi was running. Nothing was submitted with it: run again."
     files = {}
     with gzip.GzipFile("", "wb", 6, stream, mtime=0) as zipped, tarfile.open(fileobj=zipped, mode="w") as archive:

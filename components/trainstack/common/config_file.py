@@ -13,7 +13,7 @@ from trainstack.common.yaml_file import read_yaml
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML, which those tools use, except that dates stay text and `1e-4` is a number."""
+    """PyYAML's safe loader, which nanotron and Accelerate use, except that dates stay text and `1e-4` is a number."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":timestamp", ":merge", ":value"))]
@@ -29,8 +29,8 @@ _Loader.add_implicit_resolver(
 def read_config_file(path: Path) -> dict[str, Any]:
     """The file as JSON values, with its anchors written out."""
     file = read_yaml(path, _scalar)
-    if file.oddities:
-        raise TrainstackError(file.oddities[0])
+    if file.ignored:
+        raise TrainstackError(file.ignored[0])
     document = file.content
     if not isinstance(document, dict) or not document:
         raise TrainstackError(f"{path} must hold keys with values. Check that it is the config file.")
@@ -50,7 +50,7 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
 def _as_json(document: dict[Any, Any]) -> str:
     text = ""
     try:
-        # In pieces, since a long text may have many aliases.
+        # Encode piece by piece and stop at the limit, because many aliases of one long text can be huge.
         for piece in json.JSONEncoder(allow_nan=False).iterencode(document):
             text += piece
             if len(text) > MAX_TEXT_BYTES:

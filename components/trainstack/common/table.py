@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """Names and reasons are the user's text, and must not steer the terminal."""
+    """Escapes control characters, so that a user's text, such as a run's name, cannot control the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -14,7 +14,7 @@ def _width(text: str) -> int:
 
 
 def clip(text: str, columns: int) -> str:
-    """Printable text within that many columns. An ellipsis marks a cut."""
+    """The text, escaped and cut to that many terminal columns. An ellipsis marks a cut."""
     text = printable(text)
     if _width(text) <= columns:
         return text

@@ -21,7 +21,7 @@ _SIZE_FIX = "Write it with a unit, such as 512Mi, 64Gi or 64 GB."
 
 
 def parse_duration(text: str) -> int:
-    """Seconds. Slurm's `[days-]hours:minutes:seconds` is understood too."""
+    """A duration in seconds, from text such as `1h30m` or Slurm's `[days-]hours:minutes:seconds`."""
     text = text.strip().lower()
     if len(text) > _LONGEST:
         raise ValueError(f"this is not a duration. {_DURATION_FIX}")
@@ -49,7 +49,7 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. As in Kubernetes, G is 10^9 and Gi is 2^30."""
+    """A size in bytes, from text such as `64Gi`. As in Kubernetes, G is 10^9 and Gi is 2^30."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b?|b)", text.strip(), re.IGNORECASE)
     if not found or len(text) > _LONGEST:
         raise ValueError(f"this is not a size. {_SIZE_FIX}")

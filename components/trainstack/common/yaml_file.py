@@ -1,4 +1,4 @@
-"""Reads the structure of a YAML file, within bounds. What a scalar means is left to the caller, as dialects differ."""
+"""Reads a YAML file's structure, with limits on its size. The caller interprets scalars, since dialects differ."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,19 +20,19 @@ _FIXES = {
     "{{": "Put text that holds ${{ }} in quotes.",
     "\\": "Put text that holds a backslash in single quotes.",
 }
-"""By what stands in the line of a syntax error, or in the one before."""
+"""The fix to suggest for a syntax error, by a character found in its line or in the line before."""
 
 
 @dataclass
 class YamlFile:
     content: Any = None
     anchors: dict[str, Any] = field(default_factory=dict)
-    oddities: list[str] = field(default_factory=list)
-    """What was passed over, each with its line and a fix."""
+    ignored: list[str] = field(default_factory=list)
+    """Messages about parts of the file that were ignored, each with its line number and a fix."""
 
 
 def read_yaml(path: Path, scalar: Scalar) -> YamlFile:
-    """An alias is the same object as its anchor. The error's message does not name the file."""
+    """Parses the file. An alias yields the same object as its anchor. Errors leave naming the file to the caller."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise TrainstackError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB. Check that it is the right file.")
     data = path.read_bytes()
@@ -45,7 +45,7 @@ def read_yaml(path: Path, scalar: Scalar) -> YamlFile:
 
 
 def _explain(error: yaml.MarkedYAMLError, data: bytes) -> str:
-    """The line is not shown, since it may hold a secret."""
+    """A syntax error's line number, cause and likely fix. The line itself is not shown, since it may hold a secret."""
     number = error.problem_mark.line if error.problem_mark else 0
     lines = data.decode(errors="replace").splitlines()[max(number - 1, 0) : number + 1]
     fixes = (fix for line in reversed(lines) for sign, fix in _FIXES.items() if sign in line)
@@ -58,7 +58,10 @@ def _at(event: Any, message: str) -> str:
 
 
 class _Reader:
-    """Counts values as if aliases were written out, since nested anchors let a small file expand without bound."""
+    """Builds values from parser events.
+
+    It counts values as if aliases were written out, because nested anchors let a small file expand without bound.
+    """
 
     def __init__(self, events: Iterator[Any], scalar: Scalar) -> None:
         self._events, self._scalar, self._file = events, scalar, YamlFile()
@@ -70,7 +73,7 @@ class _Reader:
         if first := next(starts, None):
             self._file.content = self._value(first, 0)
         if further := next((event for event in starts if getattr(event, "value", None) != ""), None):
-            self._file.oddities.append(_at(further, "what follows a second `---` is not read. Remove the `---`."))
+            self._file.ignored.append(_at(further, "what follows a second `---` is not read. Remove the `---`."))
         return self._file
 
     def _value(self, event: Any, depth: int) -> Any:
@@ -79,7 +82,7 @@ class _Reader:
         if depth > MAX_FILE_DEPTH:
             raise TrainstackError(_at(event, f"this lies more than {MAX_FILE_DEPTH} levels deep. Flatten it."))
         if event.tag and event.tag.removeprefix(STANDARD_TAG) not in ("str", "int", "float", "bool", "map", "seq"):
-            self._file.oddities.append(_at(event, "a tag (`!`) is not understood. Remove it, or put text in quotes."))
+            self._file.ignored.append(_at(event, "a tag (`!`) is not understood. Remove it, or put text in quotes."))
             event.tag = None
         before = self._values
         self._count(event, 1)

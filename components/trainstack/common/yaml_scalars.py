@@ -1,6 +1,7 @@
-"""What Pulumi makes of a value without quotes.
+"""Reads unquoted YAML scalars as Pulumi does.
 
-Its YAML is 1.2 for text and booleans (`12:00:00` and `yes` are text, `1e-4` is a number), and PyYAML's is 1.1.
+Pulumi follows YAML 1.2 for text and booleans (`12:00:00` and `yes` are text, `1e-4` is a number), while PyYAML follows
+1.1.
 """
 
 import math
@@ -28,7 +29,7 @@ _DATE = re.compile(rf"(\d{{4}})-(\d\d?)-(\d\d?)(?:[Tt ]{_CLOCK}(Z|[-+]\d\d:\d\d)
 
 @dataclass(frozen=True)
 class Typed:
-    """A value that is no longer the text that was written."""
+    """An unquoted scalar that Pulumi reads as a number, boolean, null or date, with the text that was written."""
 
     written: str
     value: Any = field(compare=False)
@@ -38,7 +39,7 @@ class Typed:
 
     @property
     def text(self) -> str:
-        """As a key or an argument."""
+        """The value as text, as it would appear in a key or an argument."""
         return "<nil>" if self.value is None else str(self.value).lower() if self.is_switch else str(self.value)
 
     @property
@@ -74,7 +75,10 @@ def _number(written: str) -> int | float | None:
 
 
 def _date(written: str) -> str | None:
-    """As Go prints it. A time has a zone after `T`, and none after a space."""
+    """A date or time as Go prints it, or None if the text is not one.
+
+    A time after `T` must have a zone, and a time after a space must not.
+    """
     found = _DATE.fullmatch(written)
     if not found or bool(found[8]) != ("t" in written.lower()):
         return None
@@ -96,7 +100,7 @@ def is_secure(value: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """As the program gets it, but for secrets."""
+    """The value as the program gets it from Pulumi, except that each secret is replaced by `[secret]`."""
     if isinstance(value, dict):
         return "[secret]" if is_secure(value) else {key_text(key): plain(item) for key, item in value.items()}
     if isinstance(value, list):

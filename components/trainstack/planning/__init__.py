@@ -1,1 +1,1 @@
-"""Arithmetic on specs: names, identity, fit and what a node is told. Nothing here does I/O."""
+"""Turns specs into plans: names, fingerprints, checks of capacity and memory, costs, and the node's manifest."""

@@ -15,7 +15,10 @@ _SUMS = ("gpu_hours", "cost")
 
 
 def row(run: RunPlan, price_per_hour: float | None) -> Row:
-    """`price_per_hour` is the platform's, for the whole run. A queue's own price wins. What is not known is None."""
+    """One run's resources and cost. An unknown value is None.
+
+    `price_per_hour` is the platform's price for the whole run. The queue's `price_per_gpu_hour` overrides it.
+    """
     spec, queue = run.spec, run.queue and run.queue.spec
     hours = 0 if spec.suspend else spec.time_limit.total_seconds() / 3600 if spec.time_limit else None
     if queue and queue.price_per_gpu_hour is not None:
@@ -38,6 +41,7 @@ def row(run: RunPlan, price_per_hour: float | None) -> Row:
 
 
 def totals(rows: Iterable[Row]) -> Row:
+    """The sums over all runs that are not suspended."""
     active = [each for each in rows if not each["suspended"]]
     asked: dict[tuple[str | None, int | None], int] = {}
     for each in active:
@@ -55,18 +59,23 @@ def totals(rows: Iterable[Row]) -> Row:
 
 
 def cells(rows: dict[str, Row], sweeps: dict[str, list[str]]) -> list[list[str]]:
-    """A large sweep is one line, with the range of each number and the sum of its GPU-hours and its cost."""
+    """The table's header and rows, without empty columns.
+
+    A large sweep takes one row, with the range of each number and the sums of its GPU-hours and its cost.
+    """
     titles = {f"{name} ({len(keys)} runs)": keys for name, keys in sweeps.items() if len(keys) > _LISTED_POINTS}
     large = {key: title for title, keys in titles.items() for key in keys}
     lines: dict[str, list[Row]] = {}
     for key, each in rows.items():
-        lines.setdefault(large.get(key, key) + " (suspended)" * each["suspended"], []).append(each)
+        title = large.get(key, key)
+        lines.setdefault(f"{title} (suspended)" if each["suspended"] else title, []).append(each)
     columns = {title: [show(group) for group in lines.values()] for title, show in _COLUMNS.items()}
     shown = {"RUN": list(lines)} | {title: column for title, column in columns.items() if any(column)}
     return [list(shown), *map(list, zip(*shown.values(), strict=True))]
 
 
 def sentence(total: Row) -> str:
+    """The summary that is printed under the table."""
     parts = [f"{count(total['runs'], 'run')} on {count(total['gpus'], 'GPU')}"]
     if total["gpus_at_once"] < total["gpus"]:
         parts.append(f"at most {total['gpus_at_once']} at once")
@@ -75,10 +84,8 @@ def sentence(total: Row) -> str:
     if total["runs_without_time_limit"]:
         parts.append(f"{total['runs_without_time_limit']} with no time limit")
     if total["cost"] is not None:
-        parts.append(
-            f"cost {total['cost']:,.2f}"
-            + f", and {total['runs_without_cost']} unpriced" * bool(total["runs_without_cost"])
-        )
+        unpriced = f", and {total['runs_without_cost']} unpriced" if total["runs_without_cost"] else ""
+        parts.append(f"cost {total['cost']:,.2f}{unpriced}")
     return f"In all: {'; '.join(parts)}."
 
 

@@ -11,7 +11,7 @@ _SHAPES = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY|://[^/\s:@]*:[^/\s:@$]+@"
 )
 _NAMES = re.compile(r"(?:^|[-_.])(?:token|secret|passw(?:or)?d|(?:api|access|secret|private|auth)[-_]?key|sk)$", re.I)
-# Language models have tokens of their own.
+# Names such as `pad_token` belong to a tokenizer, and are not secrets.
 _VOCABULARY = re.compile(
     r"(?:^|[-_.])(?:[be]o[st]|pad|unk|mask|sep|cls|start|end|stop|special|image|per)[-_]token$", re.I
 )
@@ -31,7 +31,7 @@ def _holds_secret(text: str) -> bool:
 
 
 def exposed(place: str, value: Any) -> Iterator[str]:
-    """The places inside `value`, such as `env.HF_TOKEN` or `args[3]`."""
+    """The paths inside `value` that seem to hold a secret, such as `env.HF_TOKEN` or `args[3]`."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             if isinstance(item, str) and _is_secret(name, item):

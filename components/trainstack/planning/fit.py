@@ -1,4 +1,4 @@
-"""Whether a run could ever start in a queue."""
+"""Finds runs that could never start: too large for their queue, or with an unusable Accelerate config."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from trainstack_trainer.node.gpu_types import same_gpu_type
 
 
 def cpu_count(run: RunSpec) -> float:
-    """A run that names no CPUs counts one for each process."""
+    """The CPUs of the whole run. Without `cpus_per_node`, each process counts as one."""
     return round(run.node_count * (run.cpus_per_node or run.node_processes), 3)
 
 
@@ -31,9 +31,9 @@ def capacity_errors(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) 
         message = f"queue `{run.queue}` holds only {types}. Ask for that, or choose another queue."
         yield Problem(("gpu_type",), message, run.gpu_type)
     elif run.gpu_count > (most := max(usable, default=0)) + borrowable_gpus:
-        held = f"{most}{' of one type' * (len(offered) > 1)}" + (
-            f" and can borrow {borrowable_gpus:g}" if borrowable_gpus else ""
-        )
+        held = f"{most} of one type" if len(offered) > 1 else str(most)
+        if borrowable_gpus:
+            held += f" and can borrow {borrowable_gpus:g}"
         yield never(f"{count(run.gpu_count, 'GPU')} ({nodes} x {run.node_gpus})", held, "gpus")
     if queue.cpus is not None and cpu_count(run) > queue.cpus:
         yield never(f"{count(cpu_count(run), 'CPU')} on {nodes}", f"{queue.cpus:g}", "cpus")
@@ -43,6 +43,8 @@ def capacity_errors(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) 
 
 
 def accelerate_problems(spec: RunSpec, config: Mapping[str, Any]) -> Iterator[Problem]:
+    """The settings in a user's Accelerate config that cannot work under the node launcher."""
+
     def problem(message: str) -> Problem:
         return Problem(("accelerate", "config_file"), message, spec.accelerate.config_file)
 

@@ -1,4 +1,7 @@
-"""What makes two runs the same run. Changing a rule here retrains users' finished runs."""
+"""A run's fingerprint, which decides whether two runs are the same run.
+
+Changing a rule here retrains users' finished runs. Which keys count is declared on the fields of `RunSpec`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +21,12 @@ def computation(
     after: Mapping[str, str],
     defaults: bool = True,
 ) -> dict[str, Any]:
-    """What the run computes, in the user's terms."""
+    """What the run computes, under the user's own key names. With `defaults`, default values are included."""
     as_written = set(keys_with(RunSpec, IDENTITY, unless=DERIVED))
     terms = spec.model_dump(mode="json", include=as_written, exclude_defaults=not defaults, exclude_none=True)
     if spec.nanotron:
         terms["nanotron"] = spec.nanotron.terms(defaults=defaults)
-    # A storage's name in an argument stands for its files.
+    # A storage that the run's text names is an input, so pointing it at other files makes a new run.
     named = {key: each for key, each in storage.items() if f"storage.{key}" in template.names(terms)}
     location = set(keys_with(StorageSpec, IDENTITY))
     terms |= {
@@ -47,5 +50,8 @@ def computation(
 def fingerprint(
     spec: RunSpec, run_files: RunFiles, storage: Mapping[str, StorageSpec], after: Mapping[str, str]
 ) -> str:
-    """Leaves out values that equal their defaults, so that a key added in a later release changes no fingerprint."""
+    """A hash of what the run computes.
+
+    Values that equal their defaults are left out, so that a key added in a later release changes no fingerprint.
+    """
     return digest(computation(spec, run_files, storage, after, defaults=False))[:32]

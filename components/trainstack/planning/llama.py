@@ -32,11 +32,11 @@ class Shape:
 
 @dataclass(frozen=True)
 class Method:
-    """How a run computes, as far as that decides its memory. The defaults are those of a nanotron preset."""
+    """The implementation choices that affect a run's memory. The defaults are those of a nanotron preset."""
 
     built_in: bool = False
     value_bytes: int = 2
-    """Of the type in which it computes."""
+    """The size of one value of the dtype in which the run computes."""
     fp32_gradients: bool = True
     """Whether nanotron accumulates gradients in fp32, for which it also keeps fp32 weights."""
     moments: int = 2
@@ -70,7 +70,7 @@ class LlamaRun:
 
     @property
     def batch(self) -> int:
-        """Sequences per step. Only replicas add to it: the other degrees divide the same sequences."""
+        """Sequences per step. Only `dp` multiplies it, because the other degrees split the same sequences."""
         return self.dp * self.micro_batch * self.accumulation
 
     @property

@@ -1,4 +1,4 @@
-"""What the node launcher is told. Every target sends the same document, with its own variables and code location."""
+"""Builds the manifest for the node launcher. Targets differ only in their variables and the code's location."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +10,17 @@ from trainstack.spec.template import Known, escape, substitute
 
 STOP_GRACE_SECONDS = 30
 OWN_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "master_addr", "master_port", "restart")}
-"""For a target on which it is our own code that places the nodes."""
+"""The manifest's `variables` on targets where trainstack, and not the scheduler, assigns the nodes' ranks."""
 
 
 def manifest(
     plan: RunPlan, *, variables: Mapping[str, str], code: Mapping[str, Any], real_gpus: bool = True
 ) -> ManifestDocument:
-    """`variables` names those in which the scheduler gives a node its rank, and `code` says where the snapshot is."""
+    """The manifest of a run.
+
+    `variables` names the environment variables in which the scheduler gives a node its rank and the master's address.
+    `code` says where the node finds the snapshot.
+    """
     spec, snapshot = plan.spec, plan.run_files.code
     known = known_values(plan)
     as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in known.items()}
@@ -51,7 +55,7 @@ def manifest(
 
 
 def known_values(plan: RunPlan) -> Known:
-    """What is substituted when planning."""
+    """The placeholders' values that are known when planning: mount points, and earlier runs' output folders."""
     known: dict[str, str | list[str]] = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
     for name, runs in plan.after.items():
         known[f"runs.{name}.output"] = runs[0].output if runs[0].key == name else [run.output for run in runs]
@@ -73,7 +77,7 @@ def _entry(plan: RunPlan, known: Known) -> dict[str, Any]:
         return {"kind": "trainer", "options": substitute(options | data, known)}
     if spec.nanotron:
         config = nanotron_config(spec, plan.run_files)
-        # nanotron's own default has the time in it, which would give every try another name.
+        # nanotron's default for `general.run` includes the time, which would give every try another name.
         named = with_values(config, {"general.run": lookup(config, "general.run", escape(plan.key))})
         return {"kind": "nanotron", "path": plan.run_files.script, "config": substitute(named, known)}
     if spec.command:

@@ -1,4 +1,4 @@
-"""Specs with everything settled that a renderer needs."""
+"""Plans: specs together with the names, folders and files that a target needs to render them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from trainstack.spec.storage import StorageSpec
 class QueuePlan:
     key: str
     name: str
-    """On the scheduler."""
+    """The queue's name on the scheduler."""
     stack_id: str
     spec: QueueSpec
     parent: "QueuePlan | None" = None
@@ -36,7 +36,7 @@ class StoragePlan:
 
 @dataclass(frozen=True)
 class Upstream:
-    """A run that another comes after."""
+    """A run that must complete before another starts."""
 
     key: str
     fingerprint: str
@@ -50,22 +50,22 @@ class Upstream:
 
 
 After = Mapping[str, tuple[Upstream, ...]]
-"""By the names in `after`: one run, or the points of a sweep."""
+"""For each name in `after`, its runs: one run, or the points of a sweep."""
 
 
 def versions(after: After) -> dict[str, str]:
-    """What a run's fingerprint has of those before it."""
-    told = {
+    """For each name in `after`, a digest of its runs. It is part of the later run's fingerprint."""
+    described = {
         name: sorted([run.key, run.fingerprint, run.output_as_written] for run in runs) for name, runs in after.items()
     }
-    return {name: digest(runs)[:16] for name, runs in told.items()}
+    return {name: digest(runs)[:16] for name, runs in described.items()}
 
 
 @dataclass(frozen=True)
 class RunPlan:
     key: str
     name: str
-    """On the scheduler. It stays the same when the run is changed."""
+    """The run's name on the scheduler. It stays the same when the run is changed."""
     stack_id: str
     spec: RunSpec
     run_files: RunFiles
@@ -88,7 +88,7 @@ class RunPlan:
 
     @property
     def in_own_queue(self) -> bool:
-        """Whether the stack makes the run's queue, which may then not be there yet."""
+        """Whether this stack creates the run's queue. If so, the queue may not exist yet at preview."""
         return self.queue is not None and not self.queue.spec.existing
 
     @property
@@ -97,7 +97,11 @@ class RunPlan:
 
     @property
     def snapshot_name(self) -> str:
-        """Empty without code. Two folders with the same files have an archive each, so that either can be deleted."""
+        """The file name of the run's snapshot, or "" if it has no code.
+
+        The name includes a hash of the folder's path. Two folders with the same files thus have an archive each, and
+        either can be deleted.
+        """
         code = self.run_files.code
         return f"{self.stack_id}-{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz" if code else ""
 
@@ -110,7 +114,7 @@ class RunPlan:
 
     @property
     def priority(self) -> int | str | None:
-        """A number, unless it is a name that the run's queue does not define."""
+        """The priority as a number. A name that the run's queue does not define is returned unchanged."""
         named = self.queue.spec.priorities if self.queue else {}
         return (
             named.get(self.spec.priority, self.spec.priority)
@@ -119,7 +123,10 @@ class RunPlan:
         )
 
     def scheduling(self) -> dict[str, Any]:
-        """How the run is scheduled, in the user's terms. None of it is in the fingerprint."""
+        """How the run is scheduled, under the user's own key names.
+
+        Its digest is stored with a job, so a new key must default to None, which is left out.
+        """
         spec = self.spec
         terms = spec.model_dump(mode="json", include=set(keys_with(RunSpec, SCHEDULING, unless=DERIVED)))
         terms |= {

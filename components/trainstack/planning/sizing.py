@@ -1,4 +1,4 @@
-"""One view of either kind of Llama run."""
+"""The sizes and the memory estimate of a run of the built-in Llama or of nanotron, from its spec."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,10 @@ from trainstack.spec.trainer import Llama
 
 
 def llama_run(spec: RunSpec, run_files: RunFiles | None = None) -> LlamaRun | None:
-    """None for any other entry, and for a nanotron config that is unread or malformed, which planning reports."""
+    """The run's sizes, or None if it is not a Llama run.
+
+    It is also None if a nanotron config is unread or malformed, which the planner reports.
+    """
     if isinstance(trainer := spec.trainer, Llama):
         sizes = trainer.sequence_length, trainer.micro_batch, trainer.accumulation, trainer.steps
         parallel = trainer.parallel.model_copy(update={"dp": spec.world_size // trainer.parallel.tp})
@@ -46,6 +49,7 @@ def estimate_memory(run: RunSpec, *, root: str | os.PathLike[str] = ".") -> Memo
 
 
 def _config_file(run: RunSpec, root: Path) -> dict[str, object] | None:
+    """The content of the run's nanotron config file, or None if it names none."""
     if not (run.nanotron and (written := run.nanotron.config)):
         return None
     in_code = absolute(written, absolute(run.code or ".", root))

@@ -1,4 +1,4 @@
-"""Reads a stack file from disk with the result that Pulumi gives the program."""
+"""Reads a stack file from disk, and gives the same values that Pulumi would give the program."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ class Project:
     name: str
     settings: Mapping[str, Any]
     suffix: str = ".yaml"
-    """Stack files have that of the project's file."""
+    """The suffix of the project's file, which its stack files must have too."""
 
     @classmethod
     def find(cls, start: Path) -> Self:
@@ -57,10 +57,10 @@ class Project:
         return Path(folder / f"Pulumi.{stack.rpartition('/')[2]}{self.suffix}")
 
     def read(self, stack: str) -> tuple[dict[str, Any], list[Problem]]:
-        """The project's own keys of `config`, and what only the file's own text can show to be wrong."""
+        """The stack's config keys that belong to this project, and the problems that only the YAML text shows."""
         file = _load(self.stack_file(stack))
         own = self._own(file.content["config"])
-        problems = [*(Problem((), oddity) for oddity in file.oddities), *self._strays(file, own)]
+        problems = [*(Problem((), message) for message in file.ignored), *self._ignored_sections(file, own)]
         problems += [problem for key in SECTIONS if key in own for problem in pitfalls(own[key], (key,))]
         return self._inherited() | {key: _decoded(plain(value)) for key, value in own.items()}, problems
 
@@ -76,8 +76,8 @@ class Project:
             for key, value in declared.items()
         }
 
-    def _strays(self, file: YamlFile, own: Mapping[str, Any]) -> Iterator[Problem]:
-        """Sections that Pulumi would pass over without a word."""
+    def _ignored_sections(self, file: YamlFile, own: Mapping[str, Any]) -> Iterator[Problem]:
+        """Reports sections that Pulumi would silently ignore: misplaced, duplicated or of another project."""
         config = file.content["config"]
         for key in SECTIONS:
             outside = file.content.get(key)
@@ -92,14 +92,17 @@ class Project:
 
 
 def _decoded(value: Any) -> Any:
-    """Pulumi hands each key over as text, so JSON that `pulumi config set` was given counts as what it says."""
+    """Parses a value that is JSON text.
+
+    Pulumi passes every key to the program as text, so JSON from `pulumi config set` is the same as a structure.
+    """
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
 
 
 def pitfalls(value: Any, path: Location) -> Iterator[Problem]:
-    """`path` starts with the section."""
+    """Finds misplaced or unencrypted secrets, and values that Pulumi's YAML changes. `path` starts with the section."""
     key = snake_case(path[2] if path[0] == "runs" and len(path) > 2 else path[1] if len(path) > 1 else "")
     takes_secret = key == "secrets" or (path[0] == "target" and holds_secret(path))
     if is_secure(value):
@@ -123,6 +126,7 @@ def pitfalls(value: Any, path: Location) -> Iterator[Problem]:
 
 
 def _keys(mapping: dict[Any, Any], path: Location) -> Iterator[Problem]:
+    """Reports the keys of a mapping that Pulumi rewrites, or reads as duplicates."""
     seen: dict[str, Any] = {}
     for key in mapping:
         text = key_text(key)
@@ -133,7 +137,11 @@ def _keys(mapping: dict[Any, Any], path: Location) -> Iterator[Problem]:
 
 
 def _changes_meaning(typed: Typed, key: str) -> bool:
-    """As text, 1e-4 and 0.0001 mean the same to a program that wants a number. 3.10 and 007 may not be numbers."""
+    """Whether Pulumi's reading of an unquoted value probably differs from what the user meant.
+
+    `1e-4` becomes 0.0001, which is the same to a program that wants a number. `3.10` or `007` may be a version or an
+    id.
+    """
     if typed.text == typed.written or isinstance(typed.value, str):  # A date is refused where it is used.
         return False
     if key in _TEXT_KEYS:

@@ -1,4 +1,4 @@
-"""The text that a run hands to its processes: whether it fits, and whether it looks like what was meant."""
+"""Checks a run's arguments, variables and other text for the operating system's size limits, and for typos."""
 
 import json
 import re
@@ -39,7 +39,7 @@ _TYPOS = {
 
 
 def texts(plan: RunPlan) -> Iterator[tuple[str, str]]:
-    """Each with its key, and with storages and other runs' folders filled in."""
+    """Each text that the run's processes get, with its key. Storages and other runs' folders are substituted."""
     spec, known = plan.spec, known_values(plan)
     for key in ("command", "args"):
         yield from ((key, word) for word in substitute(getattr(spec, key) or (), known))
@@ -49,7 +49,7 @@ def texts(plan: RunPlan) -> Iterator[tuple[str, str]]:
         yield from ((key, line) for line in getattr(spec, key))
     if spec.params:
         yield "params", json.dumps(substitute(spec.params, known), ensure_ascii=False)
-    if data := getattr(spec.trainer, "data", None):  # It is a part of one argument.
+    if data := getattr(spec.trainer, "data", None):  # The workload gets all its options in one argument.
         yield "trainer", json.dumps(substitute(data, known))
 
 
@@ -69,7 +69,7 @@ def size_problems(plan: RunPlan) -> Iterator[Problem]:
 
 
 def likely_typos(spec: RunSpec) -> Iterator[Problem]:
-    """Only warnings, since any text may be what a program wants."""
+    """Warnings about text that looks like a mistake. They are not errors, since a program may want any text."""
     if spec.command and len(spec.command) == 1 and re.match(r"[\w.-]+ ", spec.command[0]):
         message = "all of this is taken for the program's name. Write [program, argument], or leave the brackets out."
         yield Problem(("command",), message, spec.command, warning=True)
@@ -81,6 +81,6 @@ def likely_typos(spec: RunSpec) -> Iterator[Problem]:
 
 
 def _typo(path: Location, text: str, kinds: tuple[tuple[re.Pattern[str], str], ...]) -> Iterator[Problem]:
-    """The text is not shown, in case it is a secret in the wrong place."""
+    """A warning for the first pattern that matches. It does not show the text, which may be a misplaced secret."""
     if message := next((message for pattern, message in kinds if pattern.search(text)), None):
         yield Problem(path, message, warning=True)

@@ -1,4 +1,7 @@
-"""The base of every model: forgiving about the spelling of keys, strict about their meaning."""
+"""The base class of every model, and the wording of its validation errors.
+
+Keys may be written in snake_case, camelCase or kebab-case. Unknown keys are errors.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -31,7 +34,7 @@ _WORDING = {
 
 
 def explain(error: ErrorDetails) -> tuple[Location, str, Any]:
-    """The error's place, its message, and the value to show with it."""
+    """Rewords one of pydantic's errors for a stack file's author. Returns its path, message and value to show."""
     kind, context = error["type"], error.get("ctx", {})
     location = tuple(part for part in error["loc"] if part != "[key]")
     if kind == "literal_error":
@@ -52,7 +55,7 @@ def _holds_mapping(value: Any) -> bool:
 
 
 class Conflict(NamedTuple):
-    """A rule that several keys break together. It is reported at the first of them that was given."""
+    """A violation of a rule that involves several keys. It is reported at the first of `keys` that the user gave."""
 
     keys: tuple[str, ...]
     message: str
@@ -63,7 +66,7 @@ def snake_case(key: object) -> str:
 
 
 def value_of(key: str, keys: Mapping[Any, Any]) -> Any:
-    """In whichever spelling it was written."""
+    """The value of a key, in whichever spelling the user wrote it. None if it is missing."""
     return next((value for written, value in keys.items() if snake_case(written) == key), None)
 
 
@@ -77,6 +80,7 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
     def conflicts(self) -> Iterator[Conflict]:
+        """Yields the violations of rules that involve several keys. Subclasses override it."""
         yield from ()
 
     @model_validator(mode="wrap")
@@ -104,6 +108,7 @@ class Model(BaseModel):
 
     @classmethod
     def _sort_keys(cls, data: Mapping[Any, Any]) -> tuple[dict[str, Any], list[InitErrorDetails]]:
+        """Returns the known keys in snake_case, without those set to None, and errors for the other keys."""
         known: dict[str, Any] = {}
         errors = []
         for written, value in data.items():
@@ -119,6 +124,7 @@ class Model(BaseModel):
 
 
 def _attempt(handler: ModelWrapValidatorHandler[Any], data: dict[str, Any]) -> Any:
+    """Validates the data, and returns None if it is invalid."""
     try:
         return handler(data)
     except ValidationError:

@@ -37,13 +37,15 @@ class CodeStore(Model):
                 yield Conflict((key,), "expected a URL that starts with https:// or http://.")
 
     def location(self) -> dict[str, Any]:
+        """What an S3 client needs to reach the bucket, without credentials."""
         return self.model_dump(include={"bucket", "endpoint", "region", "virtual_hosts"}, exclude_none=True)
 
     def key(self, name: str) -> str:
+        """The object key for a name under `prefix`."""
         return f"{self.prefix.strip('/')}/{name}".lstrip("/")
 
     def url(self, key: str) -> str:
-        """As a node fetches it."""
+        """The URL from which a node downloads an object."""
         service = urlsplit(self.node_endpoint or self.endpoint or f"https://s3.{self.region}.amazonaws.com")
         bucket = f"{self.bucket}.{service.netloc}" if self.virtual_hosts else f"{service.netloc}/{self.bucket}"
         return f"{service.scheme}://{bucket}/{quote(key)}"

@@ -9,6 +9,7 @@ from trainstack.spec.base import snake_case
 from trainstack.spec.run import ENTRIES
 from trainstack.spec.values import listed_variables
 
+# The keys inside these mappings are the user's own, so two spellings there are two different keys.
 _VERBATIM = {
     "env",
     "secrets",
@@ -22,12 +23,17 @@ _VERBATIM = {
     "directives",
     "request",
     "task",
-}  # Their keys are the user's own, so two spellings are two keys.
+}
+# A run that sets one key of such a group inherits none of the others.
 _ALTERNATIVES = (set(ENTRIES), {"code", "workdir"})
 
 
 def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings are merged key by key. Any other value of the run, an empty one too, replaces the default."""
+    """The run's keys on top of the defaults.
+
+    Mappings are merged key by key. Any other value of the run, even an empty one, replaces the default. Defaults that
+    do not apply to the run, such as another entry, are dropped.
+    """
     own = {snake_case(key) for key, value in run.items() if value is not None}
     unwanted = {key for group in _ALTERNATIVES if group & own for key in group - own}
     entry = own & set(ENTRIES) or {snake_case(key) for key in defaults} & set(ENTRIES)
@@ -42,7 +48,10 @@ def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
 
 
 def _as_mapping(key: str, value: Any) -> Any:
-    """Variables merge in whichever form they were written. A wrong list is reported with its key."""
+    """Turns the list form of `env` or `secrets` into a mapping, so that both forms can be merged.
+
+    An invalid list is returned unchanged, for validation to report under its key.
+    """
     if key in ("env", "secrets") and isinstance(value, list) and value:
         with contextlib.suppress(ValueError):
             return listed_variables(value)

@@ -38,7 +38,7 @@ class LlamaModel(Model):
     tied: bool = Field(False, description="Whether input and output share their embeddings.")
 
     def shape(self) -> dict[str, int]:
-        """Every dimension as a number."""
+        """The model's dimensions. Those that were not given come from the preset."""
         preset = dict(zip(_SHAPE, _PRESETS[self.size], strict=True))
         preset["kv_heads"] = self.heads or preset["kv_heads"]
         return {key: getattr(self, key) or preset[key] for key in _SHAPE} | {"tied": self.tied}
@@ -73,9 +73,10 @@ class Parallel(Model):
 
     @property
     def ranks(self) -> int:
-        """Without `dp`, the fewest that would do."""
+        """The number of ranks that the degrees need. Without `dp`, that of a single replica."""
         return (self.dp or 1) * self.replica_ranks
 
     def product(self) -> str:
+        """The arithmetic for a message, such as `dp 2 x tp 4 = 8`."""
         others = [f"{key} {degree}" for key in ("tp", "pp", "cp", "ep") if (degree := getattr(self, key)) > 1]
         return " x ".join([f"dp {self.dp or 1}", *others]) + f" = {self.ranks}"

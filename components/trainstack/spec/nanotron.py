@@ -12,7 +12,7 @@ from trainstack.spec.values import Amount, Count, JsonOptions, Name, Positive, T
 
 DEFAULT_SCRIPT = "run_train.py"
 DEGREES = {"dp": "dp", "tp": "tp", "pp": "pp", "cp": "context_parallel_size", "ep": "expert_parallel_size"}
-"""Our names of the degrees, and nanotron's."""
+"""nanotron's name for each of our degrees of parallelism."""
 
 
 def _overrides(value: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +67,10 @@ class Nanotron(Model):
     )
 
     def terms(self, *, defaults: bool) -> dict[str, Any]:
-        """The keys that decide what is computed. Over a file, a key matters even at its default value."""
+        """The keys that go into the fingerprint.
+
+        With a `config` file, a key that was given counts even at its default value, because it overrides the file.
+        """
         over_file = self.config is not None
         return self.model_dump(
             mode="json",

@@ -12,7 +12,11 @@ M = TypeVar("M", bound=Model)
 
 
 def parse(model: type[M], data: Any, path: Location) -> tuple[M | None, list[Problem]]:
-    """With problems, the model holds only the keys that were right, so that later checks can still look at those."""
+    """Validates `data`, and returns the model and the problems, located under `path`.
+
+    If there are problems, the model has only the valid keys, so that later checks can still report on those. It is None
+    if no model can be made from them.
+    """
     salvaged: dict[type[Model], Any] = {}
     try:
         return model.model_validate({} if data is None else data, context=salvaged), []
@@ -21,5 +25,5 @@ def parse(model: type[M], data: Any, path: Location) -> tuple[M | None, list[Pro
 
 
 def options(model: type[M], written: Mapping[str, Any]) -> M:
-    """As much of a scheduler's options as is right. The target's checks report the rest."""
+    """Parses a scheduler's options, and drops the invalid ones. The target's own checks report those."""
     return parse(model, written, ())[0] or model()

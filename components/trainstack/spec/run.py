@@ -220,11 +220,16 @@ class RunSpec(Model):
 
     @property
     def started_by(self) -> str:
+        """The launcher that starts the ranks, with its default applied."""
         return self.launcher or ("none" if self.entry == "command" else "torchrun")
 
     @property
     def launcher_python(self) -> str:
-        """What starts the node launcher. Any other `python` may be found only after `setup`."""
+        """The interpreter that starts the node launcher.
+
+        The run's `python` is used only if it is an absolute path and there is no `setup`. Otherwise it may not be found
+        until `setup` has run.
+        """
         return self.python if self.python and self.python.startswith("/") and not self.setup else "python3"
 
     @property
@@ -319,6 +324,7 @@ class RunSpec(Model):
             yield Conflict(("launcher",), "nanotron needs each of its ranks started for it. Use torchrun or direct.")
 
     def _unresolved(self, key: str) -> Iterator[Conflict]:
+        """Reports placeholders in the key's value that name a storage not in `mounts`, or a run not in `after`."""
         value = self.trainer.options() if key == "trainer" and self.trainer else getattr(self, key)
         for name in template.names(value.model_dump() if isinstance(value, Nanotron) else value):
             if name.startswith("storage.") and name.removeprefix("storage.") not in self.mounts:

@@ -1,4 +1,7 @@
-"""A sweep's points. Their values go into the run's keys before those are validated, so any key can be swept."""
+"""Expands a sweep into its points.
+
+A point's values are substituted into the run's keys before those are validated, so any key can be swept.
+"""
 
 import itertools
 import json
@@ -19,11 +22,12 @@ Point = dict[str, Any]
 Points = dict[str, list[Any]] | list[Point]
 _NAME = re.compile(r"\$\{\{\s*(\w[\w-]*)\s*\}\}")
 _RUN_OUTPUT = re.compile(r"\$\{\{\s*runs\..*?\.output\s*\}\}")
+# In these keys a substituted value always becomes text.
 _TEXT_KEYS = ("args", "command", "env")
 
 
 def check(sweep: Any) -> Points:
-    """Raises ValueError. Nothing is expanded."""
+    """Validates a sweep without expanding it, and returns it as plain JSON values. Raises ValueError."""
     try:
         encoded = json.dumps(sweep, allow_nan=False, default=_listed)
     except (TypeError, ValueError) as error:
@@ -47,7 +51,7 @@ def check(sweep: Any) -> Points:
 
 
 def _listed(value: Any) -> Any:
-    """A range, or an array of NumPy's."""
+    """Converts a range or a NumPy array to a list, for `json.dumps`."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, range) and len(value) > MAX_RUNS:
@@ -65,7 +69,7 @@ def size(sweep: Points) -> int:
 
 
 def _points(key: str, sweep: Points) -> dict[str, Point]:
-    """By the names of their runs. Changing how those are made replaces users' runs."""
+    """The sweep's points, by the names of their runs. Changing how the names are made replaces users' runs."""
     if isinstance(sweep, dict):
         sweep = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
     named: dict[str, Point] = {}
@@ -77,6 +81,7 @@ def _points(key: str, sweep: Points) -> dict[str, Point]:
 
 
 def _label(value: Any) -> str:
+    """A value as it appears in the name of a point's run."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) and "," in value else _text(value)
@@ -93,7 +98,7 @@ def sweep_of(keys: Mapping[str, Any]) -> Any:
 
 
 def run_count(keys: Any) -> int:
-    """Keys that are wrong count as one run."""
+    """The number of runs that a run's keys declare. A missing or invalid sweep counts as one."""
     try:
         return size(check(sweep_of(keys))) if isinstance(keys, Mapping) else 1
     except ValueError:
@@ -101,7 +106,7 @@ def run_count(keys: Any) -> int:
 
 
 def expand(key: str, keys: Mapping[str, Any], other_runs: int = 0) -> tuple[dict[str, Point], list[Problem]]:
-    """The points of the run with those keys, or none if its sweep is wrong."""
+    """The points of a run's sweep, by name, and the problems found. An invalid sweep has no points."""
     try:
         sweep = check(sweep_of(keys))
         if size(sweep) + other_runs > MAX_RUNS:
@@ -123,7 +128,10 @@ def _names(value: Any) -> Iterator[str]:
 
 
 def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
-    """A placeholder that stands alone keeps its value's type, except where only text can go."""
+    """The run's keys with a point's values substituted.
+
+    A value that is just one placeholder takes the type of the point's value, except in keys that hold only text.
+    """
     result = {}
     for written, value in keys.items():
         key = snake_case(written)
@@ -139,7 +147,10 @@ def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
 
 
 def _split(text: str) -> Any:
-    """First, so that a value with a space stays one argument. What cannot be split is reported with its key."""
+    """Splits a command line before substitution, so that a value with a space stays one argument.
+
+    Text that cannot be split is returned unchanged, for validation to report under its key.
+    """
     try:
         return split_words(text)
     except ValueError:
@@ -147,7 +158,7 @@ def _split(text: str) -> Any:
 
 
 def _named(name: Any, point: Point) -> Any:
-    """A run's name, in which a value is written as its sweep writes it."""
+    """Substitutes a point's values into the name of another run, formatted as in the names of a sweep's runs."""
     if not isinstance(name, str):
         return name
     return _NAME.sub(lambda found: _label(point[found[1]]) if found[1] in point else found[0], name)

@@ -16,7 +16,7 @@ NODE_NAMES = ("output", "node_rank", "num_nodes", "processes_per_node", "master_
 
 
 def names(value: Any) -> list[str]:
-    """The names in every string inside `value`."""
+    """The names of the placeholders in every string inside `value`."""
     if isinstance(value, str):
         return [name for found in PLACEHOLDER.finditer(value) if (name := found[1].strip()) != ESCAPE]
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
@@ -24,7 +24,7 @@ def names(value: Any) -> list[str]:
 
 
 def check(value: T) -> T:
-    """Refuses unknown names. Whether a storage or a run of that name can be used is the run's to check."""
+    """Raises ValueError for an unknown placeholder. `RunSpec` checks whether a named storage or run is available."""
     for name in names(value):
         if name not in NODE_NAMES and not name.startswith("storage.") and not RUN_OUTPUT.fullmatch(name):
             hint = suggest(name, [*NODE_NAMES, "storage.NAME", "runs.NAME.output"], "names")
@@ -33,7 +33,7 @@ def check(value: T) -> T:
 
 
 def escape(value: Any) -> Any:
-    """Makes every string inside `value` arrive as it is."""
+    """Escapes `${{` in every string inside `value`, so that nothing in it is substituted."""
     if isinstance(value, Mapping):
         return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -42,9 +42,10 @@ def escape(value: Any) -> Any:
 
 
 def substitute(value: Any, known: Known) -> Any:
-    """Fills in the names that are known when planning, in every string inside `value`. The node fills in the rest.
+    """Substitutes the names that are known when planning, in every string inside `value`. The node does the rest.
 
-    A list that stands alone stays one, and inside a list becomes items of it. In longer text it is joined with colons.
+    A known value may be a list. If its placeholder is the whole string, the result is that list, which is spliced into
+    an enclosing list. Inside longer text its items are joined with colons.
     """
 
     def fill(found: re.Match[str]) -> str:

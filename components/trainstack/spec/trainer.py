@@ -44,14 +44,14 @@ class Workload(Model):
     )
 
     def options(self) -> dict[str, Any]:
-        """What the workload is started with: every key, with presets resolved."""
+        """The options that the workload is started with: every key, with presets resolved."""
         return self.model_dump(mode="json", exclude={"parallel", "peer_timeout"}) | {
             "parallel": self.parallel.model_dump(include={"tp", "zero"}),
             "peer_timeout_seconds": self.peer_timeout.total_seconds(),
         }
 
     def paths(self) -> tuple[str, ...]:
-        """The files and folders that it reads."""
+        """The files and folders that the workload reads."""
         return ()
 
     def conflicts(self) -> Iterator[Conflict]:
@@ -119,7 +119,7 @@ class Llama(Workload):
         yield from self._parallel_conflicts()
         if self.warmup_steps is not None and self.warmup_steps > self.steps:
             yield Conflict(("warmup_steps", "steps"), f"the warm-up is longer than the {self.steps} steps. Shorten it.")
-        # A folder may hold token files, which only the nodes can see.
+        # With `data` this cannot be checked: it may be a folder of token files that only the nodes can see.
         if self.model.shape()["vocab"] < 256 and not (self.tokenizer or self.data):
             yield Conflict(("model",), "text is read as bytes, so `vocab` must be at least 256.")
 

@@ -1,4 +1,4 @@
-"""The small types of which the models are made. Each reads the forms in which people write it."""
+"""The value types of the models' fields. Each accepts the shorthands that people write, such as `12h`."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 class Bytes(int):
-    """A size that has been given its unit."""
+    """A size in bytes that has been parsed already. A plain int is refused as a size, because it has no unit."""
 
 
 def _text(value: Any) -> Any:
@@ -46,7 +46,7 @@ def _number(value: Any) -> Any:
 
 
 def refuse_dates(encoded: str) -> None:
-    """For values of any shape, as JSON."""
+    """Raises ValueError if JSON text holds a date that Pulumi has rewritten in Go's format."""
     if found := re.search(f'"{_DATE}"', encoded):
         raise ValueError(f"Pulumi read {found[0][1:11]} as a date and rewrote it. Write it again, in quotes.")
 
@@ -89,7 +89,7 @@ _OPERATOR = re.compile(r"&&?|\|\|?|;|\d?>>?|<|2>&1")
 
 
 def split_words(value: Any) -> Any:
-    """Splits one string as a shell would, but refuses what only a shell could carry out."""
+    """Splits a string into arguments as a shell would, and refuses what needs a real shell, such as a pipe."""
     if isinstance(value, int | float):
         return [value]
     if isinstance(value, str):
@@ -102,7 +102,7 @@ def split_words(value: Any) -> Any:
 
 
 def _split(text: str) -> Iterator[str]:
-    """Each word is judged as it was written, so that quotes make anything an argument."""
+    """Yields the arguments. Each is checked before its quotes are removed, so anything in quotes is accepted."""
     for word in _WORD.findall(_CONTINUATION.sub(lambda found: found[1] or found[2] or "", text)):
         if word in ("'", '"', "\\"):
             raise ValueError("a quote is not closed. Close it, or write a list: [--name, value].")
@@ -120,7 +120,7 @@ def _listed(value: Any) -> Any:
 
 
 def listed_variables(items: Sequence[Any]) -> dict[Any, Any]:
-    """From NAME=value, {NAME: value}, or Kubernetes' {name, value}."""
+    """Makes a mapping of a list whose items are `NAME=value`, `{NAME: value}`, or Kubernetes' `{name, value}`."""
     found: dict[Any, Any] = {}
     for item in items:
         if isinstance(item, str) and "=" in item:

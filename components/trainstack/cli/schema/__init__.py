@@ -30,7 +30,10 @@ def schema_text(project: str | None) -> str:
 
 
 def stack_schema(project: str | None) -> Schema:
-    """Without the project's name, a misspelt `PROJECT:runs` cannot be told from a provider's setting."""
+    """The JSON Schema of a stack file.
+
+    Without the project's name it accepts a misspelt `PROJECT:runs`, which looks like a provider's setting.
+    """
     sections = _sections()
     prefixed = {f"^[^:]+:{key}$": {"$ref": f"#/properties/config/properties/{key}"} for key in sections}
     own = re.sub(r"[.]", r"\\.", project or "")

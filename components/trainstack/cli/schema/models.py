@@ -21,7 +21,10 @@ _SECURE = {
 
 
 def any_spelling(word: str) -> str:
-    """A pattern for what `snake_case` turns into this word. JSON Schema's patterns have no flag for case."""
+    """A regular expression for every spelling that `snake_case` turns into this word.
+
+    It lists both cases of each letter, because JSON Schema's patterns have no flag to ignore case.
+    """
 
     def either_case(text: str) -> str:
         return "".join(f"[{each}{each.upper()}]" if each.isalpha() else each for each in text)
@@ -33,6 +36,8 @@ def any_spelling(word: str) -> str:
 
 
 class _AsWritten(GenerateJsonSchema):
+    """Generates schemas for values as users write them, such as a number in quotes."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -48,7 +53,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"type": ["boolean", "string"], "pattern": f"^({words})$"}
 
     def function_before_schema(self, schema: Any) -> Schema:
-        """Our models have such a validator wherever they read a shorthand, and the type tells which."""
+        """Adds a type's shorthand. Our models use a before-validator to read one, and the type says which."""
         plain = super().function_before_schema(schema)
         if "enum" in plain:
             spelt = "|".join(any_spelling(str(value)) for value in plain["enum"])
@@ -69,7 +74,11 @@ class _AsWritten(GenerateJsonSchema):
 def schema_of(
     model: type[BaseModel], name: str, *, swept: bool = False, instead: Mapping[str, Schema] | None = None
 ) -> Schema:
-    """For `definitions[name]`. `instead` has the schemas of keys about which the model itself knows too little."""
+    """A model's schema, to be placed at `definitions[name]`.
+
+    With `swept`, any value may be a placeholder. `instead` replaces the schemas of keys that the model types only
+    loosely, such as a scheduler's options.
+    """
     pointer = f"#/definitions/{name}"
     found = model.model_json_schema(ref_template=f"{pointer}/$defs/{{model}}", schema_generator=_AsWritten)
     for key, other in (instead or {}).items():
@@ -82,7 +91,10 @@ def schema_of(
 
 
 def _loosen(model: Schema, pointer: str, always: list[Any]) -> None:
-    """No key is required, since it may have another spelling, or come from `defaults`."""
+    """Allows other spellings of each key, and `always` in place of each value.
+
+    It also makes every key optional, because a key may be spelt differently or come from `defaults`.
+    """
     model.pop("required", None)
     keys = model.get("properties", {})
     for key, field in keys.items():
@@ -94,7 +106,7 @@ def _loosen(model: Schema, pointer: str, always: list[Any]) -> None:
 
 
 def _split(field: Schema) -> tuple[Schema, Schema]:
-    """What an editor shows, and what it checks."""
+    """Splits a field's schema into the notes that an editor shows and the constraints that it checks."""
     notes = {key: field[key] for key in ("description", "default") if field.get(key) not in (None, [], {})}
     return notes, {key: value for key, value in field.items() if key not in ("description", "default")}
 

@@ -29,7 +29,7 @@ class MemoryEstimate:
 
 
 def footprints(run: LlamaRun) -> list[Footprint]:
-    """Each rank and moment at which the peak may lie."""
+    """The memory in use on each rank, and at each moment, where the peak may be."""
     return built_in_footprints(run) if run.method.built_in else nanotron_footprints(run)
 
 

@@ -1,4 +1,4 @@
-"""The smallest change that makes a run fit its GPUs. It keeps the model and the tokens of a step."""
+"""Finds the smallest change that makes a run fit its GPUs, with the same model and the same tokens per step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ _MOST_GROWTH = 64
 
 
 class _Layout(NamedTuple):
-    """From the most disruptive key to the least."""
+    """A candidate's settings, ordered from the most disruptive to change to the least."""
 
     pp: int
     tp: int
@@ -35,6 +35,7 @@ def smallest_change(run: LlamaRun, gib: float, widest_tp: int) -> LlamaRun | Non
 
 @lru_cache(maxsize=1024)
 def advice(run: LlamaRun, gib: float, widest_tp: int) -> str:
+    """A sentence that suggests the change, or says that none was found."""
     if not (changed := smallest_change(run, gib, widest_tp)):
         return (
             f"No layout of its batch on up to {_MOST_GROWTH} times as many GPUs is sure to fit. "
@@ -43,7 +44,7 @@ def advice(run: LlamaRun, gib: float, widest_tp: int) -> str:
     before, after = _keys(run), _keys(changed)
     *others, last = [f"`{key}: {str(value).lower()}`" for key, value in after.items() if value != before[key]]
     keys = f"{', '.join(others)} and {last}" if others else last
-    gpus = f"on {changed.parallel.ranks} GPUs " * (changed.parallel.ranks != run.parallel.ranks)
+    gpus = f"on {changed.parallel.ranks} GPUs " if changed.parallel.ranks != run.parallel.ranks else ""
     return f"It would fit {gpus}with {keys}, at {estimate(changed)}."
 
 
@@ -77,7 +78,7 @@ def _layouts(run: LlamaRun, widest_tp: int) -> list[_Layout]:
 
 
 def _changed(run: LlamaRun, layout: _Layout, ranks: int) -> LlamaRun | None:
-    """None if the ranks or the batch cannot be divided in that way."""
+    """The run with this layout on this many ranks, or None if its ranks or its batch do not divide that way."""
     dp, spare = divmod(ranks, layout.tp * layout.pp * run.parallel.cp * run.parallel.ep)
     if spare:
         return None
@@ -87,7 +88,7 @@ def _changed(run: LlamaRun, layout: _Layout, ranks: int) -> LlamaRun | None:
     if spare or (method.alternating and accumulation < layout.pp - 1) or (adds_zero and dp == 1):
         return None
     if layout.zero and dp > 1 and not method.built_in and (adds_zero or run.dp == 1):
-        # nanotron appears to fail when it has both.
+        # nanotron appears to fail when ZeRO is combined with gradients accumulated in fp32.
         method = replace(method, fp32_gradients=False)
     return replace(
         run,

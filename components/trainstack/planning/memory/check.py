@@ -20,7 +20,7 @@ _SIZING_KEYS = frozenset({"model", "parallel", "sequence_length", "micro_batch",
 _runs: dict[Hashable, LlamaRun] = {}
 
 
-# The first match counts. A type that comes in several sizes has its largest, so that no run is refused by mistake.
+# The first match counts. A type sold in several sizes has the largest, so that no run is refused by mistake.
 _GIB = {
     **{"T4": 16, "V100": 32, "A10": 24, "A10G": 24, "A30": 24, "A40": 48, "A100": 80, "A800": 80, "A6000": 48},
     **{"L4": 24, "L20": 48, "L40": 48, "L40S": 48, "H100 NVL": 94, "H100": 80, "H800": 80, "H200": 141, "B200": 180},
@@ -29,7 +29,7 @@ _GIB = {
 
 
 def gpu_gib(plan: RunPlan) -> float | None:
-    """None if it is not known."""
+    """The memory of one of the run's GPUs, in GiB, or None if it is not known."""
     if plan.spec.gpu_memory:
         return plan.spec.gpu_memory / GIB
     if not (wanted := plan.gpu_type):
@@ -45,7 +45,10 @@ def _largest_gib(wanted: str, offered: tuple[str | None, ...]) -> float | None:
 
 
 def type_gib(name: str) -> float | None:
-    """A size in the name wins, and makers write GB for GiB. In a MIG name the last size is the slice's."""
+    """The memory of a GPU type, in GiB, or None if it is not known.
+
+    A size in the name overrides the table. Vendors write GB for GiB. In a MIG name, the last size is the slice's.
+    """
     if sizes := re.findall(r"(?<![a-z\d])(\d+) ?g(?:i?b|i)?(?![a-z\d.])", name.lower()):
         return int(sizes[-1]) or None
     return next((size for known, size in _GIB.items() if same_gpu_type(known, name)), None)
@@ -58,7 +61,7 @@ def memory_problems(plan: RunPlan) -> list[Problem]:
     if not (on_gpus and spec.gpu_count and (gib := gpu_gib(plan)) and (run := _sizes(plan))):
         return []
     needed = estimate(run)
-    # Ranks that disagree with the degrees are an error of their own, and leave the layout open.
+    # If the ranks do not match the degrees, another check reports that, and the estimate would mean nothing.
     if needed.high_gib <= gib or run.parallel.ranks != spec.world_size:
         return []
     too_large = needed.low_gib > gib
@@ -67,19 +70,22 @@ def memory_problems(plan: RunPlan) -> list[Problem]:
     source = "`gpu_memory` is" if spec.gpu_memory else f"its {plan.gpu_type} has"
     cause = f"it {'will' if too_large else 'may'} run out of memory: it needs {needed} per GPU"
     fix = advice(run, gib, spec.node_gpus if spec.node_count > 1 else max(spec.node_gpus, _USUAL_NODE_GPUS))
-    override = " To submit it as it is, set `memory_check: false`." * refused
+    override = " To submit it as it is, set `memory_check: false`." if refused else ""
     return [Problem((), f"{cause}, and {source} {gib:.4g} GiB. {fix}{override}", warning=not refused)]
 
 
 def _sizes(plan: RunPlan) -> LlamaRun | None:
-    """Building a nanotron config is slow, so the points of a sweep share it. Its `steps` may be another point's."""
+    """The run's sizes, cached across the points of a sweep, because building a nanotron config is slow.
+
+    `steps` does not affect memory and is not in the cache key, so the result's `steps` may be another point's.
+    """
     spec, entry = plan.spec, plan.spec.nanotron
     if entry is None:
         return llama_run(spec)
     key = (
         spec.world_size,
         *(getattr(entry, name) for name in _SIZING_KEYS),
-        # Over a file, a key counts only if it is given.
+        # A key overrides a config file only if it was given, so which keys were given matters too.
         _SIZING_KEYS & entry.model_fields_set,
         entry.model and frozenset(entry.model.model_fields_set),
         repr((entry.config, entry.overrides, plan.run_files.nanotron_config)),

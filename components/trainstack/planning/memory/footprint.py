@@ -1,4 +1,7 @@
-"""What one GPU holds at one moment, and the fitted constants for what counting cannot tell."""
+"""Counts the bytes that one GPU holds, for the built-in Llama and for nanotron.
+
+Weights, gradients and optimizer state are counted exactly. The rest is scaled by constants fitted to measurements.
+"""
 
 from typing import NamedTuple
 
@@ -8,12 +11,12 @@ GIB = 2**30
 
 
 class Constants(NamedTuple):
-    """`python -m benchmarks.memory` fits them."""
+    """The factors for what cannot be counted exactly. `python -m benchmarks.memory` fits them."""
 
     activation_slack: float
     """Bytes taken per byte of saved activations, with the allocator's waste."""
     logit_bytes: float
-    """Per logit, over all the copies that nanotron's loss makes."""
+    """Bytes per logit, summed over all the copies that nanotron's loss makes."""
     gathered_copies: float
     """Tensor parallelism's buffers that wait to be freed, in undivided residual streams per layer."""
     gradient_copies: float
@@ -27,7 +30,7 @@ FITTED = Constants(
 
 
 class Footprint(NamedTuple):
-    """Each field after the first is multiplied by the constant in its place."""
+    """What one GPU holds at one moment. Each field after the first is scaled by the matching one of `Constants`."""
 
     counted: float
     """Bytes of weights, gradients, optimizer state and whatever else is known exactly."""
@@ -43,7 +46,7 @@ class Footprint(NamedTuple):
 
 
 def rank_tokens(run: LlamaRun) -> float:
-    """Of one micro-batch."""
+    """The tokens that one rank processes in one micro-batch."""
     return run.micro_batch * run.sequence_length / run.parallel.cp
 
 
@@ -53,7 +56,10 @@ def stream_bytes(run: LlamaRun) -> float:
 
 
 def saved_bytes(run: LlamaRun, layer_passes: int) -> float:
-    """`layer_passes` is the rank's layers times the micro-batches that await their backward pass."""
+    """The bytes of activations that the layers save for the backward pass.
+
+    `layer_passes` is the rank's layers times the micro-batches that await their backward pass.
+    """
     if not run.recompute:
         return layer_passes * _layer_bytes(run)
     return layer_passes * stream_bytes(run) / _position_shards(run) + _layer_bytes(run)
@@ -66,7 +72,7 @@ def _position_shards(run: LlamaRun) -> int:
 def _layer_bytes(run: LlamaRun) -> float:
     shape, method, tp = run.shape, run.method, run.parallel.tp
     norm_inputs = 2 * shape.hidden / _position_shards(run)
-    # nanotron gathers these again in the backward pass. The built-in Llama keeps what it has gathered.
+    # nanotron gathers the norms' outputs again in the backward pass. The built-in Llama saves them gathered.
     norm_outputs = 2 * shape.hidden if method.built_in else norm_inputs
     # Queries and the output; keys and values.
     attention = 2 * shape.hidden + 2 * shape.hidden * shape.kv_heads / shape.heads
@@ -82,16 +88,20 @@ _FLOAT = 4
 
 
 def built_in_footprints(run: LlamaRun) -> list[Footprint]:
-    """At the start of a step's last backward pass, and at its end, when every gradient exists."""
+    """The built-in Llama at the start of a step's last backward pass, and at its end, when all gradients exist.
+
+    This is derived from `trainstack_trainer.layout`. It has not been measured on a GPU.
+    """
     sharded = run.parallel.zero or run.parallel.tp > 1
     start, end = _sharded_state(run) if sharded else _replica_state(run)
     return [Footprint(start + _loss_bytes(run), saved_bytes(run, run.shape.layers)), Footprint(end)]
 
 
 def _replica_state(run: LlamaRun) -> tuple[float, float]:
+    """The bytes of weights, gradients and optimizer state at those two moments, without sharding."""
     shape, one_copy = run.shape, _FLOAT * run.parameters
     # Weights and two moments, and DistributedDataParallel's buckets.
-    resident = (3 + (run.dp > 1)) * one_copy
+    resident = (4 if run.dp > 1 else 3) * one_copy
     accumulated = one_copy if run.accumulation > 1 else 0
     # Autocast's copies of the matrices are saved for the backward pass, except inside a layer that is recomputed.
     cast = shape.vocab * shape.hidden + (1 if run.recompute else shape.layers) * shape.layer_parameters
@@ -100,10 +110,11 @@ def _replica_state(run: LlamaRun) -> tuple[float, float]:
 
 
 def _sharded_state(run: LlamaRun) -> tuple[float, float]:
+    """The bytes of weights, gradients and optimizer state at those two moments, with ZeRO or tensor parallelism."""
     shape, tp, zero = run.shape, run.parallel.tp, run.parallel.zero
     parameters, layer, outer = run.parameters / tp, shape.layer_parameters / tp, shape.embedding_parameters / tp
     shard = _FLOAT * parameters / (run.dp if zero else 1)
-    # Stage 3 gathers the layer at work and the next one. Below it, gradients stay whole until the step's last pass.
+    # ZeRO 3 gathers the current layer and the next. Lower stages keep whole gradients until the step's last pass.
     gathered = run.method.value_bytes * (outer + 2 * layer if zero == 3 else parameters)
     accumulated = 0 if run.accumulation == 1 else shard if zero == 3 else _FLOAT * parameters
     reducing = (run.method.value_bytes + _FLOAT) * max(outer, layer)
@@ -111,14 +122,17 @@ def _sharded_state(run: LlamaRun) -> tuple[float, float]:
 
 
 def _loss_bytes(run: LlamaRun) -> float:
-    """The logits, their float32 copy and the log-probabilities. Divided logits cannot become a gradient in place."""
+    """The bytes of the logits, their float32 copy and the log-probabilities.
+
+    With tensor parallelism there is one more copy, because sharded logits cannot become their gradient in place.
+    """
     value_bytes, tp = run.method.value_bytes, run.parallel.tp
     per_logit = value_bytes + _FLOAT * (1 + (value_bytes < _FLOAT) + (tp > 1))
     return per_logit * rank_tokens(run) * run.shape.vocab / tp
 
 
 def nanotron_footprints(run: LlamaRun) -> list[Footprint]:
-    """The first stage holds the most micro-batches, and the last one the logits."""
+    """nanotron's first pipeline stage, which holds the most micro-batches, and its last, which holds the logits."""
     shape, pp = run.shape, run.parallel.pp
     if pp == 1:
         return [_stage(run, 0, shape.layers, shape.embedding_parameters)]
@@ -128,7 +142,10 @@ def nanotron_footprints(run: LlamaRun) -> list[Footprint]:
 
 
 def _layers_before(run: LlamaRun, stage: int) -> int:
-    """A stage ends with the layer that takes it past its share of the compute, in which the output head counts."""
+    """The number of layers in the pipeline stages before this one.
+
+    A stage ends with the layer that takes it past its share of the compute. The output head counts toward the total.
+    """
     shape = run.shape
     layer = 4 * shape.hidden + 3 * shape.ffn
     total = shape.layers * layer + shape.vocab
@@ -139,7 +156,8 @@ def _stage(run: LlamaRun, index: int, layers: int, embedding_parameters: int) ->
     tp, pp = run.parallel.tp, run.parallel.pp
     parameters = (layers * run.shape.layer_parameters + embedding_parameters) / tp
     waiting = min(run.accumulation, pp - index) if run.method.alternating else run.accumulation
-    # The measured runs show these only without a pipeline, whose waits presumably let the allocator reuse them.
+    # Gathered buffers piled up only in measured runs without a pipeline. Presumably a pipeline's waits let the
+    # allocator reuse them.
     gathers_pile_up = tp > 1 and pp == 1 and run.method.sequence_parallel
     return Footprint(
         counted=parameters * _bytes_per_parameter(run),

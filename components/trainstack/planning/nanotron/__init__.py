@@ -1,1 +1,1 @@
-"""From the `nanotron` entry to a config of nanotron, and the rules that such a config must keep."""
+"""Builds a nanotron config from the `nanotron` entry, and checks it."""

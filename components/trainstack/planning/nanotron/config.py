@@ -23,7 +23,7 @@ Document = dict[str, Any]
 
 
 def lookup(document: Any, path: str, default: Any = None) -> Any:
-    """A null counts as missing, as it does for nanotron."""
+    """The value at a dotted path, or `default`. A null counts as missing, as it does for nanotron."""
     for key in path.split("."):
         document = document.get(key) if isinstance(document, Mapping) else None
     return default if document is None else document
@@ -38,6 +38,7 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Document:
 
 
 def with_values(base: Mapping[str, Any], values: Mapping[str, Any]) -> Document:
+    """A copy of `base` with `values` merged in. Their keys are dotted paths."""
     result = dict(base)
     for path, value in values.items():
         for key in reversed(path.split(".")):
@@ -52,7 +53,10 @@ def stages(config: Document) -> list[Any]:
 
 
 def nanotron_config(spec: RunSpec, run_files: RunFiles) -> Document:
-    """Empty for another entry, or if the file was not read. Its text may hold placeholders."""
+    """The config that the run uses. Its strings may still hold placeholders.
+
+    It is empty if the run has another entry, or if its config file could not be read.
+    """
     entry = spec.nanotron
     if entry is None or not (run_files.nanotron_config if entry.config else entry.model):
         return {}
@@ -66,7 +70,7 @@ def nanotron_config(spec: RunSpec, run_files: RunFiles) -> Document:
 
 
 def environment(entry: Nanotron) -> dict[str, str]:
-    """What nanotron expects to find. The run's own `env` wins over it."""
+    """The environment variables that nanotron needs. The run's own `env` overrides them."""
     variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     if not entry.wandb:
         variables["WANDB_MODE"] = "disabled"
@@ -76,7 +80,7 @@ def environment(entry: Nanotron) -> dict[str, str]:
 
 
 def _preset(entry: Nanotron, ranks: int) -> Document:
-    """What follows from the keys when there is no file."""
+    """The base config of a run without a config file: fixed values, and those derived from the entry's keys."""
     derived = {
         keys.PARALLEL["dp"]: max(1, ranks // entry.parallel.replica_ranks),
         keys.PLAIN["warmup_steps"]: min(_MOST_WARMUP_STEPS, entry.steps // 10),
@@ -101,7 +105,11 @@ def _values(entry: Nanotron, given: set[str]) -> dict[str, Any]:
 
 
 def _degrees(entry: Nanotron, base: Document) -> dict[str, int]:
-    """A file is not given an optional key that it does without: it may be for a nanotron that has no such key."""
+    """The degrees of parallelism to set, by their paths in the config.
+
+    An optional key at its usual value is not added to a user's file that lacks it, because the file may be for a
+    version of nanotron without that key.
+    """
     degrees = entry.parallel.model_dump(exclude_unset=bool(entry.config), exclude_none=True)
     if entry.config:
         implied = {key for key, usual in keys.USUAL.items() if degrees.get(key) == usual}
@@ -130,7 +138,11 @@ def _dataset(entry: Nanotron) -> Document | None:
 
 
 def _with_overrides(config: Document, overrides: Document) -> Document:
-    """Two sections take one of several forms, and a blend of two forms matches none."""
+    """Merges `overrides` into the config.
+
+    `init_method` and `optimizer_factory` each take one of several forms, and nanotron refuses a mix of two. So an
+    override that chooses another form replaces the section.
+    """
     start, optimizer = "model.init_method", "optimizer.optimizer_factory"
     if lookup(overrides, f"{start}.path") or lookup(overrides, f"{start}.use_mup"):
         config = with_values(config, {start: None})

@@ -1,4 +1,4 @@
-"""Where our keys lie in nanotron's config, and what a config made from a preset holds besides."""
+"""The paths of our keys in nanotron's config, nanotron's own keys, and the fixed values of a preset."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ PLAIN = SIZES | {
     "benchmark_csv": "general.benchmark_csv_path",
 }
 USUAL = {"layers": 32, "hidden": 4096, "heads": 32, "ffn": 11008, "vocab": 32000, "cp": 1, "ep": 1, "zero": 0}
-"""What a config that leaves these out is taken to mean."""
+"""The values that are assumed where a config leaves these keys out."""
 KNOWN = {
     "": "general parallelism model tokens optimizer data_stages checkpoints tokenizer logging metrics_logging "
     "lighteval s3_upload profiler",
@@ -60,7 +60,7 @@ KNOWN = {
     "tokenizer": "tokenizer_name_or_path tokenizer_revision tokenizer_max_length",
     "logging": "log_level log_level_replica iteration_step_info_interval",
 }
-"""The keys of the sections that have one form. A fork may have more."""
+"""nanotron's keys by section, for the sections whose keys are fixed. A fork may have more."""
 CHOICES = {
     "parallelism.pp_engine": ("afab", "1f1b"),
     "parallelism.tp_mode": ("ALL_REDUCE", "REDUCE_SCATTER"),
@@ -74,7 +74,7 @@ FIXED: dict[str, Any] = {
     "parallelism.tp_mode": "REDUCE_SCATTER",
     "parallelism.tp_linear_async_communication": True,
     "model.dtype": "bfloat16",
-    # nanotron tells the model's family by this key.
+    # nanotron recognises a Llama by this key.
     f"{MODEL}.is_llama_config": True,
     f"{MODEL}.rms_norm_eps": 1e-5,
     "optimizer.accumulate_grad_in_fp32": True,

@@ -15,7 +15,7 @@ _LARGEST = 2**31 - 1
 
 
 def read_run(config: Document) -> tuple[LlamaRun | None, list[str]]:
-    """The run, or else what is wrong with its sizes."""
+    """Returns the run's sizes, or None and a message for each invalid size."""
     found = {key: lookup(config, path, keys.USUAL.get(key)) for key, path in _PATHS.items()}
     found["kv_heads"] = lookup(config, _PATHS["kv_heads"], found["heads"])
     if adopts := found["vocab"] == -1:
@@ -35,7 +35,7 @@ def read_run(config: Document) -> tuple[LlamaRun | None, list[str]]:
 
 
 def _method(config: Document) -> Method:
-    """A key that is left out has nanotron's own default."""
+    """The config's choices that affect memory. A missing key has nanotron's own default."""
     return Method(
         value_bytes=4 if lookup(config, "model.dtype") == "float32" else 2,
         fp32_gradients=bool(lookup(config, "optimizer.accumulate_grad_in_fp32")),
@@ -46,6 +46,7 @@ def _method(config: Document) -> Method:
 
 
 def whole(path: str, value: Any, least: int = 1, most: int = _LARGEST) -> Iterator[str]:
+    """Yields a message unless the value is a whole number within the bounds."""
     if value is None:
         yield f"`{path}` is missing. Add it."
     elif type(value) is not int or not least <= value <= most:

@@ -1,4 +1,4 @@
-"""What nanotron would refuse only once it holds its GPUs, and what it is known not to run."""
+"""Checks a config for what nanotron would refuse only after it has been given GPUs, and for its known failures."""
 
 from collections.abc import Iterator
 
@@ -34,7 +34,7 @@ _SWITCHES = [
 
 
 def malformed(config: Document) -> Iterator[str]:
-    """The other rules hold only for a config of which this finds nothing to say."""
+    """Reports missing sections and values of the wrong type. The other checks assume that this one found nothing."""
     if "data" in config and "data_stages" not in config:
         yield "`data` is from nanotron 0.4 on PyPI, whose format is not read. Convert it to `data_stages`."
     elif not stages(config) or not all(isinstance(lookup(stage, "data"), dict) for stage in stages(config)):
@@ -49,7 +49,7 @@ def malformed(config: Document) -> Iterator[str]:
         if lookup(config, path) is None:
             yield f"`{path}` is missing. Add it."
     for path, choices in keys.CHOICES.items():
-        # nanotron reads `tp_mode` in any case.
+        # nanotron accepts `tp_mode` in upper or lower case.
         value = lookup(config, path, choices[0])
         if (str(value).upper() if path.endswith("tp_mode") else value) not in choices:
             yield f"`{path}` is {value!r}. Choose one of: {', '.join(choices)}."

@@ -1,4 +1,4 @@
-"""Settles a nanotron run's ranks once its config is known, and gathers what is wrong with it."""
+"""Derives a nanotron run's ranks from its config, and collects the config's errors and warnings."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,10 @@ from trainstack.spec.run import RunSpec
 
 
 def settle(spec: RunSpec, run_files: RunFiles) -> tuple[RunSpec, list[Problem]]:
-    """The spec with its config file's degrees, from which its nodes follow. Any other run comes back as it is."""
+    """Returns the spec with its config file's degrees of parallelism, which decide its nodes, and the problems.
+
+    A run with another entry is returned unchanged.
+    """
     entry, config = spec.nanotron, nanotron_config(spec, run_files)
     if entry is None or not config:
         return spec, []
@@ -28,8 +31,8 @@ def settle(spec: RunSpec, run_files: RunFiles) -> tuple[RunSpec, list[Problem]]:
     return spec, [
         *_rank_problems(spec, run.parallel),
         *(Problem(place, error, entry.config) for error in rules.errors(run, config)),
-        *(Problem(place, doubt, entry.config, warning=True) for doubt in rules.warnings(run, config)),
-        *_doubts(spec, entry, run_files),
+        *(Problem(place, message, entry.config, warning=True) for message in rules.warnings(run, config)),
+        *_warnings(spec, entry, run_files),
     ]
 
 
@@ -48,7 +51,7 @@ def _rank_problems(spec: RunSpec, degrees: Parallel) -> Iterator[Problem]:
         yield Problem(("env", "CUDA_DEVICE_MAX_CONNECTIONS"), f"tp {degrees.tp} needs it to be 1. Remove it.", value)
 
 
-def _doubts(spec: RunSpec, entry: Nanotron, run_files: RunFiles) -> Iterator[Problem]:
+def _warnings(spec: RunSpec, entry: Nanotron, run_files: RunFiles) -> Iterator[Problem]:
     for message in rules.unknown_keys(entry.overrides):
         yield Problem(("nanotron", "overrides"), message, warning=True)
     if not spec.node_gpus:
