@@ -1,8 +1,14 @@
 """The limits file: finding its typos, and the limits that apply to one stack."""
 
+import codecs
+import contextlib
+import json
+import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from trainstack.common.errors import Location, Problem, suggest
@@ -85,3 +91,39 @@ def _merge(base: Limits, over: Limits) -> dict[str, Any]:
         over = {**over, "gpu_types": {spelt.get(name.casefold(), name): own for name, own in over["gpu_types"].items()}}
     nested = {key: _merge(base[key], item) for key, item in over.items() if isinstance(item, Mapping) and key in base}
     return {**base, **over, **nested}
+
+
+def on_the_command_line() -> bytes:
+    """The file that our engine was given, as far as Linux shows it. A pipe is left to the engine."""
+    with contextlib.suppress(OSError, ValueError):
+        process = Path("/proc/self")
+        for _ in range(3):  # A script or a language host may stand between us.
+            process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
+            words = (process / "cmdline").read_bytes()
+            if len(re.findall(rb"\0--policy-pack[=\0]", words)) == 1:
+                (name,) = re.findall(rb"\0--policy-pack-config[=\0]([^\0]+)", words)
+                path = process / "cwd" / os.fsdecode(name)
+                return path.read_bytes() if path.is_file() and not name.startswith((b"/dev/", b"/proc/")) else b""
+    return b""
+
+
+def file_problems(content: bytes, rules: Sequence[Rule]) -> list[Problem]:
+    if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return [Problem((), "Pulumi cannot read its byte-order mark. Save it as UTF-8 without one.")]
+    try:
+        config = json.loads(content.decode().rstrip() or "{}", object_pairs_hook=_once_each)
+    except UnicodeDecodeError:
+        return [Problem((), "It is not UTF-8. Save it as that.")]
+    except json.JSONDecodeError as error:
+        fix = "Write JSON: double quotes, no comments, and no comma before a closing bracket."
+        return [Problem((), f"line {error.lineno}: {error.msg}. {fix}")]
+    except (ValueError, RecursionError) as error:
+        return [Problem((), str(error))]
+    return problems(config, rules)
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            raise ValueError(f"`{key}` is there twice, and Pulumi would drop the first. Join the two.")
+    return dict(pairs)

@@ -13,8 +13,7 @@ from pulumi_policy import EnforcementLevel, PolicyConfigSchema, PolicyPack, Reso
 from trainstack.common.errors import Problem, SpecError
 from trainstack.provider.wire import decode, reveal
 from trainstack_policy.judge import RULES, Judge, is_relevant
-from trainstack_policy.limits import problems
-from trainstack_policy.limits_file import file_problems, on_the_command_line
+from trainstack_policy.limits import file_problems, on_the_command_line, problems
 from trainstack_policy.rule import Rule
 
 _found = threading.local()

@@ -14,8 +14,7 @@ import pytest
 
 from trainstack_trainer.__main__ import _exit_at_once, main
 from trainstack_trainer.options import parse_options
-from trainstack_trainer.run import Run
-from trainstack_trainer.stop import StopRequest
+from trainstack_trainer.run import Run, StopRequest
 
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",

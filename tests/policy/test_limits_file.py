@@ -3,8 +3,7 @@
 import pytest
 
 from trainstack_policy.judge import RULES
-from trainstack_policy.limits import for_stack
-from trainstack_policy.limits_file import file_problems
+from trainstack_policy.limits import file_problems, for_stack
 
 CLEAN = '{\n"gpu-quota": {"max_gpus_per_stack": 16}\n}'
 

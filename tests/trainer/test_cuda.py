@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from trainstack_trainer.learner import Learner
+from trainstack_trainer.loop import Reading
 from trainstack_trainer.options import LlamaOptions
 from trainstack_trainer.ranks import join_ranks
-from trainstack_trainer.readings import Reading
 from trainstack_trainer.workloads import Setting, create_workload
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

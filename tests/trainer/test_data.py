@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, strategies
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from trainstack_trainer.data.shuffle import shuffled
 from trainstack_trainer.data.text import read_text
+from trainstack_trainer.data.token_files import shuffled
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.options import parse_options
 from trainstack_trainer.workloads import Setting, Share, create_workload

@@ -6,7 +6,7 @@ import torch
 from tests.harness.mishaps import hide_gpus
 from trainstack_trainer.data.text import read_text
 from trainstack_trainer.errors import TrainerError
-from trainstack_trainer.feed import Feed
+from trainstack_trainer.learner import Feed
 from trainstack_trainer.models.llama import Llama, Rotation
 from trainstack_trainer.options import LlamaOptions, LlamaShape, MlpOptions
 from trainstack_trainer.ranks import choose_device

@@ -10,7 +10,7 @@ from tests.unit.stacks import plan_file, render
 from trainstack import RunSpec
 from trainstack.planning.stack_file import SECTIONS
 from trainstack_policy.judge import RULES
-from trainstack_policy.limits_file import file_problems
+from trainstack_policy.limits import file_problems
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -16,8 +16,7 @@ from trainstack.planning.sizing import llama_run
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.stack_file import Project
 from trainstack_trainer.node.errors import Failure
-from trainstack_trainer.node.nanotron import write_config
-from trainstack_trainer.node.yaml_text import yaml_text
+from trainstack_trainer.node.nanotron import write_config, yaml_text
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(os.environ.get("TEST_DATA", os.devnull)) / "nanotron"

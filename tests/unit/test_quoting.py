@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from tests.unit.stacks import errors, plan, plan_run
 from trainstack import RunSpec
-from trainstack.cli.standalone import standalone_script
+from trainstack.cli.render import standalone_script
 from trainstack.planning.manifest import manifest
 from trainstack.runs.model import Handle
 from trainstack.spec import template

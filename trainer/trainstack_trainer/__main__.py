@@ -11,8 +11,7 @@ from typing import NoReturn
 
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.options import Options, parse_options
-from trainstack_trainer.run import Run
-from trainstack_trainer.stop import STOPPED_EXIT_CODE, StopRequest, catch_sigterm
+from trainstack_trainer.run import STOPPED_EXIT_CODE, Run, StopRequest, catch_sigterm
 
 
 def main(arguments: list[str]) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from trainstack_trainer.feed import Feed
 from trainstack_trainer.layout import create_layout, local, whole
 from trainstack_trainer.ranks import Ranks
 from trainstack_trainer.workloads import Share, Workload
@@ -82,3 +83,25 @@ class Learner:
     def _clip_gradients(self, limit: float) -> None:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, self._layout.norm(gradients))
+
+
+class Feed:
+    def __init__(self, workload: Workload, share: Share, device: torch.device, prefetch: bool) -> None:
+        self._workload, self._share, self._device = workload, share, device
+        self._thread = ThreadPoolExecutor(1, "feed") if prefetch else None
+        self._ahead: dict[int, Future[list[torch.Tensor]]] = {}
+
+    def batch(self, step: int) -> list[torch.Tensor]:
+        """Inputs and targets."""
+        prepared = self._ahead[step].result() if step in self._ahead else self._prepare(step)
+        if self._thread:
+            self._ahead = {step + 1: self._thread.submit(self._prepare, step + 1)}
+        return [tensor.to(self._device, non_blocking=True) for tensor in prepared]
+
+    def _prepare(self, step: int) -> list[torch.Tensor]:
+        batch = [tensor.contiguous() for tensor in self._workload.batch(step, self._share)]
+        if self._device.type != "cuda":
+            return batch
+        # Only a copy from pinned memory lets the host go on. A new thread would pin through GPU 0.
+        with torch.cuda.device(self._device):
+            return [tensor.pin_memory() for tensor in batch]

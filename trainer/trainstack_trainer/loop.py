@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import os
+import platform
+import time
 from collections import deque
 from contextlib import ExitStack
 
 import torch
 
-from trainstack_trainer.allocator import keep_freed_memory
 from trainstack_trainer.checkpoints import Checkpoints
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.learner import Learner
 from trainstack_trainer.options import Options
-from trainstack_trainer.profiling import profiled
 from trainstack_trainer.progress import Progress
 from trainstack_trainer.ranks import Ranks, choose_device, count_replicas, join_ranks
-from trainstack_trainer.readings import Reading
-from trainstack_trainer.run import Run
-from trainstack_trainer.stop import StopRequest
-from trainstack_trainer.trackers import trackers
+from trainstack_trainer.run import Run, StopRequest
+from trainstack_trainer.trackers import profiled, trackers
 from trainstack_trainer.workloads import Setting, Workload, create_workload
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_NEVER = -1
 
 
 def train(options: Options, run: Run, stop: StopRequest) -> bool:
@@ -106,3 +109,32 @@ class Loop:
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def keep_freed_memory() -> None:
+    """Does nothing under another C library, or if the environment tunes glibc's allocator."""
+    tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, _NEVER)
+
+
+class Reading:
+    """One step's loss, as the mean over the ranks. All ranks must take the same readings."""
+
+    def __init__(self, step: int, rank_loss: torch.Tensor, ranks: Ranks) -> None:
+        self.step = step
+        self._mean = (ranks.sum(rank_loss) / ranks.count).to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream().record_event() if rank_loss.is_cuda else None
+        self.taken_at = time.perf_counter()
+
+    @property
+    def arrived(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    def loss(self) -> float:
+        """Waits, unless it has arrived."""
+        if self._copied is not None and not self.arrived:
+            self._copied.synchronize()
+        return self._mean.item()

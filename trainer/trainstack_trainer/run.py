@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _WITHOUT_EFFECT_ON_WEIGHTS = (
 )
 # Checkpoints exist whose identity was computed without these keys.
 _COUNTED_ONLY_IF_CHANGED = {"dtype": "float32", "tokenizer": None, "text_column": "text"}
+STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,19 @@ def _fingerprint(options: Options) -> str:
         if computed.get(key, default) == default:
             computed.pop(key, None)
     return hashlib.sha256(json.dumps(computed, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass
+class StopRequest:
+    received: bool = False
+
+
+def catch_sigterm() -> StopRequest:
+    """From now on note SIGTERM instead of dying of it, however often it arrives."""
+    request = StopRequest()
+
+    def note(*_: object) -> None:
+        request.received = True
+
+    signal.signal(signal.SIGTERM, note)
+    return request

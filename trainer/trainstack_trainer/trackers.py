@@ -7,12 +7,17 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
+from pathlib import Path
+
+from torch.profiler import ProfilerActivity, profile, schedule
 
 from trainstack_trainer.errors import TrainerError, require
 from trainstack_trainer.options import Options
+from trainstack_trainer.ranks import Ranks
 from trainstack_trainer.run import Run
 
 Tracker = Callable[[int, Mapping[str, float]], None]
+_SKIPPED_STEPS, _TRACED_STEPS = 2, 3
 
 
 def trackers(options: Options, run: Run, first_step: int) -> Iterator[AbstractContextManager[Tracker]]:
@@ -59,3 +64,21 @@ def _wandb(options: Options, run: Run) -> Iterator[Tracker]:
         # Its own step may never go back, as ours does after a crash.
         session.define_metric("*", step_metric="step")
         yield lambda step, metrics: session.log({"step": step, **metrics})
+
+
+@contextmanager
+def profiled(folder: Path | None, steps_left: int, ranks: Ranks) -> Iterator[Callable[[], None]]:
+    """Call what this yields after every step. The first steps, which compile and allocate, are left out."""
+    if folder is None or steps_left < 1:
+        yield lambda: None
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    skipped = min(_SKIPPED_STEPS, steps_left - 1)
+    warmup = min(1, skipped)
+    with profile(
+        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if ranks.device.type == "cuda" else [])],
+        schedule=schedule(wait=skipped - warmup, warmup=warmup, active=_TRACED_STEPS, repeat=1),
+        on_trace_ready=lambda trace: trace.export_chrome_trace(str(folder / f"rank-{ranks.rank}.json")),
+        record_shapes=True,
+    ) as profiler:
+        yield profiler.step

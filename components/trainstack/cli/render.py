@@ -1,14 +1,21 @@
 """`render`: plans a stack from its file, without Pulumi's engine or any plugin."""
 
+import json
 import os
+import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from trainstack.cli.standalone import standalone_script
+from trainstack.archives.location import archive
+from trainstack.archives.runtime import ARCHIVE, IMPORTS, UNPACK, inline_bundle
 from trainstack.cli.state import choose, pulumi
 from trainstack.common.errors import TrainstackError, raise_errors, suggest
 from trainstack.common.names import Scope
+from trainstack.common.table import table
+from trainstack.planning import cost_table
+from trainstack.planning.manifest import OWN_VARIABLES, manifest
+from trainstack.planning.plan import RunPlan
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import StackPlan, plan_stack
 from trainstack.planning.stack_file import Project
@@ -42,3 +49,35 @@ def render(arguments: Namespace) -> None:
     if arguments.run:
         queues, storage = [runs[0].queue] if runs[0].queue else [], list(runs[0].mounts)
     sys.stdout.write(stack.target.render(queues, storage, runs))
+
+
+def plan(arguments: Namespace) -> None:
+    stack = plan_from_file(arguments.stack)
+    assert stack.target is not None
+    rows = {key: cost_table.row(run, stack.target.price_per_hour(run)) for key, run in stack.runs.items()}
+    total = cost_table.totals(rows.values())
+    if arguments.json:
+        print(json.dumps({"runs": rows, "totals": total}, indent=2, ensure_ascii=False))
+    else:
+        sweeps = {name: list(points) for name, points in stack.sweeps.items()}
+        print(table(cost_table.cells(rows, sweeps)), cost_table.sentence(total), sep="\n")
+
+
+def standalone_script(run: RunPlan) -> str:
+    """It has a folder of its own, so that its result is never taken for that of the run itself."""
+    sent = manifest(run, variables=OWN_VARIABLES, code={"archive": ARCHIVE})
+    sent |= {"nodes": 1, "output": f"{run.output}-standalone"}
+    text = inline_bundle(sent, archive(run.run_files.code) if run.run_files.code else b"")
+    lines = [
+        "#!/bin/sh",
+        f"# Run {run.key!a} on this machine alone, with its code and trainstack's launcher packed below.",
+        f"# It writes to {sent['output']!a}.",
+        *(f': "${{{name}:?Export this secret first.}}"' for name in sorted(run.spec.secrets)),
+        'export TRAINSTACK_NODE_RANK=0 TRAINSTACK_MASTER_ADDR=127.0.0.1 TRAINSTACK_MASTER_PORT="${MASTER_PORT:-29500}"',
+        f"exec {shlex.quote(run.spec.launcher_python)} - <<'END'",
+        IMPORTS + 'parcel = """',
+        *(text[start : start + 120] for start in range(0, len(text), 120)),
+        '"""',
+        UNPACK + "END",
+    ]
+    return "\n".join(lines) + "\n"

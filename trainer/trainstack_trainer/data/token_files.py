@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import hashlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainstack_trainer.data.files import reading
 from trainstack_trainer.errors import TrainerError
 
 _COMPANIONS = (".ds.index", ".ds.metadata", ".ds.loss")
+_ROUNDS = 4
 
 
 def token_width(vocab: int) -> int:
@@ -81,3 +83,21 @@ def _count_tokens(file: Path, width: int) -> int:
     if size % width:
         raise TrainerError(f"{file} has {size} bytes, which is no whole number of {width}-byte tokens; copy it again")
     return size // width
+
+
+def shuffled(position: int, count: int, seed: int) -> int:
+    """The sample at ``position`` of an endless stream that takes all ``count`` samples, in a new order each epoch."""
+    epoch, index = divmod(position, count)
+    half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
+    # A permutation of a power of four, applied again until it lands in range, is a permutation of the range.
+    while (index := _feistel(index, half_bits, f"{seed}/{epoch}")) >= count:
+        pass
+    return index
+
+
+def _feistel(value: int, half_bits: int, key: str) -> int:
+    left, right = divmod(value, 1 << half_bits)
+    for turn in range(_ROUNDS):
+        noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+        left, right = right, left ^ (int.from_bytes(noise, "little") % (1 << half_bits))
+    return left << half_bits | right

@@ -21,9 +21,8 @@ from .manifest import Manifest, read_manifest
 from .placement import read_node_rank, read_restart
 from .records import Record
 from .redaction import Redactor
-from .relay import Relay
+from .relay import Relay, termination_message
 from .steps import run_steps
-from .termination import termination_message
 
 _STOPPED_EXIT_CODE = 143
 

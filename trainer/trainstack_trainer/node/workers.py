@@ -7,9 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .absence import absence
 from .accelerate import accelerate_command, device_variables, uses_torchrun
-from .agent import Agent, torchrun_command
+from .agent import Agent, absence, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
 from .errors import Failure, Stopped
 from .manifest import Manifest

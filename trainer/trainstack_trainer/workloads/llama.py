@@ -7,6 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+)
 from torch.optim import AdamW, Optimizer
 
 from trainstack_trainer.layout import Layout
@@ -14,8 +22,9 @@ from trainstack_trainer.models.llama import Llama, initialize
 from trainstack_trainer.models.operations import cross_entropy
 from trainstack_trainer.options import LlamaOptions
 from trainstack_trainer.workloads.base import Setting, Share, Workload
-from trainstack_trainer.workloads.llama_plan import block_plan, outer_plan
 from trainstack_trainer.workloads.sequences import open_sequences
+
+_BY_POSITION, _BY_VOCABULARY = Shard(1), Shard(2)
 
 
 class LlamaWorkload(Workload):
@@ -67,3 +76,24 @@ class LlamaWorkload(Workload):
             return options.lr * step / warmup
         decayed = (step - warmup) / (options.steps - warmup)
         return floor + (options.lr - floor) * (1 + math.cos(math.pi * decayed)) / 2
+
+
+def block_plan() -> dict[str, ParallelStyle]:
+    return {
+        "input_layernorm": SequenceParallel(),
+        "self_attn": PrepareModuleInput(input_layouts=(_BY_POSITION, None), desired_input_layouts=(Replicate(), None)),
+        **{f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
+        "self_attn.o_proj": RowwiseParallel(output_layouts=_BY_POSITION),
+        "post_attention_layernorm": SequenceParallel(),
+        "mlp": PrepareModuleInput(input_layouts=_BY_POSITION, desired_input_layouts=Replicate()),
+        **{f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")},
+        "mlp.down_proj": RowwiseParallel(output_layouts=_BY_POSITION),
+    }
+
+
+def outer_plan() -> dict[str, ParallelStyle]:
+    return {
+        "embed_tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=_BY_POSITION),
+        "norm": SequenceParallel(),
+        "lm_head": ColwiseParallel(input_layouts=_BY_POSITION, output_layouts=_BY_VOCABULARY, use_local_output=False),
+    }

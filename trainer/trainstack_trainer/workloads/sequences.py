@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 
 from trainstack_trainer.data import token_files
-from trainstack_trainer.data.shuffle import shuffled
 from trainstack_trainer.data.text import read_text, text_files
+from trainstack_trainer.data.token_files import shuffled
 from trainstack_trainer.data.tokenizing import tokenize
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.options import LlamaOptions

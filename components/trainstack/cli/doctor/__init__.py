@@ -1,18 +1,21 @@
 """`doctor`: checks all that `pulumi up` depends on, and says how to mend what is wrong."""
 
+import contextlib
+import os
+import re
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainstack.cli.doctor import backend, passphrase, tools
-from trainstack.cli.doctor.redaction import redacted
 from trainstack.cli.doctor.stack import Examination
 from trainstack.common.checks import Caution, Check
 from trainstack.common.errors import TrainstackError, count
 from trainstack.common.files import find_project_file
 
 _FAILED, _SKIPPED = "FAILED", "skipped"
+_SECRET_NAME = re.compile(r"(PASSPHRASE|PASSWORD|TOKEN|SECRET|KEY|KEY_ID|_AK|_SK)$")
+_SHORTEST = 6  # Blanking a shorter one out of ordinary words would give it away.
 
 
 def doctor(arguments: Namespace) -> None:
@@ -56,3 +59,13 @@ def _checks(stack: str | None) -> Iterator[Check]:
 
 def _no_project() -> str:
     raise Caution("There is none here, so no stack or scheduler is checked. Make one with `trainstack init DIR`.")
+
+
+def redacted(text: str) -> str:
+    values = [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+    with contextlib.suppress(OSError):
+        values.append(Path(os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE", "")).read_text(errors="replace").strip())
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, "[secret]") if len(value) >= _SHORTEST else text
+    text = re.sub(r"://[^/\s]*@", "://[secret]@", text)
+    return re.sub(r"(?i)([?&][\w-]*(password|token|secret|key|sig|credential)[\w-]*=)[^&\s\"]+", r"\1[secret]", text)

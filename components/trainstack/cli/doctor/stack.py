@@ -24,7 +24,7 @@ from trainstack.planning.target import Target, parse_target
 from trainstack.runs.model import connect
 from trainstack.targets import load
 from trainstack_policy.judge import RULES
-from trainstack_policy.limits_file import file_problems
+from trainstack_policy.limits import file_problems
 
 _OURS = [(), *((section,) for section in SECTIONS)]
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainstack.cli.figures import metric_text, steps_text, total_steps
-from trainstack.cli.live.pace import Pace, time_left
+from trainstack.cli.figures import Pace, metric_text, steps_text, time_left, total_steps
 from trainstack.cli.state import Run
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.units import format_duration, parse_duration
