@@ -12,7 +12,7 @@ from pulumi_policy import EnforcementLevel, PolicyConfigSchema, PolicyPack, Reso
 
 from trainstack.common.errors import Problem, SpecError
 from trainstack.provider.wire import decode, reveal
-from trainstack_policy.judge import RULES, Judge, is_relevant
+from trainstack_policy.evaluator import RULES, Evaluator, is_relevant
 from trainstack_policy.limits import file_problems, on_the_command_line, problems
 from trainstack_policy.rule import Rule
 
@@ -26,7 +26,7 @@ class _Servicer(policy._PolicyAnalyzerServicer):
     """
 
     _config: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed
-    _judge: Judge | None = None
+    _evaluator: Evaluator | None = None
     _lock = threading.Lock()
 
     def GetAnalyzerInfo(self, request: Any, context: Any) -> Any:
@@ -42,11 +42,11 @@ class _Servicer(policy._PolicyAnalyzerServicer):
         if not is_relevant(request.type):
             return proto.AnalyzeResponse()
         with self._lock:
-            if self._judge is None:
+            if self._evaluator is None:
                 stack, project = request.urn.removeprefix("urn:pulumi:").split("::")[:2]
-                self._judge = Judge(self._config, project, stack)
+                self._evaluator = Evaluator(self._config, project, stack)
             inputs = reveal(decode(request.properties))
-            _found.by_rule = self._judge.violations(request.urn, request.type, request.name, inputs)
+            _found.by_rule = self._evaluator.violations(request.urn, request.type, request.name, inputs)
         if not _found.by_rule:
             return proto.AnalyzeResponse()
         request.ClearField("properties")

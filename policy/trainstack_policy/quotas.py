@@ -19,7 +19,7 @@ def with_default_cap(config: Mapping[str, Limits]) -> dict[str, Limits]:
     return {**config, "gpu-quota": limits if chosen else {**limits, "max_gpus_per_stack": DEFAULT_GPUS_PER_STACK}}
 
 
-def _shares(limits: Limits) -> Iterator[tuple[str, str, Limits, Callable[[Job], bool], str | None]]:
+def _limit_scopes(limits: Limits) -> Iterator[tuple[str, str, Limits, Callable[[Job], bool], str | None]]:
     """Each share's words, its path in the limits, those limits, which jobs are in it, and its type of GPU."""
     yield "GPU", "", limits, lambda job: True, None
     for name, own in limits.get("gpu_types", {}).items():
@@ -35,7 +35,7 @@ def _uncountable(job: Job) -> str:
 def _gpus_of_job(job: Job, limits: Limits) -> Iterator[str]:
     if job.resources.uncountable:
         yield _uncountable(job)
-    for noun, path, own, counts, gpu_type in _shares(limits):
+    for noun, path, own, counts, gpu_type in _limit_scopes(limits):
         if counts(job) and job.resources.gpus > (limit := own.get("max_gpus_per_run", math.inf)):
             untyped = ", or name another `gpu_type`" if gpu_type else ""
             asked = f"{job.title} asks for {count(job.resources.gpus, noun)}"
@@ -49,7 +49,7 @@ def _largest(jobs: list[Job], size: Callable[[Job], float]) -> str:
 
 
 def _gpus_of_stack(survey: Survey, limits: Limits) -> Iterator[str]:
-    for noun, path, own, counts, gpu_type in _shares(limits):
+    for noun, path, own, counts, gpu_type in _limit_scopes(limits):
         if (held := survey.most_at_once(counts, gpu_type)) > (limit := own.get("max_gpus_per_stack", math.inf)):
             largest = _largest(list(filter(counts, survey.jobs.values())), lambda job: job.resources.gpus)
             fix = f"Remove, suspend or shrink runs, or put them in a queue of the stack's own with at most {limit}."

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainstack_policy.judge import RULES
+from trainstack_policy.evaluator import RULES
 from trainstack_policy.limits import file_problems, for_stack
 
 CLEAN = '{\n"gpu-quota": {"max_gpus_per_stack": 16}\n}'

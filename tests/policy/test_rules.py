@@ -7,7 +7,7 @@ import pytest
 
 from trainstack.planning.credentials import exposed
 from trainstack.provider.wire import UNKNOWN
-from trainstack_policy.judge import RULES, Judge
+from trainstack_policy.evaluator import RULES, Evaluator
 from trainstack_policy.limits import for_stack, problems
 from trainstack_policy.workloads import queue_gpus, workload_resources
 
@@ -20,7 +20,7 @@ def judge(config, *demands, queues=None):
         for index, each in enumerate(demands)
     }
     own = {name: {"queue": name, "name": name, "capacity": each} for name, each in (queues or {}).items()}
-    judged = Judge(config, "project", "stack")
+    judged = Evaluator(config, "project", "stack")
     return judged, judged.violations("ledger", "trainstack:index:Ledger", "ledger", {"runs": runs, "queues": own})
 
 

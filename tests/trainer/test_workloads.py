@@ -6,7 +6,7 @@ import torch
 from tests.harness.mishaps import hide_gpus
 from trainstack_trainer.data.text import read_text
 from trainstack_trainer.errors import TrainerError
-from trainstack_trainer.learner import Feed
+from trainstack_trainer.learner import BatchLoader
 from trainstack_trainer.models.llama import Llama, Rotation
 from trainstack_trainer.options import LlamaOptions, LlamaShape, MlpOptions
 from trainstack_trainer.ranks import choose_device
@@ -125,6 +125,6 @@ def test_a_run_started_by_hand_keeps_its_identity(monkeypatch):
 
 def test_prefetching_gives_each_step_its_own_batch():
     workload, share = create_workload(MlpOptions(), ALONE), Share(0, parts=1, size=4)
-    feed = Feed(workload, share, torch.device("cpu"), prefetch=True)
+    loader = BatchLoader(workload, share, torch.device("cpu"), prefetch=True)
     for step in [1, 1, 2, 3, 9, 10]:
-        torch.testing.assert_close(feed.batch(step), list(workload.batch(step, share)), rtol=0, atol=0)
+        torch.testing.assert_close(loader.batch(step), list(workload.batch(step, share)), rtol=0, atol=0)

@@ -9,7 +9,7 @@ from docs.generate import filled
 from tests.unit.stacks import plan_file, render
 from trainstack import RunSpec
 from trainstack.planning.stack_file import SECTIONS
-from trainstack_policy.judge import RULES
+from trainstack_policy.evaluator import RULES
 from trainstack_policy.limits import file_problems
 
 ROOT = Path(__file__).parents[2]

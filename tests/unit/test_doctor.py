@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from trainstack.cli.doctor import examine
+from trainstack.cli.doctor import run_checks
 from trainstack.cli.main import main
 from trainstack.common.checks import Check
 from trainstack.common.errors import TrainstackError
@@ -110,7 +110,7 @@ def test_a_check_that_breaks_hides_no_other(capsys):
         raise TrainstackError("Mend it.")
 
     checks = [Check("a", lambda: 1 / 0), Check("b", refuse), Check("c", refuse, needs=("a",)), Check("d", lambda: "")]
-    assert examine(checks) == ["a", "b"]
+    assert run_checks(checks) == ["a", "b"]
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["FAILED", "FAILED", "skipped", "ok"]
 
 

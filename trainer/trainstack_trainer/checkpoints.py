@@ -30,7 +30,7 @@ from trainstack_trainer.run import Run
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_WHOLE = re.compile(r"step-(\d+)")
+_COMPLETE = re.compile(r"step-(\d+)")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Checkpoints:
         if self._ranks.is_first:
             self._clear_scratch()
             self._scratch.mkdir(parents=True)
-        self._ranks.wait()
+        self._ranks.barrier()
         with _explained(f"cannot write the checkpoint {checkpoint.path}", "check the free space on every node"):
             state_dict_saver.save(_state(model, optimizer), checkpoint_id=self._scratch)
         if self._ranks.is_first:
@@ -70,7 +70,7 @@ class Checkpoints:
     def restore(self, model: nn.Module, optimizer: Optimizer) -> Checkpoint | None:
         """Load the latest whole checkpoint, if there is one, into the model and the optimizer."""
         # One rank chooses, because nodes can see different listings of a network folder.
-        found = self._ranks.from_first(self._whole() if self._ranks.is_first else [])
+        found = self._ranks.broadcast(self._complete() if self._ranks.is_first else [])
         if not found:
             return None
         checkpoint = _read_manifest(found[-1])
@@ -81,9 +81,11 @@ class Checkpoints:
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         return checkpoint
 
-    def _whole(self) -> list[Path]:
+    def _complete(self) -> list[Path]:
         """Oldest first."""
-        steps = {path: int(match[1]) for path in self._folder.glob("step-*") if (match := _WHOLE.fullmatch(path.name))}
+        steps = {
+            path: int(match[1]) for path in self._folder.glob("step-*") if (match := _COMPLETE.fullmatch(path.name))
+        }
         return sorted(steps, key=steps.__getitem__)
 
     def _write_manifest(self, checkpoint: Checkpoint) -> None:
@@ -102,7 +104,7 @@ class Checkpoints:
             os.fsync(file.fileno())
 
     def _prune(self) -> None:
-        for path in self._whole()[: -self._options.keep_checkpoints]:
+        for path in self._complete()[: -self._options.keep_checkpoints]:
             # Renamed first, so that being killed here leaves no half of a checkpoint under a whole one's name.
             path.rename(self._scratch)
             self._clear_scratch()

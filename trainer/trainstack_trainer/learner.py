@@ -21,14 +21,14 @@ class Learner:
         tp = options.parallel.tp
         self.share = Share(ranks.rank // tp, ranks.count // tp, options.micro_batch * options.accumulation)
         # On the CPU a second thread would only take its time from the training.
-        self._feed = Feed(workload, self.share, ranks.device, prefetch=ranks.device.type == "cuda")
+        self._loader = BatchLoader(workload, self.share, ranks.device, prefetch=ranks.device.type == "cuda")
         torch.manual_seed(options.seed)
         self._module = workload.build_model(self._layout)
         self.model = self._layout.finish(self._module)
         self.optimizer = workload.build_optimizer(self._module)
         self._parameters = list(self._module.parameters())
         if isinstance(self.model, DistributedDataParallel):
-            self._settle_buckets()
+            self._warm_up_buckets()
 
     def step(self, step: int) -> torch.Tensor:
         """Train on the batch of ``step``, counted from 1. Returns this rank's loss, still on its device."""
@@ -59,7 +59,7 @@ class Learner:
         finite = torch.stack([local(parameter.detach()).isfinite().all() for parameter in self._parameters])
         return not self._ranks.any(not finite.all())
 
-    def _settle_buckets(self) -> None:
+    def _warm_up_buckets(self) -> None:
         """Run a backward pass and discard it.
 
         DDP regroups the gradients after its first pass, which changes the order of their sums on three or more
@@ -70,7 +70,7 @@ class Learner:
 
     def _accumulate_gradients(self, step: int) -> torch.Tensor:
         options = self._workload.options
-        inputs, targets = (tensor.split(options.micro_batch) for tensor in self._feed.batch(step))
+        inputs, targets = (tensor.split(options.micro_batch) for tensor in self._loader.batch(step))
         total = torch.zeros((), device=self._ranks.device)
         for index in range(options.accumulation):
             with self._layout.micro_batch(self.model, last=index == options.accumulation - 1):
@@ -85,10 +85,10 @@ class Learner:
         torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, self._layout.norm(gradients))
 
 
-class Feed:
+class BatchLoader:
     def __init__(self, workload: Workload, share: Share, device: torch.device, prefetch: bool) -> None:
         self._workload, self._share, self._device = workload, share, device
-        self._thread = ThreadPoolExecutor(1, "feed") if prefetch else None
+        self._thread = ThreadPoolExecutor(1, "loader") if prefetch else None
         self._ahead: dict[int, Future[list[torch.Tensor]]] = {}
 
     def batch(self, step: int) -> list[torch.Tensor]:

@@ -45,7 +45,7 @@ class Loop:
         self._learner = Learner(workload, ranks)
         self._checkpoints = Checkpoints(run, workload.options, ranks)
         self._progress = Progress(workload, ranks, self._learner.share.global_size)
-        self._unread: deque[Reading] = deque()
+        self._pending: deque[PendingLoss] = deque()
 
     def run(self, stop: StopRequest) -> bool:
         options = self._options
@@ -83,17 +83,17 @@ class Loop:
         # A loss that is not finite spoils the weights, so a later step shows it too.
         if not (logging or saving):
             return
-        reading = Reading(step, rank_loss, self._ranks)
+        pending = PendingLoss(step, rank_loss, self._ranks)
         if logging:
-            self._unread.append(reading)
-        while self._unread and (saving or evaluating or self._unread[0].arrived):
-            oldest = self._unread.popleft()
+            self._pending.append(pending)
+        while self._pending and (saving or evaluating or self._pending[0].ready):
+            oldest = self._pending.popleft()
             self._progress.stepped(oldest.step, self._finite_loss(oldest), oldest.taken_at)
         scores = self._learner.evaluate() if evaluating else {}
         if scores:
             self._progress.evaluated(step, scores)
         if saving:
-            self._save(step, self._finite_loss(reading), scores)
+            self._save(step, self._finite_loss(pending), scores)
 
     def _save(self, step: int, loss: float, scores: dict[str, float]) -> None:
         # The loss is from before the step's update, and says nothing of the weights after it.
@@ -101,9 +101,9 @@ class Loop:
             raise TrainerError(f"the weights are not finite after step {step}; try an lr below {self._options.lr:g}")
         self._progress.saved(self._checkpoints.save(self._learner.model, self._learner.optimizer, step, loss, scores))
 
-    def _finite_loss(self, reading: Reading) -> float:
-        if not math.isfinite(loss := reading.loss()):
-            raise TrainerError(f"the loss is {loss} at step {reading.step}; try an lr below {self._options.lr:g}")
+    def _finite_loss(self, pending: PendingLoss) -> float:
+        if not math.isfinite(loss := pending.loss()):
+            raise TrainerError(f"the loss is {loss} at step {pending.step}; try an lr below {self._options.lr:g}")
         return loss
 
 
@@ -120,7 +120,7 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, _NEVER)
 
 
-class Reading:
+class PendingLoss:
     """One step's loss, as the mean over the ranks. All ranks must take the same readings."""
 
     def __init__(self, step: int, rank_loss: torch.Tensor, ranks: Ranks) -> None:
@@ -130,11 +130,11 @@ class Reading:
         self.taken_at = time.perf_counter()
 
     @property
-    def arrived(self) -> bool:
+    def ready(self) -> bool:
         return self._copied is None or bool(self._copied.query())
 
     def loss(self) -> float:
-        """Waits, unless it has arrived."""
-        if self._copied is not None and not self.arrived:
+        """Waits, unless it has ready."""
+        if self._copied is not None and not self.ready:
             self._copied.synchronize()
         return self._mean.item()

@@ -41,7 +41,7 @@ class Ranks:
         dist.all_reduce(votes)
         return bool(votes)
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         self.any(False)
 
     def sum(self, value: torch.Tensor) -> torch.Tensor:
@@ -49,7 +49,7 @@ class Ranks:
         dist.all_reduce(total)
         return total
 
-    def from_first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         box = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
@@ -82,12 +82,12 @@ def join_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
         if not os.environ.get("RANK", "").isdigit():
             raise TrainerError("WORLD_SIZE is above 1, but RANK is not set; start the ranks with torchrun, or set it")
         rank = int(os.environ["RANK"])
-        dist.init_process_group(backend, store=meet(rank, count, timeout_seconds), rank=rank, world_size=count)
+        dist.init_process_group(backend, store=_rendezvous(rank, count, timeout_seconds), rank=rank, world_size=count)
     try:
         ranks = Ranks(dist.get_rank(), count, device)
         yield ranks
         # A rank that ends early has the others killed, perhaps before rank 0 has finished a checkpoint.
-        ranks.wait()
+        ranks.barrier()
     except BaseException:
         # NCCL's shutdown could wait for ever for peers that are still inside a collective.
         if device.type == "cpu":
@@ -115,7 +115,7 @@ def choose_device(wanted: str, gpus_per_node: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def meet(rank: int, count: int, timeout_seconds: float) -> Store:
+def _rendezvous(rank: int, count: int, timeout_seconds: float) -> Store:
     """Return the run's store, once every rank has reached it."""
     host, port = _variable("MASTER_ADDR"), int(_variable("MASTER_PORT"))
     deadline = time.monotonic() + timeout_seconds
@@ -128,7 +128,7 @@ def meet(rank: int, count: int, timeout_seconds: float) -> Store:
             cause = str(error).splitlines()[0]
             raise TrainerError(f"cannot open the ranks' store at {host}:{port}: {cause}; check the port") from None
         store = PrefixStore(f"trainstack/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
-        if not (missing := _absent(store, rank, count, deadline)):
+        if not (missing := _missing_ranks(store, rank, count, deadline)):
             return store
     named = ", ".join(map(str, missing[:_MOST_NAMED])) + (", ..." if len(missing) > _MOST_NAMED else "")
     raise TrainerError(
@@ -154,7 +154,7 @@ def _is_listening(host: str, port: int, deadline: float) -> bool:
             time.sleep(_POLL_SECONDS)
 
 
-def _absent(store: Store, rank: int, count: int, deadline: float) -> list[int]:
+def _missing_ranks(store: Store, rank: int, count: int, deadline: float) -> list[int]:
     missing = [0]
     try:
         store.append("arrived", f"{rank} ")  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ def secrets_key(dag_id: str, run_id: str) -> str:
     return f"{dag_id}.{run_id}.secrets"
 
 
-class Board:
+class XComs:
     def __init__(self, task: Any, nodes: int) -> None:
         self.nodes = nodes
         self._task = task
@@ -38,5 +38,5 @@ class Board:
         found = task.get_task_states(dag_id=task.dag_id, run_ids=[task.run_id])[task.run_id]
         return [found.get(task_id(node)) for node in range(self.nodes)]
 
-    def is_withdrawn(self) -> bool:
+    def stop_requested(self) -> bool:
         return bool(self._task.xcom_pull(task_ids="prepare", key=STOP_KEY) == STOP_KEY)

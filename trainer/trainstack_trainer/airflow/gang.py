@@ -12,15 +12,15 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .board import Board, Entry
+from .board import Entry, XComs
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 10
 _AWAY_SECONDS = 30  # How long a node that has given its slot back takes to look again.
-_OVER = ("failed", "upstream_failed", "skipped", "removed")
+_FINAL_STATES = ("failed", "upstream_failed", "skipped", "removed")
 
 
-class Broken(Exception):
+class TryFailed(Exception):
     """This try is over. If it is `final`, no other is to follow."""
 
     def __init__(self, reason: str, final: bool = False) -> None:
@@ -29,27 +29,27 @@ class Broken(Exception):
 
 
 class Gang:
-    def __init__(self, board: Board, rank: int, timeout_seconds: float) -> None:
-        self._board, self._rank, self._timeout = board, rank, timeout_seconds
-        self._watched = range(1, board.nodes) if rank == 0 else range(1)
+    def __init__(self, xcoms: XComs, rank: int, timeout_seconds: float) -> None:
+        self._xcoms, self._rank, self._timeout = xcoms, rank, timeout_seconds
+        self._watched = range(1, xcoms.nodes) if rank == 0 else range(1)
         self._token = ""
 
     def lead(self, **offer: Any) -> Entry:
         self._token = os.urandom(8).hex()
-        self._board.post(token=self._token, **offer)
+        self._xcoms.post(token=self._token, **offer)
         missing = list(self._watched)
         for _ in self._polls(self._timeout + _AWAY_SECONDS):
-            missing = [node for node in self._watched if self._board.read(node).get("token") != self._token]
+            missing = [node for node in self._watched if self._xcoms.read(node).get("token") != self._token]
             if not missing:
-                self._board.post(go=True)
+                self._xcoms.post(go=True)
                 return offer
         late = ", ".join(map(str, missing))
-        raise Broken(f"node {late} did not start within {self._timeout:g} s: no worker had a free slot and its GPUs")
+        raise TryFailed(f"node {late} did not start within {self._timeout:g} s: no worker had a free slot and its GPUs")
 
-    def is_invited(self) -> bool:
+    def can_join(self) -> bool:
         """False while node 0 waits for its pool, which it may do for days. The caller then frees its worker's slot."""
         for look, states in enumerate(self._polls(_LINGER_SECONDS)):
-            if states[0] == "running" and _is_open(self._board.read(0)):
+            if states[0] == "running" and _is_open(self._xcoms.read(0)):
                 return True
             if look and states[0] not in ("queued", "running", "up_for_retry"):
                 break
@@ -57,69 +57,69 @@ class Gang:
 
     def has_completed(self) -> bool:
         """A task that is tried once more after the whole run has completed has nothing left to do."""
-        return "success" in self._board.states()
+        return "success" in self._xcoms.states()
 
     def join(self) -> Entry | None:
         """None if node 0 has given up."""
         for states in self._polls(self._timeout + _AWAY_SECONDS + _LINGER_SECONDS):
-            offer = self._board.read(0)
+            offer = self._xcoms.read(0)
             if _is_open(offer):
                 self._token = offer["token"]
-                self._board.post(token=self._token)
+                self._xcoms.post(token=self._token)
             elif offer.get("token") == self._token and "error" not in offer:
                 return offer
             elif offer or states[0] != "running":
                 return None
-        raise Broken(f"node 0 did not start the run within {self._timeout:g} s")
+        raise TryFailed(f"node 0 did not start the run within {self._timeout:g} s")
 
-    def check(self, **news: Any) -> bool:
+    def check(self, **changes: Any) -> bool:
         """Whether the watched nodes have completed: node 0 watches the others, and they watch node 0.
 
         Raises if one has dropped out.
         """
         try:
-            self._board.post(**news)
+            self._xcoms.post(**changes)
             return all(entry.get("completed") for entry in self._check())
-        except Broken:
+        except TryFailed:
             raise
         except Exception as error:  # Airflow ends the task by itself if its server stays away.
             logging.getLogger(__name__).warning("Airflow did not answer: %s", error)
             return False
 
     def _check(self) -> list[Entry]:
-        states = self._board.states()
-        entries = [self._board.read(node) for node in self._watched]
+        states = self._xcoms.states()
+        entries = [self._xcoms.read(node) for node in self._watched]
         if "success" in states or (self._rank and entries[0].get("completed")):
             return [{"completed": True}]
-        self._check_wanted(states)
+        self._raise_if_stopped(states)
         for node, entry in zip(self._watched, entries):
             if entry.get("token") != self._token or "error" in entry:
-                raise Broken(f"node {node} has stopped", entry.get("final", False))
+                raise TryFailed(f"node {node} has stopped", entry.get("final", False))
         for node, state in enumerate(states):
             if state != "running":
-                raise Broken(f"the task of node {node} is {state}")
+                raise TryFailed(f"the task of node {node} is {state}")
         return entries
 
     def finish(self) -> None:
         """Returns when every node has completed. A task that succeeded sooner could not be retried with the rest."""
         while not self.check(**({"completed": True} if self._rank else {})):
             time.sleep(2 * _POLL_SECONDS)
-        self._board.post(completed=True)
+        self._xcoms.post(completed=True)
 
     def _polls(self, seconds: float) -> Iterator[list[str | None]]:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            states = self._board.states()
-            self._check_wanted(states)
+            states = self._xcoms.states()
+            self._raise_if_stopped(states)
             yield states
             time.sleep(_POLL_SECONDS)
 
-    def _check_wanted(self, states: list[str | None]) -> None:
-        if self._board.is_withdrawn():
-            raise Broken("trainstack has stopped the run", final=True)
+    def _raise_if_stopped(self, states: list[str | None]) -> None:
+        if self._xcoms.stop_requested():
+            raise TryFailed("trainstack has stopped the run", final=True)
         for node, state in enumerate(states):
-            if state in _OVER:
-                raise Broken(f"the task of node {node} is {state}", final=True)
+            if state in _FINAL_STATES:
+                raise TryFailed(f"the task of node {node} is {state}", final=True)
 
 
 def _is_open(offer: Entry) -> bool:

@@ -19,7 +19,7 @@ LOGGER = "trainstack.node"
 METRICS_LOGGER = f"{LOGGER}.metrics"
 
 
-class Launch:
+class LauncherProcess:
     """Leaving the context stops the workers, and so does the death of the task."""
 
     def __init__(self, files: Path, variables: Mapping[str, str], locks: Sequence[int]) -> None:
@@ -44,7 +44,7 @@ class Launch:
         self._copier = threading.Thread(target=self._copy_log, daemon=True)
         self._copier.start()
 
-    def __enter__(self) -> Launch:
+    def __enter__(self) -> LauncherProcess:
         return self
 
     def __exit__(self, *_: object) -> None:

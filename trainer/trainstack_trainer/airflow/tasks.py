@@ -17,9 +17,9 @@ from trainstack_trainer.node import devices
 from trainstack_trainer.node.limits import FINAL_EXIT_CODE
 from trainstack_trainer.node.manifest import Manifest, read_manifest
 
-from .board import STOP_KEY, Board, Entry, secrets_key
-from .gang import Broken, Gang
-from .launch import Launch
+from .board import STOP_KEY, Entry, XComs, secrets_key
+from .gang import Gang, TryFailed
+from .launch import LauncherProcess
 
 try:
     from airflow.sdk.exceptions import AirflowFailException
@@ -41,12 +41,12 @@ def prepare(files: Path, task: Any) -> None:
 def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds: float) -> bool:
     """False if the node cannot start yet, and is to come again."""
     manifest = _manifest(files)
-    board = Board(task, manifest.nodes)
-    gang = Gang(board, rank, start_seconds)
+    xcoms = XComs(task, manifest.nodes)
+    gang = Gang(xcoms, rank, start_seconds)
     try:
         if gang.has_completed():
             return True
-        if rank and not gang.is_invited():
+        if rank and not gang.can_join():
             return False
         if (gpus := _take_gpus(manifest.gpus_per_node, gpu_type)) is None:
             return False
@@ -56,11 +56,11 @@ def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds:
         variables = _variables(rank, offer) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         if manifest.secrets:
             variables |= json.loads(Variable.get(secrets_key(task.dag_id, task.run_id)))
-        _train(Launch(files, variables, list(gpus.values())), gang, board)
+        _train(LauncherProcess(files, variables, list(gpus.values())), gang, xcoms)
         gang.finish()
-    except Broken as broken:
-        board.post(error=str(broken), final=broken.final)
-        raise (AirflowFailException if broken.final else RuntimeError)(str(broken)) from None
+    except TryFailed as failure:
+        xcoms.post(error=str(failure), final=failure.final)
+        raise (AirflowFailException if failure.final else RuntimeError)(str(failure)) from None
     return True
 
 
@@ -76,10 +76,10 @@ def clean_up(files: Path, task: Any) -> None:
 
 def summary(files: Path, task: Any) -> list[Entry]:
     """The last task, whose state is that of the DAG run."""
-    board = Board(task, _manifest(files).nodes)
+    xcoms = XComs(task, _manifest(files).nodes)
     results = []
-    for rank, state in enumerate(board.states()):
-        entry = board.read(rank)
+    for rank, state in enumerate(xcoms.states()):
+        entry = xcoms.read(rank)
         told = {key: entry.get(key) for key in ("error", "metrics")} | {"host": entry.get("record", {}).get("host")}
         results.append({"node": rank, "state": state, **{key: value for key, value in told.items() if value}})
         _log.info("%s", json.dumps(results[-1], ensure_ascii=False))
@@ -97,7 +97,7 @@ def _take_gpus(wanted: int, gpu_type: str | None) -> dict[str, int] | None:
     found = devices.real_gpus(gpu_type) if wanted else []
     if len(found) < wanted:
         asked = " ".join(filter(None, [str(wanted), gpu_type, "GPU(s)"]))
-        raise Broken(f"it needs {asked}, and worker {socket.gethostname()} has {len(found)}; mend `worker_queue`")
+        raise TryFailed(f"it needs {asked}, and worker {socket.gethostname()} has {len(found)}; mend `worker_queue`")
     held = devices.take(devices.gpu_locks(found), wanted)
     if held is None:
         _log.info("Other runs hold this worker's GPUs.")
@@ -119,14 +119,14 @@ def _variables(rank: int, offer: Entry) -> dict[str, str]:
     return {f"TRAINSTACK_{key.upper()}": str(value) for key, value in values.items()}
 
 
-def _train(launch: Launch, gang: Gang, board: Board) -> None:
+def _train(launch: LauncherProcess, gang: Gang, xcoms: XComs) -> None:
     _when_killed.append(launch.stop)
     try:
         with launch:
             while (code := launch.wait(_CHECK_SECONDS)) is None:
                 gang.check(metrics=launch.metrics)
     finally:
-        board.post(record=launch.record, metrics=launch.metrics)
+        xcoms.post(record=launch.record, metrics=launch.metrics)
     if code:
         stopped = "it was told to stop" if launch.record else f"the launcher exited with code {code}"
-        raise Broken(launch.record.get("error") or stopped, final=code == FINAL_EXIT_CODE)
+        raise TryFailed(launch.record.get("error") or stopped, final=code == FINAL_EXIT_CODE)

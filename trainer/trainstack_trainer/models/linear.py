@@ -19,18 +19,18 @@ _FASTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return project(input, self)[0] if _suits(input) else super().forward(input)
+        return project(input, self)[0] if _can_use_onednn(input) else super().forward(input)
 
 
 def project(x: Tensor, *layers: Linear) -> list[Tensor]:
     """Each layer's output for the same input. Their backward passes then share work."""
-    if not _suits(x):
+    if not _can_use_onednn(x):
         return [layer(x) for layer in layers]
     products = _Products.apply(x, *(layer.weight for layer in layers))
     return [out if layer.bias is None else out + layer.bias for out, layer in zip(products, layers)]
 
 
-def _suits(x: Tensor) -> bool:
+def _can_use_onednn(x: Tensor) -> bool:
     return is_eager_on_cpu(x) and _FASTER and not torch.is_autocast_enabled("cpu") and _operator_works()
 
 

@@ -73,10 +73,10 @@ class Agent:
         # torchrun reads any of its options from PET_*, which Kubeflow sets.
         self._hidden = {name: value for name, value in env.items() if name.startswith("PET_")}
         self._env = {name: value for name, value in env.items() if name not in self._hidden}
-        stand_in = str(_write_stand_in(scratch, '"$LOCAL_RANK"' if through_torchrun else "0"))
+        stub = str(_write_stub(scratch, '"$LOCAL_RANK"' if through_torchrun else "0"))
         if through_torchrun:
-            stand_in = stand_in.replace("$", "$$")
-        self._process = children.start([*command, "/bin/sh", stand_in], self._env)
+            stub = stub.replace("$", "$$")
+        self._process = children.start([*command, "/bin/sh", stub], self._env)
 
     @property
     def ended(self) -> bool:
@@ -112,7 +112,7 @@ class Agent:
         self._children.wait(lambda: self.ended or self._children.told_to_stop)
 
 
-def _write_stand_in(scratch: Path, local_rank: str) -> Path:
+def _write_stub(scratch: Path, local_rank: str) -> Path:
     folder = shlex.quote(str(scratch))
     report = report_command(f"{folder}/rank-{local_rank}")
     path = scratch / "stand-in.sh"
@@ -121,7 +121,7 @@ def _write_stand_in(scratch: Path, local_rank: str) -> Path:
     return path
 
 
-def absence(
+def missing_nodes_failure(
     python: str, values: Mapping[str, str], env: Mapping[str, str], children: Children, waited_seconds: float
 ) -> Failure:
     host, port, nodes = values["master_addr"], values["master_port"], values["num_nodes"]

@@ -43,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     redactor = Redactor(os.environ.get(name, "") for name in manifest.secrets)
     log = Log(records.log_path(manifest.output, record.node), redactor)
     termination_log = os.environ.pop("TRAINSTACK_TERMINATION_LOG", None)
-    final = _completed_earlier(manifest, record.node, log) or _conclude(manifest, _try(manifest, record, log), log)
+    final = _completed_earlier(manifest, record.node, log) or _record_end(
+        manifest, _run_try(manifest, record, log), log
+    )
     if termination_log:
         _write_termination_log(termination_log, manifest, final, log)
     return _STOPPED_EXIT_CODE if final.state == "stopped" else exit_code(manifest, final)
@@ -80,7 +82,7 @@ def _completed_earlier(manifest: Manifest, node: int, log: Log) -> Record | None
     return next((record for record in found if record.node == node), None)
 
 
-def _try(manifest: Manifest, record: Record, log: Log) -> Record:
+def _run_try(manifest: Manifest, record: Record, log: Log) -> Record:
     """Run the node and return its final record. No process outlives this."""
     children = Children(log, manifest.stop_grace_seconds)
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(record.started))
@@ -143,13 +145,13 @@ def _failed(record: Record, failure: Failure, log: Log) -> Record:
     )
 
 
-def _conclude(manifest: Manifest, record: Record, log: Log) -> Record:
+def _record_end(manifest: Manifest, record: Record, log: Log) -> Record:
     try:
         records.write_record(manifest.output, record)
     except OSError as error:
         if record.state == "completed":
             # The record is the only lasting evidence of success.
-            return _conclude(manifest, _failed(record, Failure(f"cannot record completion: {error}"), log), log)
+            return _record_end(manifest, _failed(record, Failure(f"cannot record completion: {error}"), log), log)
         log.say(f"cannot write the record: {error}")
     elapsed = f"node {record.node} {record.state} after {time.time() - record.started:.1f} s"
     log.say(f"{elapsed}: {record.error}" if record.error else elapsed)

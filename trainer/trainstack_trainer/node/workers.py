@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .accelerate import accelerate_command, device_variables, uses_torchrun
-from .agent import Agent, absence, torchrun_command
+from .agent import Agent, missing_nodes_failure, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
 from .errors import Failure, Stopped
 from .manifest import Manifest
@@ -31,16 +31,16 @@ def run_workers(
     first = int(values["node_rank"]) * count
     agent = None
     ranks: Sequence[int | None] = range(first, first + count)
-    patience = manifest.peer_timeout_seconds if manifest.nodes > 1 else math.inf
-    explain = functools.partial(absence, python, values, env, children, patience)
+    timeout_seconds = manifest.peer_timeout_seconds if manifest.nodes > 1 else math.inf
+    explain = functools.partial(missing_nodes_failure, python, values, env, children, timeout_seconds)
     if manifest.launcher == "torchrun":
         launch = torchrun_command(python, values, manifest.peer_timeout_seconds)
         agent = Agent("torchrun", launch, count, env, children, scratch)
-        environments = agent.rendezvous(patience, explain)
+        environments = agent.rendezvous(timeout_seconds, explain)
     elif manifest.launcher == "accelerate":
         launch = accelerate_command(manifest, python, values, scratch)
         agent = Agent("accelerate launch", launch, count, env, children, scratch, uses_torchrun(manifest))
-        environments = [{**each, **device_variables(manifest)} for each in agent.rendezvous(patience, explain)]
+        environments = [{**each, **device_variables(manifest)} for each in agent.rendezvous(timeout_seconds, explain)]
     elif manifest.launcher == "direct":
         environments = [{**env, **_rank_variables(manifest, values, index)} for index in range(count)]
     elif manifest.launcher == "none":

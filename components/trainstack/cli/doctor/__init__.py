@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainstack.cli.doctor.stack import Examination
+from trainstack.cli.doctor.stack import ProjectChecks
 from trainstack.common.checks import Caution, Check
 from trainstack.common.errors import TrainstackError, count
 from trainstack.common.files import find_project_file
@@ -19,11 +19,11 @@ _SHORTEST = 6  # Blanking a shorter one out of ordinary words would give it away
 
 
 def doctor(arguments: Namespace) -> None:
-    if failed := examine(_checks(arguments.stack)):
+    if failed := run_checks(_checks(arguments.stack)):
         raise TrainstackError(f"{count(len(failed), 'check')} failed: {', '.join(failed)}.")
 
 
-def examine(checks: Iterable[Check]) -> list[str]:
+def run_checks(checks: Iterable[Check]) -> list[str]:
     """Prints each verdict as it comes, and returns the names of the checks that failed."""
     verdicts: dict[str, str] = {}
     for check in checks:
@@ -50,7 +50,7 @@ def _checks(stack: str | None) -> Iterator[Check]:
     yield Check("pulumi", tools.pulumi_cli)
     yield Check("python", tools.python_on_path)
     if find_project_file(Path.cwd()) or stack:
-        yield from Examination(stack).checks()
+        yield from ProjectChecks(stack).checks()
     else:
         yield Check("backend", backend.without_project, needs=("pulumi",))
         yield Check("passphrase", passphrase.source)

@@ -23,13 +23,13 @@ from trainstack.planning.stack_file import SECTIONS, Project
 from trainstack.planning.target import Target, parse_target
 from trainstack.runs.model import connect
 from trainstack.targets import load
-from trainstack_policy.judge import RULES
+from trainstack_policy.evaluator import RULES
 from trainstack_policy.limits import file_problems
 
 _OURS = [(), *((section,) for section in SECTIONS)]
 
 
-class Examination:
+class ProjectChecks:
     """Each check keeps what it has learnt for those after it."""
 
     def __init__(self, stack: str | None) -> None:

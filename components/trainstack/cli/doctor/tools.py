@@ -12,7 +12,7 @@ from trainstack.cli.install import OLDEST, dotted, pulumi_version
 from trainstack.common.errors import TrainstackError
 from trainstack.planning.stack_file import Project
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _PROVIDER = "pulumi-resource-trainstack"
 _DESCRIBE = "import importlib.util as u, sys; print(sys.prefix); print(bool(u.find_spec('pip')))"
 
@@ -27,11 +27,11 @@ def output_of(words: Sequence[str], fix: str, cwd: Path | None = None, env: Mapp
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise TrainstackError(f"{words[0]} gave no answer in {_PATIENCE_SECONDS} s.\n{fix}") from None
+        raise TrainstackError(f"{words[0]} gave no answer in {_TIMEOUT_SECONDS} s.\n{fix}") from None
     if done.returncode:
         cause = done.stderr.strip().removeprefix("error: ") or f"{words[0]} exited with {done.returncode}."
         raise TrainstackError(f"{cause}\n{fix}")

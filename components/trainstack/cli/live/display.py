@@ -73,16 +73,16 @@ class Screen:
 class Pipe:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._told: dict[str, Row] = {}
+        self._printed: dict[str, Row] = {}
         self._notice = ""
 
     def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
         """That time passes is no change."""
-        told = {row.name: replace(row, left="") for row in rows}
-        lines = [_line(row) for row in rows if told[row.name] != self._told.get(row.name)]
-        lines += [f"{name}: removed from the stack" for name in self._told if name not in told]
+        current = {row.name: replace(row, left="") for row in rows}
+        lines = [_line(row) for row in rows if current[row.name] != self._printed.get(row.name)]
+        lines += [f"{name}: removed from the stack" for name in self._printed if name not in current]
         lines += [notice] if notice and notice != self._notice else []
-        self._told, self._notice = told, notice
+        self._printed, self._notice = current, notice
         self._stream.writelines(f"{printable(line)}\n" for line in lines)
         self._stream.flush()
 

@@ -24,7 +24,7 @@ def section(title: str, results: Sequence[Result], varied: Sequence[str]) -> Mar
     if winner:
         classes[winner.result.name] = "c0 best"
     drawn = chart([Curve(each.name, each.history.losses, classes.get(each.name, "rest")) for each in ranked[::-1]])
-    parts = [tag("h2", title), _verdict(winner) if is_sweep else "", _in_common(results, varied)]
+    parts = [tag("h2", title), _best_point(winner) if is_sweep else "", _in_common(results, varied)]
     parts.append(tag("div", drawn, class_="scroll") if drawn else tag("p", "No loss has been reported.", class_="note"))
     if sum(bool(each.history.losses) for each in results) > _COLOURS:
         hint = f"The first {_COLOURS} runs of the table have colours. Point at a curve for its name."
@@ -46,7 +46,7 @@ def _rank(result: Result, winner: Best | None) -> tuple[bool, bool, float]:
     return not (winner and winner.result is result), value is None, (value or 0) * (1 if metric == "loss" else -1)
 
 
-def _verdict(winner: Best | None) -> Markup:
+def _best_point(winner: Best | None) -> Markup:
     if winner is None:
         return tag("p", "No best point: none has a finite loss or accuracy without having failed.", class_="note")
     value = metric_text(winner.result.status.metrics, winner.metric)
@@ -70,12 +70,12 @@ def _differences(results: Sequence[Result]) -> dict[str, list[str | None]]:
     swept, own = list(columns.values()), [settings(each.run) for each in results]
     for key in differing(own):
         column = [each.get(key) for each in own]
-        if not any(_follows(column, other, own) for other in swept):
+        if not any(_repeats(column, other, own) for other in swept):
             columns.setdefault(key, column)
     return columns
 
 
-def _follows(column: Sequence[str | None], swept: Sequence[str | None], own: Sequence[Settings]) -> bool:
+def _repeats(column: Sequence[str | None], swept: Sequence[str | None], own: Sequence[Settings]) -> bool:
     """Whether the column holds the swept value, and changes only with it."""
     pairs = {(text, value) for text, value, known in zip(column, swept, own, strict=True) if known}
     holds = all(text == value or (text and value and value in text) for text, value in pairs)

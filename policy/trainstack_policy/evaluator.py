@@ -19,7 +19,7 @@ def is_relevant(token: str) -> bool:
     return package == "kubernetes" and kind not in ("ConfigMap", "Secret", "CustomResourceDefinition")
 
 
-class Judge:
+class Evaluator:
     """For one preview or update. Resources come one at a time, each before it is created."""
 
     def __init__(self, config: Mapping[str, Limits], project: str, stack: str) -> None:
@@ -27,7 +27,7 @@ class Judge:
         chosen = {rule.name: for_stack(config.get(rule.name, {}), project, stack) for rule in RULES}
         self._rules = [(rule, chosen[rule.name]) for rule in RULES if chosen[rule.name].get("enabled", True)]
         self._survey = Survey()
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def violations(self, urn: str, token: str, name: str, inputs: Properties) -> dict[str, list[str]]:
         """By rule. Each is told once, which is enough: Pulumi goes no further after a mandatory one."""
@@ -36,7 +36,7 @@ class Judge:
             messages = list(rule.on_stack(self._survey, limits)) if news.grew else []
             messages += [message for queue in news.queues for message in rule.on_queue(queue, limits)]
             messages += [message for job in news.jobs for message in rule.on_job(job, limits)]
-            if fresh := [message for message in messages if rule.name + message not in self._told]:
-                self._told.update(rule.name + message for message in fresh)
+            if fresh := [message for message in messages if rule.name + message not in self._reported]:
+                self._reported.update(rule.name + message for message in fresh)
                 found[rule.name] = fresh[:_SHOWN] + [f"And {len(fresh) - _SHOWN} more."] * (len(fresh) > _SHOWN)
         return found
