@@ -38,5 +38,7 @@ class Evaluator:
             messages += [message for job in news.jobs for message in rule.on_job(job, limits)]
             if fresh := [message for message in messages if rule.name + message not in self._reported]:
                 self._reported.update(rule.name + message for message in fresh)
-                found[rule.name] = fresh[:_SHOWN] + [f"And {len(fresh) - _SHOWN} more."] * (len(fresh) > _SHOWN)
+                found[rule.name] = fresh[:_SHOWN]
+                if len(fresh) > _SHOWN:
+                    found[rule.name].append(f"And {len(fresh) - _SHOWN} more.")
         return found

@@ -1,14 +1,11 @@
 """The limits file: finding its typos, and the limits that apply to one stack."""
 
 import codecs
-import contextlib
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from trainstack.common.errors import Location, Problem, suggest
@@ -91,20 +88,6 @@ def _merge(base: Limits, over: Limits) -> dict[str, Any]:
         over = {**over, "gpu_types": {spelt.get(name.casefold(), name): own for name, own in over["gpu_types"].items()}}
     nested = {key: _merge(base[key], item) for key, item in over.items() if isinstance(item, Mapping) and key in base}
     return {**base, **over, **nested}
-
-
-def on_the_command_line() -> bytes:
-    """The file that our engine was given, as far as Linux shows it. A pipe is left to the engine."""
-    with contextlib.suppress(OSError, ValueError):
-        process = Path("/proc/self")
-        for _ in range(3):  # A script or a language host may stand between us.
-            process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
-            words = (process / "cmdline").read_bytes()
-            if len(re.findall(rb"\0--policy-pack[=\0]", words)) == 1:
-                (name,) = re.findall(rb"\0--policy-pack-config[=\0]([^\0]+)", words)
-                path = process / "cwd" / os.fsdecode(name)
-                return path.read_bytes() if path.is_file() and not name.startswith((b"/dev/", b"/proc/")) else b""
-    return b""
 
 
 def file_problems(content: bytes, rules: Sequence[Rule]) -> list[Problem]:

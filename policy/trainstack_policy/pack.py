@@ -1,75 +1,123 @@
-"""The rules as a pack of `pulumi-policy`.
+"""Serves the rules as a `pulumi-policy` pack. Every use of that library's private parts is in this module.
 
-All are resource policies. A stack policy runs after the resources exist, which is too late under `--skip-preview`.
+All rules are resource policies. A stack policy runs after the resources exist, which is too late under
+`--skip-preview`.
+
+The public API is not enough for three reasons: it reports a rule that reads an unknown value as a mere advisory, it
+cannot decode a resource reference, and it has no hook for checking the limits file. So we subclass the library's gRPC
+servicer and replace it. tests/policy/test_pack.py pins each thing that we assume of the library.
 """
 
+import contextlib
+import re
 import threading
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import grpc
+import psutil  # type: ignore[import-untyped, unused-ignore]
 from pulumi.runtime import proto
 from pulumi_policy import EnforcementLevel, PolicyConfigSchema, PolicyPack, ResourceValidationPolicy, policy
 
-from trainstack.common.errors import Problem, SpecError
+from trainstack.common.errors import Problem, SpecError, TrainstackError
 from trainstack.provider.wire import decode, reveal
 from trainstack_policy.evaluator import RULES, Evaluator, is_relevant
-from trainstack_policy.limits import file_problems, on_the_command_line, problems
+from trainstack_policy.limits import file_problems, problems
 from trainstack_policy.rule import Rule
 
-_found = threading.local()
+_SERVICER = "_PolicyAnalyzerServicer"
+_current = threading.local()
+"""While our servicer calls the library's `Analyze`, `violations` holds that resource's messages by rule name."""
 
 
-class _Servicer(policy._PolicyAnalyzerServicer):
-    """The library decodes each resource once for every rule, and makes an unknown value a mere advisory.
-
-    So we read a resource once ourselves, and call on the library only when there is something to report.
-    """
-
-    _config: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed
-    _evaluator: Evaluator | None = None
-    _lock = threading.Lock()
-
-    def GetAnalyzerInfo(self, request: Any, context: Any) -> Any:
-        _refuse(file_problems(on_the_command_line(), RULES), context)
-        return super().GetAnalyzerInfo(request, context)  # type: ignore[no-untyped-call]
-
-    def Configure(self, request: Any, context: Any) -> Any:
-        self._config = {name: decode(each.properties) for name, each in request.policyConfig.items()}
-        _refuse(problems(self._config, RULES), context)
-        return super().Configure(request, context)  # type: ignore[no-untyped-call]
-
-    def Analyze(self, request: Any, context: Any) -> Any:
-        if not is_relevant(request.type):
-            return proto.AnalyzeResponse()
-        with self._lock:
-            if self._evaluator is None:
-                stack, project = request.urn.removeprefix("urn:pulumi:").split("::")[:2]
-                self._evaluator = Evaluator(self._config, project, stack)
-            inputs = reveal(decode(request.properties))
-            _found.by_rule = self._evaluator.violations(request.urn, request.type, request.name, inputs)
-        if not _found.by_rule:
-            return proto.AnalyzeResponse()
-        request.ClearField("properties")
-        return super().Analyze(request, context)  # type: ignore[no-untyped-call]
-
-    def Remediate(self, request: Any, context: Any) -> Any:
-        return proto.RemediateResponse()
+def serve() -> None:
+    """Serves the pack until Pulumi ends the process."""
+    library_servicer = getattr(policy, _SERVICER, None)
+    if library_servicer is None:
+        raise SystemExit(f"error: {_unsupported_library()}")
+    # `PolicyPack` looks the class up by this name. If it ever stops, each rule's `validate` raises.
+    setattr(policy, _SERVICER, type("Servicer", (_Overrides, library_servicer), {}))
+    PolicyPack("trainstack", [_as_policy(rule) for rule in RULES])
 
 
-def _refuse(found: list[Problem], context: Any) -> None:
-    if found:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(SpecError(found[:10], "The limits file")))
+def _unsupported_library() -> TrainstackError:
+    return TrainstackError(
+        f"trainstack's rules cannot be enforced with pulumi-policy {metadata.version('pulumi-policy')}. "
+        "Run `pip install 'pulumi-policy~=1.21.0'`."
+    )
 
 
-def _policy(rule: Rule) -> ResourceValidationPolicy:
+def _as_policy(rule: Rule) -> ResourceValidationPolicy:
     def validate(_: Any, report: Any) -> None:
-        if messages := _found.by_rule.get(rule.name):
+        violations = getattr(_current, "violations", None)
+        if violations is None:  # Our servicer is not in use. An exception fails the preview or update.
+            raise _unsupported_library()
+        if messages := violations.get(rule.name):
             report("\n".join(messages))
 
     schema = PolicyConfigSchema(rule.schema())
     return ResourceValidationPolicy(rule.name, rule.description, validate, EnforcementLevel(rule.level), schema)
 
 
-def serve() -> None:
-    policy._PolicyAnalyzerServicer = _Servicer  # type: ignore[misc]
-    PolicyPack("trainstack", [_policy(rule) for rule in RULES])
+class _Overrides:
+    """Mixed into the library's servicer. We evaluate the rules, and the library applies their enforcement levels."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._library: Any = super()
+        self._library.__init__(*arguments, **keywords)
+        self._limits: dict[str, Any] = {}
+        self._evaluator: Evaluator | None = None
+        self._evaluator_lock = threading.Lock()
+
+    def GetAnalyzerInfo(self, request: Any, context: Any) -> Any:
+        # Pulumi parses the limits file after this call, and explains a fault in it poorly or not at all.
+        _abort_on(file_problems(_limits_file_of_engine(), RULES), context)
+        return self._library.GetAnalyzerInfo(request, context)
+
+    def Configure(self, request: Any, context: Any) -> Any:
+        self._limits = {name: decode(each.properties) for name, each in request.policyConfig.items()}
+        _abort_on(problems(self._limits, RULES), context)
+        return self._library.Configure(request, context)
+
+    def Analyze(self, request: Any, context: Any) -> Any:
+        if not is_relevant(request.type):
+            return proto.AnalyzeResponse()
+        with self._evaluator_lock:
+            if self._evaluator is None:
+                stack, project = request.urn.removeprefix("urn:pulumi:").split("::")[:2]
+                self._evaluator = Evaluator(self._limits, project, stack)
+            inputs = reveal(decode(request.properties))
+            _current.violations = self._evaluator.violations(request.urn, request.type, request.name, inputs)
+        # The library has no more use for the inputs, and raises on a resource reference among them.
+        request.ClearField("properties")
+        request.ClearField("provider")
+        try:
+            return self._library.Analyze(request, context)
+        finally:
+            _current.violations = None
+
+    def Remediate(self, request: Any, context: Any) -> Any:
+        """No rule remediates. The library would still decode the inputs, and raise on a resource reference."""
+        return proto.RemediateResponse()
+
+
+def _abort_on(found: list[Problem], context: Any) -> None:
+    if found:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(SpecError(found[:10], "The limits file")))
+
+
+def _limits_file_of_engine() -> bytes:
+    """The content of the file that `--policy-pack-config` names on Pulumi's command line, or no bytes.
+
+    Pulumi does not tell a pack the path. Nothing is read if several packs are given, since the file may be another's,
+    or if the file is a pipe, which only Pulumi may read. `Configure` checks the parsed limits in every case.
+    """
+    with contextlib.suppress(OSError, ValueError, psutil.Error):
+        for process in psutil.Process().parents()[:3]:  # A script or a language host may be between Pulumi and us.
+            command = "\0".join(process.cmdline())
+            if len(re.findall(r"\0--policy-pack[=\0]", command)) == 1:
+                (name,) = re.findall(r"\0--policy-pack-config[=\0]([^\0]+)", command)
+                path = Path(process.cwd(), name)
+                return path.read_bytes() if path.is_file() and not name.startswith(("/dev/", "/proc/")) else b""
+    return b""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from trainstack.common.errors import count
 from trainstack.common.units import format_duration
@@ -19,13 +20,32 @@ def with_default_cap(config: Mapping[str, Limits]) -> dict[str, Limits]:
     return {**config, "gpu-quota": limits if chosen else {**limits, "max_gpus_per_stack": DEFAULT_GPUS_PER_STACK}}
 
 
-def _limit_scopes(limits: Limits) -> Iterator[tuple[str, str, Limits, Callable[[Job], bool], str | None]]:
-    """Each share's words, its path in the limits, those limits, which jobs are in it, and its type of GPU."""
-    yield "GPU", "", limits, lambda job: True, None
+@dataclass(frozen=True)
+class _Scope:
+    """The jobs to which one pair of GPU limits applies: all of them, those of a GPU type, or those of a queue."""
+
+    limits: Limits
+    path: str = ""
+    """Where these limits are in the rule's config, as a prefix for messages."""
+    gpu_type: str | None = None
+    queue: str | None = None
+
+    @property
+    def noun(self) -> str:
+        return "GPU" if self.gpu_type is None else f"{self.gpu_type} GPU"
+
+    def includes(self, job: Job) -> bool:
+        if self.gpu_type is not None:
+            return job.may_use(self.gpu_type)
+        return self.queue is None or self.queue in (job.queue_key, job.resources.queue)
+
+
+def _scopes(limits: Limits) -> Iterator[_Scope]:
+    yield _Scope(limits)
     for name, own in limits.get("gpu_types", {}).items():
-        yield f"{name} GPU", f"gpu_types.{name}.", own, lambda job, name=name: job.may_use(name), name  # type: ignore[misc]
+        yield _Scope(own, f"gpu_types.{name}.", gpu_type=name)
     for name, own in limits.get("queues", {}).items():
-        yield "GPU", f"queues.{name}.", own, lambda job, name=name: name in (job.queue_key, job.resources.queue), None  # type: ignore[misc]
+        yield _Scope(own, f"queues.{name}.", queue=name)
 
 
 def _uncountable(job: Job) -> str:
@@ -35,11 +55,11 @@ def _uncountable(job: Job) -> str:
 def _gpus_of_job(job: Job, limits: Limits) -> Iterator[str]:
     if job.resources.uncountable:
         yield _uncountable(job)
-    for noun, path, own, counts, gpu_type in _limit_scopes(limits):
-        if counts(job) and job.resources.gpus > (limit := own.get("max_gpus_per_run", math.inf)):
-            untyped = ", or name another `gpu_type`" if gpu_type else ""
-            asked = f"{job.title} asks for {count(job.resources.gpus, noun)}"
-            yield f"{asked}, and {path}max_gpus_per_run is {limit}. Use fewer nodes or GPUs per node{untyped}."
+    for scope in _scopes(limits):
+        if scope.includes(job) and job.resources.gpus > (limit := scope.limits.get("max_gpus_per_run", math.inf)):
+            other_type = ", or name another `gpu_type`" if scope.gpu_type else ""
+            asked = f"{job.title} asks for {count(job.resources.gpus, scope.noun)}"
+            yield f"{asked}, and {scope.path}max_gpus_per_run is {limit}. Use fewer nodes or GPUs per node{other_type}."
 
 
 def _largest(jobs: list[Job], size: Callable[[Job], float]) -> str:
@@ -49,12 +69,13 @@ def _largest(jobs: list[Job], size: Callable[[Job], float]) -> str:
 
 
 def _gpus_of_stack(survey: Survey, limits: Limits) -> Iterator[str]:
-    for noun, path, own, counts, gpu_type in _limit_scopes(limits):
-        if (held := survey.most_at_once(counts, gpu_type)) > (limit := own.get("max_gpus_per_stack", math.inf)):
-            largest = _largest(list(filter(counts, survey.jobs.values())), lambda job: job.resources.gpus)
+    for scope in _scopes(limits):
+        held = survey.most_at_once(scope.includes, scope.gpu_type)
+        if held > (limit := scope.limits.get("max_gpus_per_stack", math.inf)):
+            largest = _largest(list(filter(scope.includes, survey.jobs.values())), lambda job: job.resources.gpus)
             fix = f"Remove, suspend or shrink runs, or put them in a queue of the stack's own with at most {limit}."
-            asked = f"The stack can hold {count(held, noun)} at once ({largest})"
-            yield f"{asked}, and {path}max_gpus_per_stack is {limit}. {fix}"
+            asked = f"The stack can hold {count(held, scope.noun)} at once ({largest})"
+            yield f"{asked}, and {scope.path}max_gpus_per_stack is {limit}. {fix}"
 
 
 def _capacity_of_queue(queue: Queue, limits: Limits) -> Iterator[str]:
@@ -81,8 +102,8 @@ def _hours_of_job(job: Job, limits: Limits) -> Iterator[str]:
         budget = " and ".join(f"{key} is {value:g}" for key, value in budgets.items())
         yield f"{job.title} has {count(resources.gpus, 'GPU')} and no time limit, and {budget}. Give it a `time_limit`."
     elif resources.gpu_hours > (limit := limits.get("max_gpu_hours_per_run", math.inf)):
-        limit = format_duration(resources.seconds or 0)
-        product = f"{count(resources.gpus, 'GPU')} x {each} x {resources.retries + 1} tries"
+        duration = format_duration(resources.seconds or 0)
+        product = f"{count(resources.gpus, 'GPU')} x {duration} x {resources.retries + 1} tries"
         asked = f"{job.title} may use {resources.gpu_hours:g} GPU-hours ({product})"
         yield f"{asked}, and max_gpu_hours_per_run is {limit:g}. Lower its GPUs, `time_limit` or `retries`."
 

@@ -5,7 +5,7 @@ A value that is unknown at preview arrives as text in a place where none belongs
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainstack.planning.resource_request import ResourceRequest
@@ -20,7 +20,14 @@ _REPLICATED = ("Deployment", "StatefulSet", "ReplicaSet", "ReplicationController
 _QUEUE_LABEL, _PRIORITY_LABEL = "kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/priority-class"
 
 Group = tuple[Any, Object]
-"""How many pods there are of a spec. The number is text where it cannot be told, and then says why."""
+"""A number of pods and their spec. The number may be `_Uncountable`, or whatever else the object has in its place."""
+
+
+@dataclass(frozen=True)
+class _Uncountable:
+    """Stands for a number of pods that the object does not determine."""
+
+    reason: str
 
 
 def workload_resources(document: Object, runtimes: Sequence[Object]) -> ResourceRequest | None:
@@ -41,14 +48,15 @@ def _groups(document: Object, runtimes: Sequence[Object]) -> Iterator[Group]:
     elif kind in _REPLICATED:
         yield spec.get("replicas", 1), spec["template"]["spec"]
     elif kind == "DaemonSet":
-        yield "it has a pod on every node", spec["template"]["spec"]
+        yield _Uncountable("it has a pod on every node"), spec["template"]["spec"]
     elif kind == "Job" and "volcano" in document["apiVersion"]:
         yield from ((task.get("replicas", 1), task["template"]["spec"]) for task in spec["tasks"])
     elif kind == "Job":
         yield _job(spec)
     elif kind == "CronJob":
         pods, pod = _job(spec["jobTemplate"]["spec"])
-        yield pods if spec.get("concurrencyPolicy") in ("Forbid", "Replace") else "its jobs may overlap", pod
+        one_at_a_time = spec.get("concurrencyPolicy") in ("Forbid", "Replace")
+        yield pods if one_at_a_time else _Uncountable("its jobs may overlap"), pod
     elif kind == "JobSet":
         yield from map(_replicated_job, spec["replicatedJobs"])
     elif kind == "TrainJob":
@@ -60,7 +68,7 @@ def _groups(document: Object, runtimes: Sequence[Object]) -> Iterator[Group]:
     elif kind.endswith("Job") and spec == UNKNOWN:
         raise ValueError(NOT_KNOWN)
     elif kind not in (*RUNTIMES, "PodTemplate"):
-        yield from ((f"the pods of a {kind} cannot be counted", pod) for pod in _pods_within(spec))
+        yield from ((_Uncountable(f"the pods of a {kind} cannot be counted"), pod) for pod in _pods_within(spec))
 
 
 def _job(spec: Object) -> Group:
@@ -91,7 +99,7 @@ def _train_job(spec: Object, runtimes: Sequence[Object]) -> Iterator[Group]:
     if runtime is None:
         elsewhere = "its runtime, which is not declared before it, decides; give `numNodes` and `resourcesPerNode`"
         pod = {"containers": [node], **({} if "resources" in node else {"uncountable": elsewhere})}
-        yield trainer.get("numNodes", elsewhere), pod
+        yield trainer.get("numNodes", _Uncountable(elsewhere)), pod
         return
     nodes = trainer.get("numNodes") or (runtime["spec"].get("mlPolicy") or {}).get("numNodes", 1)
     for replicated in runtime["spec"]["template"]["spec"]["replicatedJobs"]:
@@ -124,7 +132,7 @@ def _total(groups: Sequence[Group]) -> ResourceRequest:
     reasons = [pod.get("uncountable", "") for _, pod in groups] + [one.uncountable for _, one in each]
     for count, one in each:
         if one.gpus and not isinstance(count, int):
-            reasons.append(count if isinstance(count, str) and " " in count else NOT_KNOWN)
+            reasons.append(count.reason if isinstance(count, _Uncountable) else NOT_KNOWN)
     types = {one.gpu_type for _, one in each if one.gpus} - {UNKNOWN}
     return ResourceRequest(
         gpus=sum(one.gpus * (max(count, 0) if isinstance(count, int) else 1) for count, one in each),
