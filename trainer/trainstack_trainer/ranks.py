@@ -131,8 +131,9 @@ def _rendezvous(rank: int, count: int, timeout_seconds: float) -> Store:
         if not (missing := _missing_ranks(store, rank, count, deadline)):
             return store
     named = ", ".join(map(str, missing[:_MOST_NAMED])) + (", ..." if len(missing) > _MOST_NAMED else "")
+    noun = "ranks" if len(missing) > 1 else "rank"
     raise TrainerError(
-        f"rank{'s' * (len(missing) > 1)} {named} of {count} did not arrive at {host}:{port} within "
+        f"{noun} {named} of {count} did not arrive at {host}:{port} within "
         f"{timeout_seconds:g} s; read the log of that node, check that it can reach this address, or raise peer_timeout"
     )
 

@@ -23,9 +23,10 @@ _FINAL_STATES = ("failed", "upstream_failed", "skipped", "removed")
 class TryFailed(Exception):
     """This try is over. If it is `final`, no other is to follow."""
 
-    def __init__(self, reason: str, final: bool = False) -> None:
+    def __init__(self, reason: str, final: bool = False, *, follows_peer: bool = False) -> None:
         super().__init__(reason)
         self.final = final
+        self.follows_peer = follows_peer
 
 
 class Gang:
@@ -94,7 +95,7 @@ class Gang:
         self._raise_if_stopped(states)
         for node, entry in zip(self._watched, entries):
             if entry.get("token") != self._token or "error" in entry:
-                raise TryFailed(f"node {node} has stopped", entry.get("final", False))
+                raise TryFailed(f"node {node} has stopped", entry.get("final", False), follows_peer=True)
         for node, state in enumerate(states):
             if state != "running":
                 raise TryFailed(f"the task of node {node} is {state}")
@@ -119,7 +120,7 @@ class Gang:
             raise TryFailed("trainstack has stopped the run", final=True)
         for node, state in enumerate(states):
             if state in _FINAL_STATES:
-                raise TryFailed(f"the task of node {node} is {state}", final=True)
+                raise TryFailed(f"the task of node {node} is {state}", final=True, follows_peer=state == "failed")
 
 
 def _is_open(offer: Entry) -> bool:

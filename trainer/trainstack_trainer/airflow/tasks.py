@@ -59,7 +59,7 @@ def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds:
         _train(LauncherProcess(files, variables, list(gpus.values())), gang, xcoms)
         gang.finish()
     except TryFailed as failure:
-        xcoms.post(error=str(failure), final=failure.final)
+        xcoms.post(error=str(failure), final=failure.final, follows_peer=failure.follows_peer)
         raise (AirflowFailException if failure.final else RuntimeError)(str(failure)) from None
     return True
 
@@ -119,14 +119,16 @@ def _variables(rank: int, offer: Entry) -> dict[str, str]:
     return {f"TRAINSTACK_{key.upper()}": str(value) for key, value in values.items()}
 
 
-def _train(launch: LauncherProcess, gang: Gang, xcoms: XComs) -> None:
-    _when_killed.append(launch.stop)
+def _train(launcher: LauncherProcess, gang: Gang, xcoms: XComs) -> None:
+    _when_killed.append(launcher.stop)
     try:
-        with launch:
-            while (code := launch.wait(_CHECK_SECONDS)) is None:
-                gang.check(metrics=launch.metrics)
+        with launcher:
+            while (code := launcher.wait(_CHECK_SECONDS)) is None:
+                gang.check(metrics=launcher.metrics)
     finally:
-        xcoms.post(record=launch.record, metrics=launch.metrics)
+        # `cause` goes beside the record, because the client of 0.1.0 refuses a record with a key that it does not know.
+        record = {key: value for key, value in launcher.record.items() if key != "cause"}
+        xcoms.post(record=record, cause=launcher.record.get("cause"), metrics=launcher.metrics)
     if code:
-        stopped = "it was told to stop" if launch.record else f"the launcher exited with code {code}"
-        raise TryFailed(launch.record.get("error") or stopped, final=code == FINAL_EXIT_CODE)
+        stopped = "it was told to stop" if launcher.record else f"the launcher exited with code {code}"
+        raise TryFailed(launcher.record.get("error") or stopped, final=code == FINAL_EXIT_CODE)

@@ -130,7 +130,8 @@ def missing_nodes_failure(
     _, found, answer = printed.decode(errors="replace").rpartition("absent:")
     missing = [node for node in answer.split() if found and node != values["node_rank"]]
     named = ", ".join(missing[:_MOST_NAMED]) + (", ..." if len(missing) > _MOST_NAMED else "")
-    who = f"node{'s' * (len(missing) > 1)} {named} of {nodes}" if missing else f"one of the {nodes} nodes"
+    noun = "nodes" if len(missing) > 1 else "node"
+    who = f"{noun} {named} of {nodes}" if missing else f"one of the {nodes} nodes"
     return Failure(
         f"{who} did not arrive at {host}:{port} within {waited_seconds:g} s; "
         "read the log of that node, and check that it can reach this address"

@@ -13,7 +13,6 @@ from .records import Record
 
 FINAL_EXIT_CODE = 125
 """Tells the scheduler not to restart the run. The worker's own code is in the record."""
-_TIMED_OUT = "it reached its time limit of"
 
 
 class Deadline:
@@ -27,9 +26,9 @@ class Deadline:
     def tick(self) -> None:
         if not self._seconds or self._children.told_to_stop or time.monotonic() - self._started < self._seconds:
             return
-        error, now = f"{_TIMED_OUT} {self._seconds} s", time.time()
+        error, now = f"it reached its time limit of {self._seconds} s", time.time()
         self.passed = dataclasses.replace(
-            self._record, state="failed", exit_code=1, failed_at=now, ended=now, error=error
+            self._record, state="failed", exit_code=1, failed_at=now, ended=now, error=error, cause=records.TIME_LIMIT
         )
         # Written first, so that a peer which fails because we stop knows that it is not to be retried.
         with contextlib.suppress(OSError):
@@ -44,7 +43,7 @@ def exit_code(manifest: Manifest, final: Record) -> int:
     found = [final]
     with contextlib.suppress(OSError):
         found += records.read_records(manifest.output, manifest.fingerprint)
-    timed_out = any((each.error or "").startswith(_TIMED_OUT) and (each.ended or 0) >= final.started for each in found)
+    timed_out = any(each.cause == records.TIME_LIMIT and (each.ended or 0) >= final.started for each in found)
     if timed_out or final.restart >= manifest.limits["retries"]:
         return FINAL_EXIT_CODE
     return 1 if code == FINAL_EXIT_CODE else code

@@ -8,11 +8,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+TIME_LIMIT = "time_limit"
+"""The `cause` of a try that the launcher stopped at the run's time limit."""
 _METRICS_TAIL_BYTES = 256 * 1024
 _KEY = re.compile(rb'("[^"\n]*")\s*:')
 
@@ -37,6 +39,22 @@ class Record:
     last_lines: tuple[str, ...] = ()
     metrics_offset: int = 0
     format: int = FORMAT
+    cause: str | None = None
+    """Why the try failed, for programs: `TIME_LIMIT` or None. `error` is for people. Older records lack it."""
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Record:
+        """Reads a stored record. Unknown keys, which a newer launcher may have written, are ignored."""
+        known = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
+        known["last_lines"] = tuple(known.get("last_lines") or ())
+        return cls(**known)
+
+    def dump(self) -> dict[str, Any]:
+        """The record as it is stored. `cause` is left out unless there is one."""
+        stored = dataclasses.asdict(self)
+        if self.cause is None:
+            del stored["cause"]
+        return stored
 
 
 def log_path(output: str, node: int) -> Path:
@@ -58,7 +76,7 @@ def write_record(output: str, record: Record) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
         with draft.open("w", encoding="ascii") as file:
-            file.write(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+            file.write(json.dumps(record.dump(), indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -121,10 +139,7 @@ def metrics_offset(output: str, fingerprint: str) -> int:
 
 def _read(path: Path) -> Record | None:
     try:
-        data = json.loads(path.read_bytes())
-        known = {field.name: data[field.name] for field in dataclasses.fields(Record) if field.name in data}
-        known["last_lines"] = tuple(known.get("last_lines") or ())
-        return Record(**known)
+        return Record.load(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         return None
 

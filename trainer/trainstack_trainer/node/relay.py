@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import time
 from collections.abc import Mapping
@@ -50,7 +49,7 @@ def relayed(log_text: str) -> dict[str, Any]:
 
 def termination_message(record: Record, metrics: Mapping[str, Any], redactor: Redactor) -> str:
     """Compact JSON within the limit. The oldest of the last lines give way first."""
-    message = dataclasses.asdict(record)
+    message = record.dump()
     for key in ("run", "host", "error"):
         message[key] = message[key] and _shorten(message[key])
     message["metrics"] = shown_metrics(metrics, redactor)
