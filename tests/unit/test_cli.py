@@ -1,8 +1,11 @@
 import json
+import subprocess
 import sys
 
 import pytest
+import yaml
 
+from trainstack.archives.listing import list_files
 from trainstack.cli.main import main
 
 
@@ -64,3 +67,59 @@ def test_install_pulumi_takes_the_first_on_path_that_is_new_enough(shell, monkey
     monkeypatch.setattr(sys, "executable", str(tmp_path / "environment" / "python"))
     assert "Pulumi 3.200.1" in shell("install-pulumi")[1]
     assert (tmp_path / "environment" / "pulumi").resolve() == tmp_path / "new" / "pulumi"
+
+
+@pytest.fixture
+def existing(shell, tmp_path, monkeypatch):
+    """A Pulumi project that trainstack did not make, as the working folder."""
+    folder = tmp_path / "mine"
+    folder.mkdir()
+    (folder / "Pulumi.yaml").write_text("# Ours.\nname: mine\nruntime: {name: python, options: {virtualenv: my env}}")
+    (folder / "__main__.py").write_text("import trainstack")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_init_policy_adds_the_pack_and_the_provider_once_and_changes_no_snapshot(shell, existing):
+    settings, snapshot = (existing / "Pulumi.yaml").read_text(), list(list_files(existing, existing))
+    assert shell("init", "--policy", ".")[0] == 0
+    text = (existing / "Pulumi.yaml").read_text()
+    (provider,) = yaml.safe_load(text)["plugins"]["providers"]
+    assert text.startswith(settings) and list(list_files(existing, existing)) == snapshot
+    pack = yaml.safe_load((existing / "policy" / "PulumiPolicy.yaml").read_text())
+    assert pack["runtime"]["options"] == {"virtualenv": "../my env"}
+
+    (existing / "policy" / "limits.json").write_text("{}")
+    before = contents(existing)
+    assert shell("init", "--policy", ".")[0] == 0 and contents(existing) == before
+
+    (existing / "my env" / "bin").mkdir(parents=True)
+    (existing / "my env" / "bin" / "python").symlink_to("/bin/echo")
+    script = existing / provider["path"] / "pulumi-resource-trainstack"
+    assert subprocess.check_output([script], cwd="/", text=True) == "-P -m trainstack.provider\n"
+
+
+@pytest.mark.parametrize("text", ["name: mine\nplugins: {providers: []}\n", '{"name": "mine"}', "name: mine\n...\n"])
+def test_init_policy_prints_the_providers_entry_where_it_cannot_be_appended(shell, existing, text):
+    (existing / "Pulumi.yaml").write_text(text)
+    code, printed = shell("init", "--policy", ".")
+    assert code == 0 and "- {name: trainstack, path: pulumi-plugins}" in printed
+    assert (existing / "Pulumi.yaml").read_text() == text
+
+
+def test_init_policy_refuses_a_folder_without_a_project_or_with_another_pack(shell, existing):
+    (existing / "policy").mkdir()
+    (existing / "policy" / "__main__.py").write_text("import pulumi_policy")
+    before = contents(existing)
+    for folder, message in ((".", "other than trainstack's pack"), ("policy", "has no Pulumi.yaml")):
+        code, printed = shell("init", "--policy", folder)
+        assert code == 1 and message in printed and contents(existing) == before
+
+
+def test_no_command_is_loaded_before_it_runs():
+    program = "import sys, trainstack.cli.main; print(*(name for name in sys.modules if 'trainstack.cli.' in name))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "trainstack.cli.main\n"

@@ -122,3 +122,40 @@ def test_a_program_of_ones_own_may_have_other_keys_and_the_limits_file_is_checke
     (tmp_path / "policy" / "limits.json").write_text("{,}")
     said = doctor()[1]
     assert said["stack file"].startswith("ok") and said["limits"].startswith("FAILED")
+
+
+def test_the_projects_virtualenv_is_checked_instead_of_the_python_on_path(doctor, tmp_path):
+    write_project(tmp_path, {}, runtime={"name": "python", "options": {"virtualenv": "venv"}})
+    program(tmp_path / "python3", "echo /elsewhere; echo True")
+    assert "pulumi install" in doctor()[1]["python"]
+    (tmp_path / "venv" / "bin").mkdir(parents=True)
+    program(tmp_path / "venv" / "bin" / "python", "echo No module named trainstack >&2; exit 1")
+    assert re.match("FAILED: .*No module named trainstack. Install", doctor()[1]["python"])
+    program(tmp_path / "venv" / "bin" / "python", f'exec {sys.executable} "$@"')
+    code, said = doctor()
+    assert code == 0 and said["python"] == f"ok: {tmp_path}/venv/bin/python"
+
+
+def test_a_provider_script_that_uses_the_python_on_path_needs_it_despite_a_virtualenv(doctor, tmp_path):
+    plugins = {"providers": [{"name": "trainstack", "path": "."}]}
+    write_project(tmp_path, {}, runtime={"name": "python", "options": {"virtualenv": sys.prefix}}, plugins=plugins)
+    program(tmp_path / "pulumi-resource-trainstack", 'exec "${PULUMI_PYTHON_CMD:-python3}" -m trainstack.provider')
+    program(tmp_path / "python3", "echo /elsewhere; echo True")
+    said = doctor()[1]
+    assert said["python"].startswith("ok") and said["provider"].startswith("FAILED: Pulumi would run")
+
+
+@pytest.mark.parametrize(
+    ("config", "code"),
+    [
+        ({"runs": None, "target": "production"}, 0),
+        ({"runs": None, "target": {"accuracy": 0.9}}, 0),
+        ({"runs": None, "target": {"kind": "slurm", "hots": "login"}}, 1),
+        ({"target": "production"}, 1),
+    ],
+)
+def test_a_program_may_have_a_key_target_of_its_own_unless_the_file_declares_runs(doctor, tmp_path, config, code):
+    write_project(tmp_path, config)
+    (tmp_path / "__main__.py").write_text("import trainstack")
+    found, said = doctor()
+    assert found == code and said["scheduler"].startswith("skipped" if code else "warning"), said

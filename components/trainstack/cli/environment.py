@@ -9,8 +9,12 @@ import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainstack.common.files import find_project_file, home, read_json
+
+if TYPE_CHECKING:
+    from trainstack.planning.stack_file import Project
 
 # Else Pulumi writes a side file for the state in place, and cannot open the stack after being killed just then.
 LOCAL_BACKEND = "file://.?metadata=skip"
@@ -35,6 +39,20 @@ def activation() -> str:
     """The shell line that applies these settings, with our path unless we are on PATH."""
     own = os.path.join(os.path.dirname(sys.executable), "trainstack")
     return f'eval "$({"trainstack" if shutil.which("trainstack") == own else shlex.quote(own)} env)"'
+
+
+def virtualenv(project: "Project") -> Path | None:
+    """The folder that `runtime.options.virtualenv` of Pulumi.yaml names, if any."""
+    runtime = project.settings.get("runtime")
+    options = runtime.get("options") if isinstance(runtime, dict) else None
+    folder = options.get("virtualenv") if isinstance(options, dict) else None
+    return project.root / str(folder) if folder else None
+
+
+def plugin_folder(project: "Project") -> Path | None:
+    """The folder in which Pulumi.yaml says that our provider is, if it does."""
+    declared = (project.settings.get("plugins") or {}).get("providers") or []
+    return next((project.root / each["path"] for each in declared if each.get("name") == "trainstack"), None)
 
 
 def logged_in_backend() -> str | None:

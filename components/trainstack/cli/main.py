@@ -1,60 +1,191 @@
-"""Parses the command line. Each command's module is loaded only when it is run."""
+"""The table of commands, and the parser that is built from it.
+
+To add a command, write its module and add one `@command` function here. Each such function imports its module when it
+is called, so that a command pays only for its own imports and mypy still checks the call.
+"""
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from importlib import import_module, metadata
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
 
 from trainstack.common.errors import TrainstackError
 
+Handler = Callable[[Namespace], None]
+Argument = Callable[[ArgumentParser], object]
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="trainstack", description="Sets up and watches what Pulumi launches.")
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    arguments: Sequence[Argument]
+    handler: Handler
+
+
+_COMMANDS: list[Command] = []
+
+
+def command(name: str, summary: str, *arguments: Argument) -> Callable[[Handler], Handler]:
+    """Registers the decorated function as a command. `--help` lists the commands in the order of this file."""
+
+    def register(handler: Handler) -> Handler:
+        _COMMANDS.append(Command(name, summary, arguments, handler))
+        return handler
+
+    return register
+
+
+def argument(*names: str, **options: Any) -> Argument:
+    """An argument of a command, in the terms of `ArgumentParser.add_argument`."""
+    return lambda parser: parser.add_argument(*names, **options)
+
+
+# With SUPPRESS, a `--stack` before the command's name is not reset by the command's own parser.
+_STACK = argument("-s", "--stack", default=argparse.SUPPRESS, help="default: the one Pulumi has selected")
+_OPTIONAL_RUN = argument("run", metavar="RUN", nargs="?", help="default: all")
+
+
+@command(
+    "init",
+    "make a project in a new or empty folder",
+    argument("directory", metavar="DIR"),
+    argument("--policy", action="store_true", help="instead, add the policy pack and the provider to a project"),
+)
+def _init(arguments: Namespace) -> None:
+    from trainstack.cli.init import init
+
+    init(arguments)
+
+
+@command("env", 'print the settings for eval "$(trainstack env)"')
+def _env(arguments: Namespace) -> None:
+    from trainstack.cli.environment import env
+
+    env(arguments)
+
+
+@command("install-pulumi", "put a Pulumi CLI into this environment")
+def _install_pulumi(arguments: Namespace) -> None:
+    from trainstack.cli.install import install_pulumi
+
+    install_pulumi(arguments)
+
+
+@command("doctor", "check Pulumi, the backend, the stack and its scheduler; exit with 1 on a fault", _STACK)
+def _doctor(arguments: Namespace) -> None:
+    from trainstack.cli.doctor import doctor
+
+    doctor(arguments)
+
+
+@command("schema", "print a JSON Schema of stack files, for editors")
+def _schema(arguments: Namespace) -> None:
+    from trainstack.cli.schema import schema
+
+    schema(arguments)
+
+
+@command(
+    "status",
+    "show every run's state, progress and reason for waiting",
+    _STACK,
+    argument("--json", action="store_true", help="print an object of runs by name"),
+    argument("-w", "--watch", action="store_true", help="a live table, until every run has ended"),
+)
+def _status(arguments: Namespace) -> None:
+    from trainstack.cli.watch import status
+
+    status(arguments)
+
+
+@command(
+    "plan",
+    "show what the stack file's runs need, and what they may cost",
+    _STACK,
+    argument("--json", action="store_true", help="print every run, and the totals"),
+)
+def _plan(arguments: Namespace) -> None:
+    from trainstack.cli.render import plan
+
+    plan(arguments)
+
+
+@command(
+    "report",
+    "write one HTML page about the stack's runs",
+    _STACK,
+    argument("-o", "--output", metavar="FILE", help="default: report-STACK.html"),
+)
+def _report(arguments: Namespace) -> None:
+    from trainstack.cli.report import report
+
+    report(arguments)
+
+
+@command(
+    "logs",
+    "print a node's log",
+    _STACK,
+    argument("run", metavar="RUN"),
+    argument("-f", "--follow", action="store_true", help="go on until the run ends"),
+    argument("--node", type=int, default=0, metavar="N", help="default: 0"),
+)
+def _logs(arguments: Namespace) -> None:
+    from trainstack.cli.watch import logs
+
+    logs(arguments)
+
+
+@command(
+    "wait",
+    "wait for runs to end; exit with 1 unless all completed",
+    _STACK,
+    _OPTIONAL_RUN,
+    argument("--timeout", metavar="DURATION", help="give up after this long, such as 30m"),
+)
+def _wait(arguments: Namespace) -> None:
+    from trainstack.cli.watch import wait
+
+    wait(arguments)
+
+
+@command(
+    "render",
+    "print what would be sent to the scheduler",
+    _STACK,
+    _OPTIONAL_RUN,
+    argument("--standalone", action="store_true", help="instead, a script that runs RUN on one machine"),
+)
+def _render(arguments: Namespace) -> None:
+    from trainstack.cli.render import render
+
+    render(arguments)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="trainstack", description="Sets up and watches what Pulumi launches.")
     parser.add_argument("--version", action="version", version=f"trainstack {metadata.version('trainstack')}")
     parser.add_argument("-s", "--stack", help="the stack (default: the one that Pulumi has selected)")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, function: str, summary: str, *, on_stack: bool = True) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(function=function)
-        if on_stack:
-            sub.add_argument("-s", "--stack", default=argparse.SUPPRESS, help="default: the one Pulumi has selected")
-        return sub
-
-    init = command("init", "init:init", "make a project in a new or empty folder", on_stack=False)
-    init.add_argument("directory", metavar="DIR")
-    command("env", "environment:env", 'print the settings for eval "$(trainstack env)"', on_stack=False)
-    command("install-pulumi", "install:install_pulumi", "put a Pulumi CLI into this environment", on_stack=False)
-    command("doctor", "doctor:doctor", "check Pulumi, the backend, the stack and its scheduler; exit with 1 on a fault")
-    command("schema", "schema:schema", "print a JSON Schema of stack files, for editors", on_stack=False)
-
-    status = command("status", "watch:status", "show every run's state, progress and reason for waiting")
-    status.add_argument("--json", action="store_true", help="print an object of runs by name")
-    status.add_argument("-w", "--watch", action="store_true", help="a live table, until every run has ended")
-    plan = command("plan", "plan:plan", "show what the stack file's runs need, and what they may cost")
-    plan.add_argument("--json", action="store_true", help="print every run, and the totals")
-    report = command("report", "report:report", "write one HTML page about the stack's runs")
-    report.add_argument("-o", "--output", metavar="FILE", help="default: report-STACK.html")
-    logs = command("logs", "watch:logs", "print a node's log")
-    logs.add_argument("run", metavar="RUN")
-    logs.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
-    logs.add_argument("--node", type=int, default=0, metavar="N", help="default: 0")
-    wait = command("wait", "watch:wait", "wait for runs to end; exit with 1 unless all completed")
-    wait.add_argument("run", metavar="RUN", nargs="?", help="default: all")
-    wait.add_argument("--timeout", metavar="DURATION", help="give up after this long, such as 30m")
-    render = command("render", "render:render", "print what would be sent to the scheduler")
-    render.add_argument("run", metavar="RUN", nargs="?", help="default: all")
-    render.add_argument("--standalone", action="store_true", help="instead, a script that runs RUN on one machine")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for each in _COMMANDS:
+        subparser = subparsers.add_parser(each.name, help=each.summary, description=each.summary)
+        subparser.set_defaults(handler=each.handler)
+        for add_to in each.arguments:
+            add_to(subparser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    module, function = arguments.function.split(":")
+    handler: Handler = arguments.handler
     try:
-        getattr(import_module(f"trainstack.cli.{module}"), function)(arguments)
-    except BrokenPipeError:
+        handler(arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has left. Python's last flush must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (TrainstackError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

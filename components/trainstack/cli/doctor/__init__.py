@@ -6,16 +6,24 @@ import re
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from enum import StrEnum
 from pathlib import Path
 
+from trainstack.cli.doctor import backend, passphrase, tools
 from trainstack.cli.doctor.stack import ProjectChecks
 from trainstack.common.checks import Caution, Check
 from trainstack.common.errors import TrainstackError, count
 from trainstack.common.files import find_project_file
 
-_FAILED, _SKIPPED = "FAILED", "skipped"
 _SECRET_NAME = re.compile(r"(PASSPHRASE|PASSWORD|TOKEN|SECRET|KEY|KEY_ID|_AK|_SK)$")
-_SHORTEST = 6  # Blanking a shorter one out of ordinary words would give it away.
+_SHORTEST = 6  # Masking a shorter secret inside ordinary words would reveal it.
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "FAILED"
+    SKIPPED = "skipped"
 
 
 def doctor(arguments: Namespace) -> None:
@@ -25,30 +33,30 @@ def doctor(arguments: Namespace) -> None:
 
 def run_checks(checks: Iterable[Check]) -> list[str]:
     """Prints each verdict as it comes, and returns the names of the checks that failed."""
-    verdicts: dict[str, str] = {}
+    verdicts: dict[str, Verdict] = {}
     for check in checks:
-        verdicts[check.name], said = _verdict(check, verdicts)
+        verdicts[check.name], message = _verdict(check, verdicts)
         head = f"{verdicts[check.name]:<8} {check.name:<12} "
-        print(head + textwrap.indent(redacted(said), " " * len(head)).lstrip(), flush=True)
-    return [name for name, verdict in verdicts.items() if verdict == _FAILED]
+        print(head + textwrap.indent(redacted(message), " " * len(head)).lstrip(), flush=True)
+    return [name for name, verdict in verdicts.items() if verdict is Verdict.FAILED]
 
 
-def _verdict(check: Check, earlier: dict[str, str]) -> tuple[str, str]:
-    if missing := [name for name in check.needs if earlier.get(name) in (_FAILED, _SKIPPED)]:
-        return _SKIPPED, f"It needs: {', '.join(missing)}."
+def _verdict(check: Check, earlier: dict[str, Verdict]) -> tuple[Verdict, str]:
+    if missing := [name for name in check.needs if earlier.get(name) in (Verdict.FAILED, Verdict.SKIPPED)]:
+        return Verdict.SKIPPED, f"It needs: {', '.join(missing)}."
     try:
-        return "ok", check.probe()
+        return Verdict.OK, check.probe()
     except Caution as caution:
-        return "warning", str(caution)
+        return Verdict.WARNING, str(caution)
     except TrainstackError as error:
-        return _FAILED, str(error)
-    except Exception as error:  # Whatever one check meets, the others still run.
-        return _FAILED, f"{type(error).__name__}: {error}. Mend what this names, or report it as a bug."
+        return Verdict.FAILED, str(error)
+    except Exception as error:  # A crash in one check must not stop the others.
+        return Verdict.FAILED, f"{type(error).__name__}: {error}. Mend what this names, or report it as a bug."
 
 
 def _checks(stack: str | None) -> Iterator[Check]:
     yield Check("pulumi", tools.pulumi_cli)
-    yield Check("python", tools.python_on_path)
+    yield Check("python", tools.python)
     if find_project_file(Path.cwd()) or stack:
         yield from ProjectChecks(stack).checks()
     else:

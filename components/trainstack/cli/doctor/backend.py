@@ -36,7 +36,10 @@ def without_project() -> str:
 
 def stacks(project: Project) -> dict[str, bool]:
     """The project's stacks, each with whether it is the selected one."""
-    if not (url := backend_url(project) or ("https://api.pulumi.com" * ("PULUMI_ACCESS_TOKEN" in os.environ))):
+    url = backend_url(project)
+    if not url and "PULUMI_ACCESS_TOKEN" in os.environ:
+        url = "https://api.pulumi.com"
+    if not url:
         raise TrainstackError("None is chosen. Run `pulumi login`, or give Pulumi.yaml a `backend`.")
     return {each["name"]: each["current"] for each in _ask(url, project, "stack", "ls")}
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -22,10 +23,9 @@ from trainstack.planning.stack import DECLARES_NOTHING, StackPlan, plan_stack
 from trainstack.planning.stack_file import SECTIONS, Project
 from trainstack.planning.target import Target, parse_target
 from trainstack.runs.model import connect
-from trainstack.targets import load
-from trainstack_policy.evaluator import RULES
-from trainstack_policy.limits import file_problems
+from trainstack.targets import TARGETS, load
 
+_LIMITS = "policy/limits.json"
 _OURS = [(), *((section,) for section in SECTIONS)]
 
 
@@ -37,6 +37,7 @@ class ProjectChecks:
         self._stacks: dict[str, bool] | None = None
         self._name = ""
         self._target: Target | None = None
+        self._target_is_foreign = False
         self._plan = StackPlan(None, [])
 
     def checks(self) -> Iterator[Check]:
@@ -51,10 +52,10 @@ class ProjectChecks:
             return
         yield Check("passphrase", self._passphrase)
         yield Check("stack file", self._stack_file)
-        if (limits := self._project.root / "policy" / "limits.json").exists():
-            yield Check("limits", lambda: _limits(limits))
+        if (self._project.root / _LIMITS).exists():
+            yield Check("limits", self._limits)
         if self._target is None:
-            yield Check("scheduler", _no_target, needs=("stack file",))
+            yield Check("scheduler", self._no_target, needs=("stack file",))
             return
         yield from load(self._target.kind, "doctor").checks(self._target, self._plan)
         if getattr(self._target, "code_store", None):
@@ -98,10 +99,10 @@ class ProjectChecks:
     def _passphrase(self) -> str:
         try:
             document: Any = yaml.load(self._project.stack_file(self._name).read_bytes(), yaml.BaseLoader)
-        except (OSError, yaml.YAMLError):  # The stack file's own check says so.
+        except (OSError, yaml.YAMLError):  # The check of the stack file reports this.
             document = None
         url, document = backend.backend_url(self._project) or "", document if isinstance(document, dict) else {}
-        if "encryptionsalt" not in document and self._is_in_backend():  # Pulumi then uses the state's.
+        if "encryptionsalt" not in document and self._is_in_backend():  # Pulumi then uses the state's salt.
             document["encryptionsalt"] = backend.salt(self._project, self._name)
         return passphrase.opens(document, url)
 
@@ -118,15 +119,20 @@ class ProjectChecks:
         self._target = None if any(not fault.warning for fault in faults) else target
         self._plan = plan_stack(config, Planner(Scope(project.name, name, project.root)))
         problems = [*pitfalls, *self._plan.problems]
-        if self._has_own_program():  # Which may declare runs itself, and read keys of its own.
+        if self._has_own_program():  # It may declare runs itself, and read keys of its own.
             problems = [each for each in problems if each is not DECLARES_NOTHING and each.path[:1] in _OURS]
+            declares_nothing = any(each is DECLARES_NOTHING for each in self._plan.problems)
+            if self._target is None and declares_nothing and not _names_a_kind(config.get("target")):
+                self._target_is_foreign = True
+                problems = [each for each in problems if each.path[:1] != ("target",)]
         raise_errors(problems, shown)
         if problems:
             raise Caution("\n".join(dict.fromkeys(map(str, problems))))
         return f"{shown}, with {count(len(self._plan.runs), 'run')}"
 
     def _has_own_program(self) -> bool:
-        program: Path = self._project.root / self._project.settings.get("main", "") / "__main__.py"
+        main: Path = self._project.root / self._project.settings.get("main", "")
+        program = main if main.is_file() else main / "__main__.py"
         return program.is_file() and program.read_bytes() != (TEMPLATE / "stacks" / "__main__.py.in").read_bytes()
 
     def _state(self) -> str:
@@ -137,11 +143,19 @@ class ProjectChecks:
             run.status()
         return f"{count(len(runs), 'run')} deployed"
 
+    def _limits(self) -> str:
+        tools.output_of([sys.executable, "-P", "-m", "trainstack_policy", _LIMITS], "", self._project.root)
+        return _LIMITS
 
-def _limits(path: Path) -> str:
-    raise_errors(file_problems(path.read_bytes(), RULES), "policy/limits.json")
-    return "policy/limits.json"
+    def _no_target(self) -> str:
+        if self._target_is_foreign:
+            raise Caution(
+                "`target` names no kind of trainstack's, so it is taken for a key of your program, and no scheduler "
+                f"is checked. Give each component its own `target=`. The kinds are: {', '.join(TARGETS)}."
+            )
+        raise TrainstackError("The stack file names no usable target. Mend `target`.")
 
 
-def _no_target() -> str:
-    raise TrainstackError("The stack file names no usable target. Mend `target`.")
+def _names_a_kind(target: Any) -> bool:
+    kind = target.get("kind") if isinstance(target, dict) else target
+    return str(kind).lower() in TARGETS

@@ -1,20 +1,24 @@
 """Checks the programs that an update starts: Pulumi, its Python and our provider."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 
-from trainstack.cli.environment import activation
+from trainstack.cli.environment import activation, plugin_folder, virtualenv
 from trainstack.cli.install import OLDEST, dotted, pulumi_version
+from trainstack.common.checks import Caution
 from trainstack.common.errors import TrainstackError
 from trainstack.planning.stack_file import Project
 
 _TIMEOUT_SECONDS = 60
 _PROVIDER = "pulumi-resource-trainstack"
 _DESCRIBE = "import importlib.util as u, sys; print(sys.prefix); print(bool(u.find_spec('pip')))"
+_VERSION = "import trainstack, importlib.metadata as m; print(m.version('trainstack'))"
 
 
 def output_of(words: Sequence[str], fix: str, cwd: Path | None = None, env: Mapping[str, str] | None = None) -> str:
@@ -34,7 +38,7 @@ def output_of(words: Sequence[str], fix: str, cwd: Path | None = None, env: Mapp
         raise TrainstackError(f"{words[0]} gave no answer in {_TIMEOUT_SECONDS} s.\n{fix}") from None
     if done.returncode:
         cause = done.stderr.strip().removeprefix("error: ") or f"{words[0]} exited with {done.returncode}."
-        raise TrainstackError(f"{cause}\n{fix}")
+        raise TrainstackError(f"{cause}\n{fix}".rstrip())
     return done.stdout
 
 
@@ -53,8 +57,30 @@ def pulumi_cli() -> str:
     return f"{dotted(version)} at {program}"
 
 
-def python_on_path() -> str:
-    """Pulumi runs the program, the policies and our provider with it."""
+def python() -> str:
+    """Checks the Python that Pulumi runs the program with: the project's virtualenv, or else the one on PATH."""
+    folder = None
+    with contextlib.suppress(TrainstackError):  # The check of the project reports a missing or broken Pulumi.yaml.
+        folder = virtualenv(Project.find(Path.cwd()))
+    return _virtualenv_python(folder) if folder else _python_on_path()
+
+
+def _virtualenv_python(folder: Path) -> str:
+    """A virtualenv need not be activated, nor be the environment that this command runs from."""
+    program = folder / "bin" / "python"
+    if not program.exists():
+        raise TrainstackError(f"Pulumi.yaml names the virtualenv {folder}, which has no Python. Run `pulumi install`.")
+    try:
+        version = output_of([str(program), "-I", "-c", _VERSION], "").strip()
+    except TrainstackError as error:
+        cause = str(error).splitlines()[-1]
+        raise TrainstackError(f"Pulumi would run {program}, which says: {cause}. Install trainstack there.") from None
+    if version != (own := metadata.version("trainstack")):
+        raise Caution(f"{program} has trainstack {version}, and this command is {own}. Run the one in {folder}.")
+    return str(program)
+
+
+def _python_on_path() -> str:
     if chosen := os.environ.get("PULUMI_PYTHON_CMD"):
         return _our_python(chosen, f"Unset PULUMI_PYTHON_CMD, or set it to {sys.executable}.")
     return _our_python("python3", f"Run `{activation()}`.")
@@ -72,17 +98,20 @@ def _our_python(command: str, fix: str) -> str:
 
 
 def provider(project: Project) -> str:
-    declared = (project.settings.get("plugins") or {}).get("providers") or []
-    folder = next((each["path"] for each in declared if each.get("name") == "trainstack"), None)
+    folder = plugin_folder(project)
     if folder is None:
         if program := shutil.which(_PROVIDER):
             return program
-        raise TrainstackError(f"There is no {_PROVIDER} on PATH. Run `{activation()}`.")
-    path = project.root / folder / _PROVIDER
+        raise TrainstackError(
+            f"There is no {_PROVIDER} on PATH. Run `{activation()}`, or `trainstack init --policy .`."
+        )
+    path = folder / _PROVIDER
     if not path.is_file():
-        raise TrainstackError(f"There is no {path}. Copy it from a new project, which `trainstack init DIR` makes.")
+        raise TrainstackError(f"There is no {path}. Run `trainstack init --policy .` in {project.root}.")
     if not os.access(path, os.X_OK):
         raise TrainstackError(f"{path} may not be run. Allow that with `chmod +x`.")
     if path.read_bytes().partition(b"\n")[0].endswith(b"\r"):
         raise TrainstackError(f"{path} has Windows line ends, so it cannot be run. Save it with LF.")
+    if virtualenv(project) and b"PULUMI_PYTHON_CMD" in path.read_bytes():
+        _python_on_path()  # The script of a new project uses this Python, and Pulumi activates no virtualenv for it.
     return os.path.relpath(path, project.root)

@@ -19,7 +19,7 @@ def frame(rows: Sequence[Row], notice: str, columns: int, height: int) -> list[s
     """Lines that fit. Where not all runs do, those that run or have failed come first."""
     tally = Counter(row.state for row in rows)
     summary = ", ".join(f"{tally[state]} {state}" for state in _URGENCY if tally[state])
-    room = max(0, height - 2 - bool(notice))
+    room = max(0, height - (3 if notice else 2))  # The heading, the summary and the notice take a line each.
     if len(rows) > room:
         summary = f"{len(rows) - room} not shown; {summary}"
         rows = sorted(rows, key=lambda row: _URGENCY.index(row.state))[:room]
@@ -30,9 +30,10 @@ def frame(rows: Sequence[Row], notice: str, columns: int, height: int) -> list[s
 def _table(rows: Sequence[Row], columns: int) -> list[str]:
     cells = [("STATE", "PROGRESS", "LOSS", "LEFT")]
     cells += [(row.state, _progress(row, bar=columns >= 100), row.loss, row.left) for row in rows]
-    reserved = max(map(len, table(cells).split("\n"))) + 2 + 20 * any(row.reason for row in rows)
+    has_reasons = any(row.reason for row in rows)
+    reserved = max(map(len, table(cells).split("\n"))) + 2 + (20 if has_reasons else 0)
     names = ["RUN", *(_shortened(printable(row.name), max(16, columns - reserved)) for row in rows)]
-    reasons = ["DETAIL" * any(row.reason for row in rows), *(row.reason for row in rows)]
+    reasons = ["DETAIL" if has_reasons else "", *(row.reason for row in rows)]
     return table([(name, *own, reason) for name, own, reason in zip(names, cells, reasons, strict=True)]).split("\n")
 
 

@@ -69,8 +69,10 @@ def chart(curves: Sequence[Curve]) -> Markup:
     steps = [step for curve in curves for step, _ in curve.points]
     x = Axis(max(-_HUGE, min(0, min(steps))), min(_HUGE, max(1, max(steps))), _LEFT, _RIGHT)
     y = _loss_axis(finite)
-    cut = max(map(max, finite)) > y.high
-    parts = [tag("text", "loss" + ", log scale" * y.log + ", cut off at the top" * cut, x=_LEFT, y=12)]
+    label = "loss, log scale" if y.log else "loss"
+    if max(map(max, finite)) > y.high:
+        label += ", cut off at the top"
+    parts = [tag("text", label, x=_LEFT, y=12)]
     parts.append(tag("text", "step", x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 4, text_anchor="middle"))
     for tick in y.ticks():
         parts.append(tag("path", d=f"M{_LEFT} {y.place(tick)}H{_RIGHT}", class_="grid"))

@@ -99,7 +99,9 @@ def _table(results: Sequence[Result], classes: dict[str, str]) -> Markup:
             steps_text(each.run, each.status.metrics),
             *(metric_text(each.status.metrics, key) for key in metrics),
         ]
-        took = "≥ " * each.partial + rough_duration(each.seconds) if each.seconds else ""
+        took = rough_duration(each.seconds) if each.seconds else ""
+        if took and each.partial:
+            took = f"≥ {took}"
         cells += [
             tag("td", text, class_="n") for text in (*numbers, str(each.run.handle.gpus), took, gpu_hours([each]))
         ]
