@@ -13,6 +13,7 @@ _SHOWN = 10
 
 
 def is_relevant(token: str) -> bool:
+    """Whether a resource of this type can launch a job or create a queue."""
     package, module, kind = [*token.split(":"), "", ""][:3]
     if package == "trainstack":
         return kind == "Ledger" if module == "index" else kind in ("Job", "Run", "Queue")
@@ -20,7 +21,7 @@ def is_relevant(token: str) -> bool:
 
 
 class Evaluator:
-    """For one preview or update. Resources come one at a time, each before it is created."""
+    """Evaluates the rules for one preview or update. Resources arrive one at a time, each before it is created."""
 
     def __init__(self, config: Mapping[str, Limits], project: str, stack: str) -> None:
         config = quotas.with_default_cap(config)
@@ -30,7 +31,10 @@ class Evaluator:
         self._reported: set[str] = set()
 
     def violations(self, urn: str, token: str, name: str, inputs: Properties) -> dict[str, list[str]]:
-        """By rule. Each is told once, which is enough: Pulumi goes no further after a mandatory one."""
+        """The new violations that this resource causes, by rule name.
+
+        Each message is reported only once. That is enough, because Pulumi goes no further after a mandatory violation.
+        """
         news, found = self._survey.see(urn, token, name, inputs), {}
         for rule, limits in self._rules if news.jobs or news.queues else ():
             messages = list(rule.on_stack(self._survey, limits)) if news.grew else []

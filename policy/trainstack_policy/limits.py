@@ -1,4 +1,4 @@
-"""The limits file: finding its typos, and the limits that apply to one stack."""
+"""The limits file: checking its text and its keys, and working out the limits that apply to one stack."""
 
 import codecs
 import json
@@ -24,7 +24,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 def problems(config: Any, rules: Sequence[Rule]) -> list[Problem]:
-    """Pulumi lets unknown keys pass, and names no fix for the rest."""
+    """Checks parsed limits against the rules' schemas. Pulumi's own check accepts unknown keys, and suggests no fixes."""
     schemas = {rule.name: keys(**rule.schema(), enforcementLevel=_LEVEL) for rule in rules}
     if isinstance(config, Mapping):
         config = {name: {"enforcementLevel": own} if isinstance(own, str) else own for name, own in config.items()}
@@ -66,7 +66,10 @@ def _fault(value: Any, schema: Schema) -> str | None:
 
 
 def for_stack(limits: Limits, project: str, stack: str) -> Limits:
-    """Each pattern that matches `STACK` or `PROJECT/STACK` overrides the rule's limits, the most exact one last."""
+    """A rule's limits for one stack.
+
+    Each pattern under `stacks` that matches `STACK` or `PROJECT/STACK` overrides them, and the most exact pattern wins.
+    """
     patterns = limits.get("stacks", {})
     matching = [each for each in patterns if fnmatchcase(f"{project}/{stack}" if "/" in each else stack, each)]
     merged = {key: value for key, value in limits.items() if key != "stacks"}
@@ -76,13 +79,14 @@ def for_stack(limits: Limits, project: str, stack: str) -> Limits:
 
 
 def _exactness(pattern: str) -> tuple[bool, int, int, str]:
-    """The stack's part decides, and then the project's."""
+    """The sort key of a pattern: how exact its stack part is, and then its project part."""
     project, _, stack = pattern.rpartition("/")
     plain_stack, plain_project = (re.sub(r"[*?]|\[.*?\]", "", part) for part in (stack, project))
     return plain_stack == stack, len(plain_stack), len(plain_project), pattern
 
 
 def _merge(base: Limits, over: Limits) -> dict[str, Any]:
+    """Merges `over` into `base` at every depth. GPU types are matched whatever their case."""
     if "gpu_types" in base and "gpu_types" in over:
         spelt = {name.casefold(): name for name in base["gpu_types"]}
         over = {**over, "gpu_types": {spelt.get(name.casefold(), name): own for name, own in over["gpu_types"].items()}}
@@ -91,6 +95,7 @@ def _merge(base: Limits, over: Limits) -> dict[str, Any]:
 
 
 def file_problems(content: bytes, rules: Sequence[Rule]) -> list[Problem]:
+    """Checks the bytes of a limits file: its encoding, its JSON, repeated keys, and then its limits."""
     if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return [Problem((), "Pulumi cannot read its byte-order mark. Save it as UTF-8 without one.")]
     try:

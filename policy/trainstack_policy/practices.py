@@ -10,12 +10,12 @@ from trainstack.provider.wire import UNKNOWN
 from trainstack_policy.rule import DURATION, NAMES, SWITCH, Limits, Rule
 from trainstack_policy.survey import Job
 
-_LATER = {UNKNOWN, PLACEHOLDER}  # Judged when they are known, which is before the job is sent.
+_LATER = {UNKNOWN, PLACEHOLDER}  # Values that are checked once known, which is before the job is submitted.
 _FLOATING = ["latest", "*-latest", "latest-*", "main", "master", "dev", "devel", "edge", "nightly", "stable"]
 
 
 def _trains(job: Job) -> bool:
-    """A web server that happens to be in the stack needs no queue."""
+    """Whether the job is a run or holds GPUs. Other workloads, such as a web server, need no queue or time limit."""
     return job.is_run or bool(job.resources.gpus)
 
 
@@ -50,7 +50,7 @@ def _priority(job: Job, limits: Limits) -> Iterator[str]:
 
 
 def _parts(image: str) -> tuple[str, str, str]:
-    """The repository with its registry spelt out, the tag and the digest."""
+    """Splits an image reference into its repository, with the registry spelt out, its tag and its digest."""
     name, _, digest = image.removeprefix("docker://").partition("@")
     found = re.fullmatch(r"(.*?)(?::([^/:]*))?", name, re.DOTALL)
     repository, tag = (found[1], found[2] or "") if found else (name, "")
@@ -61,7 +61,7 @@ def _parts(image: str) -> tuple[str, str, str]:
 
 
 def _is_under(repository: str, registry: str) -> bool:
-    """Folder by folder, so that a `*` cannot reach past a slash."""
+    """Whether the repository is under a registry pattern. Segments are matched singly, so `*` never crosses a slash."""
     have, want = repository.split("/"), registry.rstrip("/").split("/")
     return len(want) <= len(have) and all(map(fnmatchcase, have, want))
 

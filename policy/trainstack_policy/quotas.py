@@ -14,7 +14,10 @@ _GPU_LIMITS = {"max_gpus_per_run": COUNT, "max_gpus_per_stack": COUNT}
 
 
 def with_default_cap(config: Mapping[str, Limits]) -> dict[str, Limits]:
-    """Decided before `stacks` applies, so that a stricter limit for some stacks does not lift their cap."""
+    """Adds the default cap of GPUs per stack, unless `gpu-quota` sets a limit outside `stacks`.
+
+    This is decided before `stacks` applies, so that a stricter limit for some stacks does not lift their cap.
+    """
     limits = config.get("gpu-quota", {})
     chosen = limits.keys() & {*_GPU_LIMITS, "gpu_types", "queues"}
     return {**config, "gpu-quota": limits if chosen else {**limits, "max_gpus_per_stack": DEFAULT_GPUS_PER_STACK}}
@@ -63,6 +66,7 @@ def _gpus_of_job(job: Job, limits: Limits) -> Iterator[str]:
 
 
 def _largest(jobs: list[Job], size: Callable[[Job], float]) -> str:
+    """The five largest jobs with their sizes, for a message."""
     ranked = sorted(filter(size, jobs), key=lambda job: (-size(job), job.title))
     named = ", ".join(f"{job.title.removeprefix('Run ')} {size(job):g}" for job in ranked[:5])
     return named + (f" and {len(ranked) - 5} more" if len(ranked) > 5 else "")

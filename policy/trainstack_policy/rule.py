@@ -1,4 +1,4 @@
-"""What a rule is made of."""
+"""The definition of a rule, and the JSON Schemas from which rules build their settings."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +30,10 @@ def _nothing(*_: object) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Rule:
-    """Each check yields a sentence for each violation, with what was asked for, the limit, and what to change."""
+    """A named policy, with its default level, its settings and its checks.
+
+    Each check yields one sentence for each violation, which says what was asked for, the limit, and what to change.
+    """
 
     name: str
     description: str
@@ -41,5 +44,6 @@ class Rule:
     on_stack: Callable[[Survey, Limits], Iterator[str]] = _nothing
 
     def schema(self) -> dict[str, Schema]:
+        """The rule's config keys: its own settings, `enabled`, and overrides of both under `stacks`."""
         own = {**self.settings, "enabled": SWITCH}
         return own | {"stacks": by_name(keys(**own))}

@@ -1,6 +1,7 @@
-"""The demand of a Kubernetes object, whoever declares it.
+"""Works out the GPUs, images and scheduling that a Kubernetes object asks for, whoever declares it.
 
-A value that is unknown at preview arrives as text in a place where none belongs, so reading it raises.
+A value that is unknown at preview arrives as a marker string where a number or an object belongs. Reading it then
+raises one of `UNREADABLE`, and the object counts as uncountable.
 """
 
 import math
@@ -31,7 +32,7 @@ class _Uncountable:
 
 
 def workload_resources(document: Object, runtimes: Sequence[Object]) -> ResourceRequest | None:
-    """None for an object that makes no pods."""
+    """What the object asks for, or None if it makes no pods. `runtimes` are the Trainer runtimes seen so far."""
     try:
         groups = list(_groups(document, runtimes))
         if not groups:
@@ -83,6 +84,7 @@ def _replicated_job(replicated: Object) -> Group:
 
 
 def _times(first: Any, second: Any) -> Any:
+    """The product of two counts, or the first of them that is not a number."""
     return next((each for each in (first, second) if not isinstance(each, int)), None) or first * second
 
 
@@ -113,7 +115,10 @@ def _train_job(spec: Object, runtimes: Sequence[Object]) -> Iterator[Group]:
 
 
 def _overridden(container: Object, node: Object) -> Object:
-    """Whether a job's resources replace or join its runtime's depends on Trainer's release, so the larger count."""
+    """The runtime's container with a TrainJob's overrides applied.
+
+    Whether the job's resources replace or join the runtime's depends on Trainer's release, so the larger are counted.
+    """
     larger = max(container, node, key=container_gpus).get("resources")
     return container | node | {"resources": larger, "env": [*container.get("env", []), *node.get("env", [])]}
 
@@ -127,7 +132,7 @@ def _pods_within(value: Any) -> Iterator[Object]:
 
 
 def _total(groups: Sequence[Group]) -> ResourceRequest:
-    """An unknown number of pods without GPUs holds none."""
+    """Adds up the groups of pods. An unknown number of pods is only a problem if they have GPUs."""
     each = [(count, pod_resources(pod)) for count, pod in groups]
     reasons = [pod.get("uncountable", "") for _, pod in groups] + [one.uncountable for _, one in each]
     for count, one in each:

@@ -32,7 +32,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _import_train() -> Callable[[Options, Run, StopRequest], bool]:
-    """Load PyTorch. It takes seconds, so SIGTERM is caught and wrong options are refused before."""
+    """Imports the loop, and with it PyTorch. That takes seconds, so `main` catches SIGTERM and checks the options
+    first.
+    """
     # The import makes a great many objects that live for ever, and the collector would scan them again and again.
     gc.disable()
     try:
@@ -48,7 +50,9 @@ def _import_train() -> Callable[[Options, Run, StopRequest], bool]:
 
 
 def _exit_at_once(code: int) -> NoReturn:
-    """Skip Python's shutdown: it is slow with PyTorch loaded, and a second SIGTERM in it would replace the code."""
+    """Exits without Python's shutdown, which is slow with PyTorch loaded and lets a second SIGTERM change the exit
+    code.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -1,7 +1,7 @@
 """Checkpoints: ``checkpoints/<fingerprint>/step-<step>/``, in PyTorch's distributed format with a manifest of ours.
 
-Tensors are stored under the model's own parameter names, whatever wraps or shards it, so that a checkpoint does
-not depend on the ranks that wrote it. A folder has a ``step-`` name only while it is whole.
+Tensors are stored under the model's own parameter names, whatever wraps or shards it, so that a checkpoint does not
+depend on the ranks that wrote it. A folder has a ``step-`` name only while it is complete.
 """
 
 from __future__ import annotations
@@ -82,7 +82,7 @@ class Checkpoints:
         return checkpoint
 
     def _complete(self) -> list[Path]:
-        """Oldest first."""
+        """The folders of the complete checkpoints, oldest first."""
         steps = {
             path: int(match[1]) for path in self._folder.glob("step-*") if (match := _COMPLETE.fullmatch(path.name))
         }
@@ -105,7 +105,7 @@ class Checkpoints:
 
     def _prune(self) -> None:
         for path in self._complete()[: -self._options.keep_checkpoints]:
-            # Renamed first, so that being killed here leaves no half of a checkpoint under a whole one's name.
+            # Rename before deleting, so that a kill here leaves no partial checkpoint under a `step-` name.
             path.rename(self._scratch)
             self._clear_scratch()
 
@@ -116,7 +116,10 @@ class Checkpoints:
 
 @contextmanager
 def _explained(problem: str, remedy: str) -> Iterator[None]:
-    """PyTorch raises every rank's traceback on every rank, as something that is not an ``Exception``."""
+    """Turns a ``CheckpointException`` into a one-line ``TrainerError``.
+
+    PyTorch raises it on every rank with every rank's traceback, and it is not a subclass of ``Exception``.
+    """
     try:
         yield
     except CheckpointException as error:

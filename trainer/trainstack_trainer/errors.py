@@ -6,7 +6,7 @@ from typing import Any
 
 
 class TrainerError(Exception):
-    """Shown as one line, without a traceback, so the message must say what is wrong and what to do."""
+    """An error that is shown as one line without a traceback, so its message must say what is wrong and what to do."""
 
 
 def require(package: str, key: str) -> Any:

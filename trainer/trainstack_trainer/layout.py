@@ -24,7 +24,10 @@ from trainstack_trainer.ranks import Ranks
 
 
 class Layout:
-    """Whole replicas. A workload builds its model through ``split`` and ``block``, and the learner calls the rest."""
+    """Plain data parallelism, in which every rank holds the whole model.
+
+    A workload builds its model through ``split`` and ``block``. ``Learner`` calls the other methods.
+    """
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         self.device = ranks.device
@@ -36,7 +39,7 @@ class Layout:
         """Divide the named submodules among the tensor-parallel ranks."""
 
     def block(self, module: nn.Module, recompute: bool = False) -> nn.Module:
-        """Make the module a unit of recomputing, compiling and sharding. Use what is returned in its place."""
+        """Make the module a unit of recomputation, compilation and sharding. Use the returned module in its place."""
         if recompute:
             module = checkpoint_wrapper(module, preserve_rng_state=False)
         if self._options.compile:
@@ -44,27 +47,30 @@ class Layout:
         return module
 
     def finish(self, model: nn.Module) -> nn.Module:
+        """Wrap the finished model for distributed training."""
         return DistributedDataParallel(model, gradient_as_bucket_view=True) if self._ranks.count > 1 else model
 
     def precision(self) -> AbstractContextManager[Any]:
-        """For a forward pass."""
+        """The context that sets the precision of a forward pass."""
         return torch.autocast(self.device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
 
     def micro_batch(self, model: Any, last: bool) -> AbstractContextManager[Any]:
-        """For a forward and a backward pass. The ranks need to add their gradients only after a step's last."""
+        """The context of one forward and backward pass. Gradients are all-reduced only in a step's last micro-batch."""
         return nullcontext() if last or self._ranks.count == 1 else model.no_sync()
 
     def norm(self, gradients: list[Any]) -> torch.Tensor:
-        """Of the whole model's gradient."""
+        """The norm of the whole model's gradient."""
         return torch.nn.utils.get_total_norm(gradients)
 
 
 class ShardedLayout(Layout):
+    """ZeRO sharding and tensor parallelism, on a device mesh."""
+
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)
         tp, zero = options.parallel.tp, options.parallel.zero
         replicas = ranks.count // tp
-        # Tensor parallelism talks most, so its ranks are neighbours, on one node.
+        # Tensor parallelism communicates most, so its ranks are adjacent, which puts them on one node.
         shape = {"shard": replicas} if zero else {"replicate": replicas, "shard": 1}
         mesh = init_device_mesh(self.device.type, (*shape.values(), tp), mesh_dim_names=(*shape, "tensor"))
         self._data_mesh, self._tensor_mesh = mesh[tuple(shape)], mesh["tensor"]
@@ -78,17 +84,17 @@ class ShardedLayout(Layout):
         return self._shard(super().block(module, recompute), reshard=not self._keeps_whole_weights)
 
     def finish(self, model: nn.Module) -> nn.Module:
-        # What is in no block is needed again as soon as the backward pass begins.
+        # Parameters outside the blocks stay gathered, since the backward pass needs them first.
         return self._shard(model, reshard=False)
 
     def precision(self) -> AbstractContextManager[Any]:
-        """The weights are gathered in the lower precision, so there is nothing left to cast."""
+        """No autocast is needed, because FSDP already gathers the weights in the lower precision."""
         return nullcontext()
 
     @contextmanager
     def micro_batch(self, model: Any, last: bool) -> Iterator[None]:
         if self._keeps_whole_weights:
-            # One gathering and one reduction a step, however many micro-batches it has.
+            # This gives one all-gather and one reduction a step, however many micro-batches it has.
             model.set_requires_gradient_sync(last)
             model.set_reshard_after_backward(last)
         with loss_parallel() if self._options.parallel.tp > 1 else nullcontext():
@@ -120,5 +126,5 @@ def local(value: torch.Tensor) -> torch.Tensor:
 
 
 def whole(value: torch.Tensor) -> torch.Tensor:
-    """A plain tensor, from one of which the ranks may hold parts."""
+    """The full tensor, gathered from the ranks if it is sharded."""
     return value.full_tensor() if isinstance(value, DTensor) else value

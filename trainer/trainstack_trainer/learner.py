@@ -1,4 +1,4 @@
-"""One optimizer step, shared among the ranks."""
+"""One optimizer step across the ranks, and the loading of its batch."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from trainstack_trainer.workloads import Share, Workload
 
 
 class Learner:
+    """This rank's model and optimizer, with the operations that train and evaluate them."""
+
     def __init__(self, workload: Workload, ranks: Ranks) -> None:
         options = workload.options
         self._workload = workload
@@ -20,7 +22,7 @@ class Learner:
         self._layout = create_layout(options, ranks)
         tp = options.parallel.tp
         self.share = Share(ranks.rank // tp, ranks.count // tp, options.micro_batch * options.accumulation)
-        # On the CPU a second thread would only take its time from the training.
+        # No prefetch on the CPU, where its thread would only take time from the training.
         self._loader = BatchLoader(workload, self.share, ranks.device, prefetch=ranks.device.type == "cuda")
         torch.manual_seed(options.seed)
         self._module = workload.build_model(self._layout)
@@ -55,7 +57,7 @@ class Learner:
         return {name: self._ranks.sum(value).item() / total for name, value in sums.items()}
 
     def weights_are_finite(self) -> bool:
-        """On all ranks. It waits for the device."""
+        """Whether the weights are finite on all ranks. This synchronizes with the device."""
         finite = torch.stack([local(parameter.detach()).isfinite().all() for parameter in self._parameters])
         return not self._ranks.any(not finite.all())
 
@@ -86,13 +88,15 @@ class Learner:
 
 
 class BatchLoader:
+    """Moves this rank's batches to its device. With ``prefetch``, a thread prepares the next batch meanwhile."""
+
     def __init__(self, workload: Workload, share: Share, device: torch.device, prefetch: bool) -> None:
         self._workload, self._share, self._device = workload, share, device
         self._thread = ThreadPoolExecutor(1, "loader") if prefetch else None
         self._ahead: dict[int, Future[list[torch.Tensor]]] = {}
 
     def batch(self, step: int) -> list[torch.Tensor]:
-        """Inputs and targets."""
+        """The inputs and the targets of a step."""
         prepared = self._ahead[step].result() if step in self._ahead else self._prepare(step)
         if self._thread:
             self._ahead = {step + 1: self._thread.submit(self._prepare, step + 1)}
@@ -102,6 +106,6 @@ class BatchLoader:
         batch = [tensor.contiguous() for tensor in self._workload.batch(step, self._share)]
         if self._device.type != "cuda":
             return batch
-        # Only a copy from pinned memory lets the host go on. A new thread would pin through GPU 0.
+        # Only a copy from pinned memory is asynchronous. Select our device, or a new thread would pin through GPU 0.
         with torch.cuda.device(self._device):
             return [tensor.pin_memory() for tensor in batch]

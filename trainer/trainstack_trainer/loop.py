@@ -37,6 +37,8 @@ def train(options: Options, run: Run, stop: StopRequest) -> bool:
 
 
 class Loop:
+    """Resumes, then runs the steps, and logs, evaluates and saves a checkpoint whenever one is due."""
+
     def __init__(self, workload: Workload, run: Run, ranks: Ranks) -> None:
         self._workload = workload
         self._options = workload.options
@@ -67,7 +69,7 @@ class Loop:
         return True
 
     def _resume(self) -> int:
-        """Returns how many steps are done already."""
+        """Restore the latest checkpoint, if any, and return the number of steps that are already done."""
         checkpoint = self._checkpoints.restore(self._learner.model, self._learner.optimizer)
         self._progress.started(self._learner.model, checkpoint)
         if checkpoint is None:
@@ -80,7 +82,7 @@ class Loop:
         saving = final or _is_due(step, self._options.checkpoint_every)
         evaluating = self._workload.evaluates_after(step)
         logging = final or evaluating or _is_due(step, self._options.log_every)
-        # A loss that is not finite spoils the weights, so a later step shows it too.
+        # Skipping the check is safe: a loss that is not finite spoils the weights, so a later step shows it too.
         if not (logging or saving):
             return
         pending = PendingLoss(step, rank_loss, self._ranks)
@@ -112,7 +114,11 @@ def _is_due(step: int, every: int) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Does nothing under another C library, or if the environment tunes glibc's allocator."""
+    """Have glibc keep freed memory in the process, which speeds up training on the CPU.
+
+    By default it returns every large tensor to the kernel, and the next step pays a page fault for each 4 KiB of it.
+    This does nothing under another C library, or if the environment already tunes glibc's allocator.
+    """
     tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
     if platform.libc_ver()[0] == "glibc" and not tuned:
         mallopt = ctypes.CDLL(None).mallopt
@@ -121,7 +127,11 @@ def keep_freed_memory() -> None:
 
 
 class PendingLoss:
-    """One step's loss, as the mean over the ranks. All ranks must take the same readings."""
+    """One step's loss, averaged over the ranks and copied from the device asynchronously.
+
+    Reading it at once would leave the GPU idle until the host queues more work. Creating one is a collective, so all
+    ranks must do so at the same steps.
+    """
 
     def __init__(self, step: int, rank_loss: torch.Tensor, ranks: Ranks) -> None:
         self.step = step
@@ -134,7 +144,7 @@ class PendingLoss:
         return self._copied is None or bool(self._copied.query())
 
     def loss(self) -> float:
-        """Waits, unless it has ready."""
+        """The value. Blocks until the copy has finished."""
         if self._copied is not None and not self.ready:
             self._copied.synchronize()
         return self._mean.item()

@@ -1,4 +1,4 @@
-"""What a workload is told to do. The stack file's models check the values; this checks only the shape."""
+"""The options of the built-in workloads, and their parsing. The stack file's models do the fuller validation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FASHION_MNIST_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-m
 
 @dataclass(frozen=True)
 class Parallel:
-    """The ranks that ``tp`` leaves over are data-parallel replicas."""
+    """The degree of tensor parallelism and the ZeRO stage. The run has ``ranks / tp`` data-parallel replicas."""
 
     tp: int = 1
     zero: int = 0

@@ -1,4 +1,4 @@
-"""What a run tells its log and its metrics file."""
+"""Reports a run's progress to its log, its metrics file and its trackers."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Progress:
             self._say(f"resumed at step {resumed.step} from {resumed.path}")
 
     def stepped(self, step: int, loss: float, at: float) -> None:
-        """``at`` is when the step was done, by ``time.perf_counter``."""
+        """Report a step's loss and throughput. ``at`` is the ``time.perf_counter`` at which the step ended."""
         unit, lr = self._workload.unit, self._workload.learning_rate(step)
         done = (step - self._timed_step) * self._global_batch * self._workload.units_per_sample
         rate = done / (at - self._timed_at)
@@ -57,7 +57,7 @@ class Progress:
         report(step=checkpoint.step, checkpoint=str(checkpoint.path))
 
     def already_finished(self, checkpoint: Checkpoint) -> None:
-        """Repeat the result, because another run may have written to the metrics file since."""
+        """Report a finished run's result again, because another run may have written to the metrics file since."""
         step = checkpoint.step
         report(step=step, steps=self._options.steps, loss=checkpoint.loss, lr=self._workload.learning_rate(step))
         report(step=step, **checkpoint.scores, checkpoint=str(checkpoint.path))

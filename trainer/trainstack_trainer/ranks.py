@@ -1,4 +1,4 @@
-"""This process among the others of its run: its device, and what they agree on."""
+"""The run's process group: choosing this rank's device, the rendezvous, and the collectives that the loop uses."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_NAMED = 16
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every method is a collective: all ranks must call it, in the same order."""
+    """This process's place in the group. Every method is a collective: all ranks must call it, in the same order."""
 
     rank: int
     count: int
@@ -36,7 +36,8 @@ class Ranks:
         return self.rank == 0
 
     def any(self, flag: bool) -> bool:
-        # On the CPU even in a GPU run, where reading the answer would wait for all queued kernels.
+        """Whether the flag is true on any rank."""
+        # The tensor is on the CPU even in a GPU run, where reading it would wait for all queued kernels.
         votes = torch.tensor(int(flag))
         dist.all_reduce(votes)
         return bool(votes)
@@ -50,6 +51,7 @@ class Ranks:
         return total
 
     def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
         box = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
@@ -67,7 +69,7 @@ def _count_ranks() -> int:
 
 @contextmanager
 def join_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
-    """Meet the ranks that the environment names; without ``WORLD_SIZE`` this process is the only one."""
+    """Set up the process group that the environment describes. Without ``WORLD_SIZE`` this is the only rank."""
     count = _count_ranks()
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
@@ -86,7 +88,7 @@ def join_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
     try:
         ranks = Ranks(dist.get_rank(), count, device)
         yield ranks
-        # A rank that ends early has the others killed, perhaps before rank 0 has finished a checkpoint.
+        # When one rank exits the others may be killed, so wait until rank 0 has finished its checkpoint.
         ranks.barrier()
     except BaseException:
         # NCCL's shutdown could wait for ever for peers that are still inside a collective.
@@ -97,7 +99,7 @@ def join_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
 
 
 def choose_device(wanted: str, gpus_per_node: int) -> torch.device:
-    """A run that holds GPUs never falls back to the CPU, where it would hold them for days."""
+    """This rank's device. A run that was given GPUs never falls back to the CPU, where it would idle them for days."""
     if wanted == "cpu" or (wanted == "auto" and gpus_per_node == 0):
         return torch.device("cpu")
     local_rank = int(os.environ.get("LOCAL_RANK") or 0)
@@ -116,7 +118,10 @@ def choose_device(wanted: str, gpus_per_node: int) -> torch.device:
 
 
 def _rendezvous(rank: int, count: int, timeout_seconds: float) -> Store:
-    """Return the run's store, once every rank has reached it."""
+    """Return the run's store once every rank has reached it, or raise an error that names the missing ranks.
+
+    PyTorch's own time-out says how many ranks came, but not which.
+    """
     host, port = _variable("MASTER_ADDR"), int(_variable("MASTER_PORT"))
     deadline = time.monotonic() + timeout_seconds
     missing = [0]
@@ -156,6 +161,7 @@ def _is_listening(host: str, port: int, deadline: float) -> bool:
 
 
 def _missing_ranks(store: Store, rank: int, count: int, deadline: float) -> list[int]:
+    """Register this rank in the store and wait for the others. Returns those that are missing at the deadline."""
     missing = [0]
     try:
         store.append("arrived", f"{rank} ")  # type: ignore[attr-defined]
@@ -166,5 +172,5 @@ def _missing_ranks(store: Store, rank: int, count: int, deadline: float) -> list
                 return missing
             time.sleep(_POLL_SECONDS)
     except DistError:
-        # Rank 0 began to wait earlier, and has given up on the same ranks.
+        # The store is gone: rank 0 began to wait earlier, and has given up on the same missing ranks.
         return missing

@@ -1,4 +1,4 @@
-"""What the launcher says about the run, through the environment."""
+"""What the launcher tells a rank: the run's folder and identity through the environment, and to stop through SIGTERM."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WITHOUT_EFFECT_ON_WEIGHTS = (
     *("checkpoint_every", "keep_checkpoints", "log_every", "device", "compile", "recompute", "parallel"),
     *("peer_timeout_seconds", "tensorboard", "wandb", "project", "profiler_path", "download_url"),
 )
-# Checkpoints exist whose identity was computed without these keys.
+# Older checkpoints were fingerprinted without these keys, so each counts only if it differs from its default.
 _COUNTED_ONLY_IF_CHANGED = {"dtype": "float32", "tokenizer": None, "text_column": "text"}
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 
@@ -40,7 +40,9 @@ class Run:
 
 
 def _fingerprint(options: Options) -> str:
-    """An identity for a run that is started by hand, so that it never resumes from other options' weights."""
+    """A fingerprint for a run that is started by hand, so that it never resumes from weights trained with other
+    options.
+    """
     computed = {key: value for key, value in asdict(options).items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
     for key, default in _COUNTED_ONLY_IF_CHANGED.items():
         if computed.get(key, default) == default:
@@ -50,6 +52,8 @@ def _fingerprint(options: Options) -> str:
 
 @dataclass
 class StopRequest:
+    """Set by SIGTERM. The loop checks it between steps, so that it can save a checkpoint before it exits."""
+
     received: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Where metrics go besides the metrics file: TensorBoard, and Weights & Biases."""
+"""Optional instrumentation of the loop: TensorBoard, Weights & Biases, and PyTorch's profiler."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SKIPPED_STEPS, _TRACED_STEPS = 2, 3
 
 
 def trackers(options: Options, run: Run, first_step: int) -> Iterator[AbstractContextManager[Tracker]]:
-    """For the first rank to enter."""
+    """A context manager for each enabled tracker. Only rank 0 should enter them."""
     if options.tensorboard:
         yield _tensorboard(run, first_step)
     if options.wandb:
@@ -37,7 +37,7 @@ def _tensorboard(run: Run, first_step: int) -> Iterator[Tracker]:
         for name, value in metrics.items():
             writer.add_scalar(name, value, step)
 
-    # What an earlier try logged after its last checkpoint is about to be logged again.
+    # Purge the steps that an earlier try logged after its last checkpoint, since they will be logged again.
     with SummaryWriter(str(run.output / "tensorboard"), purge_step=first_step) as writer:
         yield track
 
@@ -61,14 +61,17 @@ def _wandb(options: Options, run: Run) -> Iterator[Tracker]:
             "put WANDB_API_KEY in the run's secrets, or WANDB_MODE: offline in its env"
         ) from None
     with session:
-        # Its own step may never go back, as ours does after a crash.
+        # W&B's built-in step may never go back, as ours does after a crash, so we plot against our own.
         session.define_metric("*", step_metric="step")
         yield lambda step, metrics: session.log({"step": step, **metrics})
 
 
 @contextmanager
 def profiled(folder: Path | None, steps_left: int, ranks: Ranks) -> Iterator[Callable[[], None]]:
-    """Call what this yields after every step. The first steps, which compile and allocate, are left out."""
+    """Trace a few steps into ``folder``, for Perfetto or chrome://tracing.
+
+    Call the yielded function after every step. The first steps, which compile and allocate, are not traced.
+    """
     if folder is None or steps_left < 1:
         yield lambda: None
         return

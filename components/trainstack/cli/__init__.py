@@ -1,1 +1,1 @@
-"""The `trainstack` command: what Pulumi lacks. It never takes a stack's lock."""
+"""The `trainstack` command, for what the Pulumi CLI does not do. It never takes a stack's lock."""

@@ -1,7 +1,7 @@
 """A program that installs packages from conda-forge into a prefix.
 
-It is a process of its own, which skips the interpreter's shutdown: rattler's threads may still be touching Python
-objects then, and now and again that ends a finished installation with a segmentation fault.
+It runs as its own process and exits without Python's shutdown. rattler's threads may still be using Python objects
+during that shutdown, which now and then ends a finished installation with a segmentation fault.
 """
 
 import argparse

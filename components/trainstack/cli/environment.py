@@ -1,4 +1,4 @@
-"""`env`: what a shell needs for plain `pulumi` commands to work in a project."""
+"""`env`: prints what a shell needs for plain `pulumi` commands. Also reads how a project is set up."""
 
 import contextlib
 import os
@@ -16,7 +16,8 @@ from trainstack.common.files import find_project_file, home, read_json
 if TYPE_CHECKING:
     from trainstack.planning.stack_file import Project
 
-# Else Pulumi writes a side file for the state in place, and cannot open the stack after being killed just then.
+# Without `metadata=skip`, Pulumi writes a side file for the state in place. If it is killed during that write, the
+# stack cannot be opened.
 LOCAL_BACKEND = "file://.?metadata=skip"
 
 
@@ -36,7 +37,7 @@ def env(arguments: Namespace) -> None:
 
 
 def activation() -> str:
-    """The shell line that applies these settings, with our path unless we are on PATH."""
+    """The shell line that applies `env`. It names this program by its full path unless that is on PATH."""
     own = os.path.join(os.path.dirname(sys.executable), "trainstack")
     return f'eval "$({"trainstack" if shutil.which("trainstack") == own else shlex.quote(own)} env)"'
 
@@ -56,7 +57,7 @@ def plugin_folder(project: "Project") -> Path | None:
 
 
 def logged_in_backend() -> str | None:
-    """What `pulumi login` chose."""
+    """The backend URL that `pulumi login` chose. None if there is none, or it is a project's own folder."""
     folder = os.environ.get("PULUMI_CREDENTIALS_PATH") or os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi"
     with contextlib.suppress(OSError, ValueError):
         current = (read_json(Path(folder, "credentials.json")) or {}).get("current")
@@ -65,7 +66,11 @@ def logged_in_backend() -> str | None:
 
 
 def _login_to_honour() -> str | None:
-    """Pulumi.yaml's backend wins over a login. Ours is only a default, but one that holds state already stays."""
+    """The logged-in backend, if it should override the one in Pulumi.yaml.
+
+    Pulumi lets Pulumi.yaml win over a login. But the local backend that `init` writes there is only a default, so the
+    login wins unless that backend already holds state.
+    """
     project = find_project_file(Path.cwd())
     if project is None or f'"{LOCAL_BACKEND}"' not in project.read_text(errors="replace"):
         return None
@@ -73,7 +78,10 @@ def _login_to_honour() -> str | None:
 
 
 def _passphrase_file() -> Path:
-    """Random, outside every checkout, and never replaced: the state of the user's stacks depends on it."""
+    """The path of the user's passphrase, which is generated at random on first use.
+
+    The file is outside every checkout. It is never replaced, because the user's stacks cannot be opened without it.
+    """
     path = home() / "passphrase"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

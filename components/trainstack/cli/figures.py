@@ -1,4 +1,4 @@
-"""A run's numbers in words, as the live table and the report show them."""
+"""A run's progress for the live table and the report: steps, metrics, durations and the time left."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _WINDOW_SECONDS = 300
 
 
 def total_steps(run: Run, metrics: Mapping[str, Any]) -> float | None:
-    """As the run reports them, or else as its entry declares them."""
+    """The run's total steps: from its metrics, or else from its `trainer` or `nanotron` settings."""
     spec = run.inputs.get("spec", {})
     declared = (spec.get("trainer") or spec.get("nanotron") or {}).get("steps")
     return next((steps for steps in map(number, (metrics.get("steps"), declared)) if steps and steps > 0), None)
@@ -24,24 +24,26 @@ def steps_text(run: Run, metrics: Mapping[str, Any]) -> str:
 
 
 def metric_text(metrics: Mapping[str, Any], key: str) -> str:
-    """Text that a run reported is not shown: it could hold a secret."""
+    """A metric's value for display. A value that is text is never shown, because it could hold a secret."""
     value = number(metrics.get(key))
     return f"{value:.4g}" if value is not None else "NaN" if key in metrics else ""
 
 
 def rough_duration(seconds: float) -> str:
-    """In two units at most."""
+    """A duration rounded to at most two units, such as 1h5m."""
     unit = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 1
     return format_duration(round(max(0, seconds) / unit) * unit)
 
 
 class Pace:
+    """Estimates how long a run will take from the rate at which its step has recently advanced."""
+
     def __init__(self) -> None:
         self._changes: deque[tuple[float, float]] = deque()
         self._step: float | None = None
 
     def see(self, now: float, step: float) -> None:
-        """Only changes are timed: the step that is seen first may be hours old, or from an earlier try."""
+        """Notes the current step. Only changes are timed: the first step seen may be hours old, or from an earlier try."""
         if self._step is not None and step < self._step:
             self._changes.clear()
         if self._step is not None and step != self._step:
@@ -51,6 +53,7 @@ class Pace:
         self._step = step
 
     def seconds_to(self, total: float, now: float) -> float | None:
+        """The estimated seconds until step `total`, or None until the step has changed twice."""
         if len(self._changes) < 2:
             return None
         (began, first), (changed, last) = self._changes[0], self._changes[-1]
@@ -61,6 +64,7 @@ class Pace:
 
 
 def time_left(by_rate: float | None, by_limit: float | None) -> str:
+    """The text of the LEFT column, from the estimate by rate and the seconds left of the time limit."""
     if by_limit is None:
         return "" if by_rate is None else rough_duration(by_rate)
     if by_rate is None:

@@ -1,4 +1,4 @@
-"""`init`: a new project, from the files in `template/`."""
+"""`init`: makes a project from the files in `template/`, or adds the policy pack to an existing one."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from trainstack.common.names import slug
 from trainstack.planning.stack_file import Project
 
 TEMPLATE = Path(__file__).with_name("template")
-# Config in a namespace of a provider's name would become that provider's settings.
+# A project may not have a provider's name, or its config would become that provider's settings.
 _PROVIDERS = ("trainstack", "kubernetes", "pulumi")
 _UP = "pulumi up --policy-pack policy --policy-pack-config policy/limits.json"
 _PLUGIN = "pulumi-resource-trainstack"

@@ -30,6 +30,7 @@ def dotted(version: tuple[int, ...]) -> str:
 
 
 def pulumi_version(program: Path) -> tuple[int, ...]:
+    """The version that the program prints, or () if it cannot be run or prints none."""
     if not shutil.which(program):
         return ()
     quiet = os.environ | {"PULUMI_SKIP_UPDATE_CHECK": "true"}

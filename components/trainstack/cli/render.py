@@ -1,4 +1,4 @@
-"""`render`: plans a stack from its file, without Pulumi's engine or any plugin."""
+"""`render` and `plan`: commands that work from the stack file alone, without Pulumi's engine or any plugin."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from trainstack.planning.stack_file import Project
 
 
 def plan_from_file(stack_name: str | None) -> StackPlan:
+    """Plans the named or selected stack. Raises on the file's errors, and prints its warnings."""
     project = Project.find(Path.cwd())
     name = (stack_name or pulumi("stack", "--show-name").strip()).rpartition("/")[2]
     path = project.stack_file(name)
@@ -52,6 +53,7 @@ def render(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
+    """Prints the table of resources and cost that also ends a preview."""
     stack = plan_from_file(arguments.stack)
     assert stack.target is not None
     rows = {key: cost_table.row(run, stack.target.price_per_hour(run)) for key, run in stack.runs.items()}
@@ -64,7 +66,10 @@ def plan(arguments: Namespace) -> None:
 
 
 def standalone_script(run: RunPlan) -> str:
-    """It has a folder of its own, so that its result is never taken for that of the run itself."""
+    """A shell script that runs the run on one machine, without any scheduler.
+
+    The script has its own output folder, so that its result is never mistaken for that of the deployed run.
+    """
     sent = manifest(run, variables=OWN_VARIABLES, code={"archive": ARCHIVE})
     sent |= {"nodes": 1, "output": f"{run.output}-standalone"}
     text = inline_bundle(sent, archive(run.run_files.code) if run.run_files.code else b"")

@@ -1,4 +1,4 @@
-"""What the nodes of a DAG run tell each other. Each writes its own XCom and no other, so no update can be lost."""
+"""How the nodes of a DAG run communicate. Each writes only its own XCom, so no update can be lost."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ def secrets_key(dag_id: str, run_id: str) -> str:
 
 
 class XComs:
+    """One node's access to the entries and task states of all nodes."""
+
     def __init__(self, task: Any, nodes: int) -> None:
         self.nodes = nodes
         self._task = task
         self._own: Entry = {}
 
     def post(self, **changes: Any) -> None:
+        """Merge the changes into this node's entry, and push it if it changed."""
         if (entry := {**self._own, **changes}) != self._own:
             self._task.xcom_push(key=ENTRY_KEY, value=json.dumps(entry))
             self._own = entry
@@ -33,7 +36,7 @@ class XComs:
         return dict(json.loads(self._task.xcom_pull(task_ids=task_id(node), key=ENTRY_KEY) or "{}"))
 
     def states(self) -> list[str | None]:
-        """Airflow's own word on each node's task, which it has even if the worker is gone."""
+        """The state of each node's task according to Airflow, which knows it even if the worker is gone."""
         task = self._task
         found = task.get_task_states(dag_id=task.dag_id, run_ids=[task.run_id])[task.run_id]
         return [found.get(task_id(node)) for node in range(self.nodes)]

@@ -1,7 +1,8 @@
-"""How the nodes start, and end, together.
+"""Gang scheduling for Airflow: makes a run's nodes start and end together.
 
-Each try of node 0 makes an offer with a new token, which the others answer. Once all have, it says `go`. An offer that
-has its `go`, or has failed, is never answered, so nobody meets the address of an earlier try.
+Each try of node 0 posts an offer, which holds its address and a new token. The other nodes accept by posting that
+token. Once all have, node 0 posts `go`. An offer that has `go` or an error is never accepted, so no node connects to
+the address of an earlier try.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ from .board import Entry, XComs
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 10
-_AWAY_SECONDS = 30  # How long a node that has given its slot back takes to look again.
+_AWAY_SECONDS = 30  # The sensor's poke interval: how long a node that has freed its slot stays away.
 _FINAL_STATES = ("failed", "upstream_failed", "skipped", "removed")
 
 
 class TryFailed(Exception):
-    """This try is over. If it is `final`, no other is to follow."""
+    """This try is over. `final` forbids a retry. `follows_peer` says that the only cause is another node's failure."""
 
     def __init__(self, reason: str, final: bool = False, *, follows_peer: bool = False) -> None:
         super().__init__(reason)
@@ -36,6 +37,7 @@ class Gang:
         self._token = ""
 
     def lead(self, **offer: Any) -> Entry:
+        """On node 0: post an offer, and wait until every other node has accepted it."""
         self._token = os.urandom(8).hex()
         self._xcoms.post(token=self._token, **offer)
         missing = list(self._watched)
@@ -48,7 +50,7 @@ class Gang:
         raise TryFailed(f"node {late} did not start within {self._timeout:g} s: no worker had a free slot and its GPUs")
 
     def can_join(self) -> bool:
-        """False while node 0 waits for its pool, which it may do for days. The caller then frees its worker's slot."""
+        """Whether node 0 has an open offer. It may wait for its pool for days, so on False the caller frees its slot."""
         for look, states in enumerate(self._polls(_LINGER_SECONDS)):
             if states[0] == "running" and _is_open(self._xcoms.read(0)):
                 return True
@@ -57,11 +59,11 @@ class Gang:
         return False
 
     def has_completed(self) -> bool:
-        """A task that is tried once more after the whole run has completed has nothing left to do."""
+        """Whether the whole run has completed, in which case a task that is tried again has nothing to do."""
         return "success" in self._xcoms.states()
 
     def join(self) -> Entry | None:
-        """None if node 0 has given up."""
+        """On the other nodes: accept node 0's offer and wait for `go`. Returns the offer, or None if node 0 gave up."""
         for states in self._polls(self._timeout + _AWAY_SECONDS + _LINGER_SECONDS):
             offer = self._xcoms.read(0)
             if _is_open(offer):
@@ -74,9 +76,9 @@ class Gang:
         raise TryFailed(f"node 0 did not start the run within {self._timeout:g} s")
 
     def check(self, **changes: Any) -> bool:
-        """Whether the watched nodes have completed: node 0 watches the others, and they watch node 0.
+        """Post the changes, and return whether the watched nodes have completed. Raises if one has dropped out.
 
-        Raises if one has dropped out.
+        Node 0 watches all the others, and they watch node 0.
         """
         try:
             self._xcoms.post(**changes)
@@ -102,7 +104,7 @@ class Gang:
         return entries
 
     def finish(self) -> None:
-        """Returns when every node has completed. A task that succeeded sooner could not be retried with the rest."""
+        """Wait until every node has completed. A task that succeeded sooner could not be retried with the rest."""
         while not self.check(**({"completed": True} if self._rank else {})):
             time.sleep(2 * _POLL_SECONDS)
         self._xcoms.post(completed=True)

@@ -20,7 +20,7 @@ METRICS_LOGGER = f"{LOGGER}.metrics"
 
 
 class LauncherProcess:
-    """Leaving the context stops the workers, and so does the death of the task."""
+    """Runs the launcher and copies its output to the task's log. The workers stop when the context or the task ends."""
 
     def __init__(self, files: Path, variables: Mapping[str, str], locks: Sequence[int]) -> None:
         self.metrics: dict[str, Any] = {}

@@ -39,7 +39,7 @@ def prepare(files: Path, task: Any) -> None:
 
 
 def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds: float) -> bool:
-    """False if the node cannot start yet, and is to come again."""
+    """Run one node. Returns False if it cannot start yet, so that Airflow reschedules the sensor."""
     manifest = _manifest(files)
     xcoms = XComs(task, manifest.nodes)
     gang = Gang(xcoms, rank, start_seconds)
@@ -75,7 +75,7 @@ def clean_up(files: Path, task: Any) -> None:
 
 
 def summary(files: Path, task: Any) -> list[Entry]:
-    """The last task, whose state is that of the DAG run."""
+    """Collect each node's result. This is the last task, so its state becomes that of the DAG run."""
     xcoms = XComs(task, _manifest(files).nodes)
     results = []
     for rank, state in enumerate(xcoms.states()):
@@ -93,7 +93,7 @@ def _manifest(files: Path) -> Manifest:
 
 
 def _take_gpus(wanted: int, gpu_type: str | None) -> dict[str, int] | None:
-    """The locks of free GPUs of this worker, by their indices."""
+    """Lock free GPUs of this worker. Returns lock descriptors by GPU index, or None if too few are free."""
     found = devices.real_gpus(gpu_type) if wanted else []
     if len(found) < wanted:
         asked = " ".join(filter(None, [str(wanted), gpu_type, "GPU(s)"]))
@@ -106,7 +106,10 @@ def _take_gpus(wanted: int, gpu_type: str | None) -> dict[str, int] | None:
 
 
 def _offer() -> Entry:
-    """Where a host takes its own name for loopback, as Debian does, the others must resolve the name themselves."""
+    """The address and port on which the other nodes reach this one.
+
+    If the host resolves its own name to loopback, as Debian does, the name is sent for the others to resolve.
+    """
     address = os.environ.get("TRAINSTACK_WORKER_ADDRESS") or socket.gethostname()
     with contextlib.suppress(OSError):
         resolved = socket.gethostbyname(address)

@@ -1,4 +1,4 @@
-"""Finding data files, and making one once for all ranks."""
+"""Finding and reading data files, and creating a cached file once for all ranks."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def make_once(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    """Of the processes that ask at once, one writes the file and the others wait. It has its name only when whole."""
+    """Create the file unless it exists. Among concurrent callers one writes and the others wait. It appears atomically."""
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ _STANDARD_LIBRARY_LIMIT_BYTES = 4 * 2**20
 
 
 def text_files(paths: Sequence[str]) -> list[Path]:
-    """Without any path, the source of Python's standard library."""
+    """The files under the given paths. With no paths, the source files of Python's standard library."""
     return list_files(paths) if paths else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 
 

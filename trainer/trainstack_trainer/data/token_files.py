@@ -1,4 +1,7 @@
-"""Token files in datatrove's ``.ds`` format: little-endian ids back to back, without a header."""
+"""Token files in datatrove's ``.ds`` format, and the order in which their windows are read.
+
+The format is little-endian ids back to back, without a header.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def token_width(vocab: int) -> int:
 
 
 def among(files: Sequence[Path]) -> list[Path]:
-    """The token files, if the data is made of them."""
+    """The token files among ``files``. Raises if they are mixed with text files."""
     found = [file for file in files if file.suffix == ".ds"]
     others = [file for file in files if file.suffix != ".ds" and not file.name.endswith(_COMPANIONS)]
     if found and others:
@@ -33,7 +36,7 @@ def among(files: Sequence[Path]) -> list[Path]:
 
 
 class TokenFiles:
-    """Each file cut into windows that do not overlap, as nanotron cuts it. The remainder of a file is dropped."""
+    """The files as a sequence of windows that do not overlap, cut as nanotron cuts them. A file's remainder is dropped."""
 
     def __init__(self, files: Sequence[Path], window: int, vocab: int) -> None:
         self._files, self._window, self._vocab = files, window, vocab
@@ -86,7 +89,10 @@ def _count_tokens(file: Path, width: int) -> int:
 
 
 def shuffled(position: int, count: int, seed: int) -> int:
-    """The sample at ``position`` of an endless stream that takes all ``count`` samples, in a new order each epoch."""
+    """The sample at ``position`` of an endless stream that takes all ``count`` samples, in a new order each epoch.
+
+    The order is computed and not stored, because for a large data set the list of samples alone would fill gigabytes.
+    """
     epoch, index = divmod(position, count)
     half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
     # A permutation of a power of four, applied again until it lands in range, is a permutation of the range.

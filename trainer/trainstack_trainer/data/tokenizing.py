@@ -1,4 +1,4 @@
-"""Text through a Hugging Face tokenizer, into a token file that later tries of the run find again."""
+"""Tokenizes text with a Hugging Face tokenizer into a cached token file, which later tries of the run reuse."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _stamp(file: Path) -> tuple[str, int, int]:
 
 
 def _pieces(files: Sequence[Path], column: str) -> Iterator[tuple[str, bool]]:
-    """Text of bounded size, and whether it ends its document."""
+    """Yields the text in pieces of bounded size, each with whether it ends a document."""
     for file in files:
         if is_json_lines(file):
             yield from ((document, True) for document in documents(file, column))

@@ -17,7 +17,8 @@ class Cnn(nn.Module):
         self.conv1 = nn.Conv2d(1, 20, 5)
         self.conv2 = nn.Conv2d(20, 50, 5)
         for layer in (self.conv1, self.conv2):
-            # In the order of the activations, or every pass would copy them, and DDP warn of the gradients' strides.
+            # Store the weights channels-last like the activations, or every pass would copy them and DDP would warn
+            # about the gradients' strides.
             layer.weight = nn.Parameter(layer.weight.detach().to(memory_format=torch.channels_last))
         self.fc1 = Linear(4 * 4 * 50, 500)
         self.fc2 = Linear(500, 10)

@@ -23,7 +23,7 @@ class Linear(nn.Linear):
 
 
 def project(x: Tensor, *layers: Linear) -> list[Tensor]:
-    """Each layer's output for the same input. Their backward passes then share work."""
+    """Apply several layers to the same input. Doing so in one call lets their backward passes share work."""
     if not _can_use_onednn(x):
         return [layer(x) for layer in layers]
     products = _Products.apply(x, *(layer.weight for layer in layers))
@@ -36,7 +36,7 @@ def _can_use_onednn(x: Tensor) -> bool:
 
 @functools.cache
 def _operator_works() -> bool:
-    """It is private, so another PyTorch may lack it, take other arguments, or ignore the strides."""
+    """Test oneDNN's operator. It is private, so another PyTorch may lack it, take other arguments, or ignore strides."""
     left, right, plus = torch.arange(12, dtype=torch.float32, device="cpu").view(3, 2, 2)
     try:
         found = _times_transposed(left.T, right.T, plus=_times_transposed(plus.T, right.T))

@@ -1,7 +1,7 @@
 """The Llama's element-wise operations.
 
-They are bound by memory traffic, and autograd's derivatives of their formulas make many passes over the activations.
-So each has a derivative written out, for where PyTorch has no fused kernel and no compiler makes one.
+They are limited by memory bandwidth, and the derivatives that autograd builds make many passes over the activations. So
+each has a hand-written backward pass, used where neither a fused kernel nor the compiler is available.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each channel with the one half a head further. ``sin`` is negated in its first half."""
+    """Apply rotary positions, pairing each channel with the one half a head further. ``sin``'s first half is negated."""
     turned: Tensor = _Rotate.apply(x, cos, sin) if is_eager_on_cpu(x) else x * cos + _swap_halves(x) * sin
     return turned.type_as(x)
 
@@ -35,7 +35,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def cross_entropy(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
-    """The mean, in float32."""
+    """The mean cross-entropy, computed in float32."""
     logits_NV = logits_NV.float()
     if type(logits_NV) is not Tensor:
         return functional.cross_entropy(logits_NV, targets_N)
@@ -73,7 +73,7 @@ class _RmsNorm(Function):
 class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        # Broadcast over the heads, they would cut the vectorised loops down to the length of one head.
+        # Expand the tables, since broadcasting them over the heads would cut the vectorised loops to one head's length.
         cos, sin = (table.expand(x.shape[-3:]).contiguous() for table in (cos, sin))
         ctx.save_for_backward(cos, sin)
         return _swap_halves(x).mul_(sin).addcmul_(x, cos)
@@ -85,7 +85,7 @@ class _Rotate(Function):
 
 
 class _SwiGlu(Function):
-    """Writes its gradients over tensors that are no longer needed, and so stays in the cache."""
+    """SwiGLU whose backward pass writes over tensors that are no longer needed, and so stays in the CPU's cache."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def distributed_type(config: Mapping[str, Any]) -> str:
 
 
 def uses_torchrun(manifest: Manifest) -> bool:
-    """Otherwise Accelerate starts its one process by itself."""
+    """Whether Accelerate starts the workers through torchrun. Otherwise it starts its one process itself."""
     return _type(manifest) != "NO"
 
 
@@ -44,12 +44,16 @@ def accelerate_command(manifest: Manifest, python: str, values: Mapping[str, str
 
 
 def device_variables(manifest: Manifest) -> dict[str, str]:
-    """Without this, each process of a run on CPUs takes itself for the only one."""
+    """Variables for a run on CPUs. Without them, each process under Accelerate believes that it is the only one."""
     return {} if manifest.gpus_per_node else {"ACCELERATE_USE_CPU": "true"}
 
 
 def _type(manifest: Manifest) -> str:
-    """MULTI_CPU would start one process without a rank, or need mpirun. MULTI_GPU is torchrun on any device."""
+    """The `distributed_type` to launch with.
+
+    Several plain processes always use MULTI_GPU, which is torchrun on any device. MULTI_CPU would start one process
+    without a rank, or need mpirun.
+    """
     wanted = distributed_type(manifest.accelerate.get("config") or {})
     if wanted in SHARDED_TYPES:
         return wanted
@@ -60,7 +64,7 @@ def _config(manifest: Manifest) -> dict[str, Any]:
     config = dict(manifest.accelerate.get("config") or {})
     config.pop("mpirun_config", None)
     if _type(manifest) == "DEEPSPEED":
-        # Its other launchers would reach the other nodes by themselves.
+        # DeepSpeed's other launchers would connect to the other nodes and start processes there themselves.
         config["deepspeed_config"] = {
             **(config.get("deepspeed_config") or {}),
             "deepspeed_multinode_launcher": "standard",

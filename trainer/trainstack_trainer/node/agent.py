@@ -1,9 +1,10 @@
 """Running workers under an agent such as torchrun.
 
-The agent does the rendezvous, hosts the store and decides each rank's environment. What it starts, though, is a
-stand-in that reports that environment and waits. The real workers are the launcher's own children. Left to torchrun,
-they would have `$` in their arguments rewritten, a grace period of 30 seconds whatever the run asks, and a failure
-reported only once their peers have ended, or not at all if a signal comes first.
+The agent does the rendezvous, hosts the store and decides each rank's environment. But the program that it starts is
+only a stub, which reports that environment and waits. The launcher starts the real workers as its own children.
+
+If torchrun started them, it would rewrite `$` in their arguments, give them 30 seconds of grace whatever the run asks,
+and report a failure only once their peers have ended, or not at all if a signal comes first.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from .children import Children
 from .environment import EnvironmentReport, open_fifo, report_command
 from .errors import Failure, Stopped
 
-# Each agent but the first, which hosts the store, writes this key as soon as it has connected.
+# Asks the store which nodes are missing. Every agent except node 0's, which hosts the store, writes its `role_info` key
+# as soon as it has connected.
 _PROBE = """
 import socket, sys
 host, port, nodes = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -37,12 +39,14 @@ PROBE_SECONDS = 120
 
 
 def rendezvous_options(peer_timeout_seconds: float) -> str:
-    """The agent must outwait the launcher, which asks its store who is missing."""
+    """The agent's time-out. It is longer than the launcher's, so that the launcher can still ask its store who is
+    missing.
+    """
     return f"timeout={math.ceil(peer_timeout_seconds) + PROBE_SECONDS}"
 
 
 def torchrun_command(python: str, values: Mapping[str, str], peer_timeout_seconds: float) -> list[str]:
-    """torchrun up to the program that it starts. Static ranks spare the head node from recognising its own name."""
+    """The torchrun command, without the program. Static ranks mean that the head node need not recognise its own name."""
     return [
         *(python, "-m", "torch.distributed.run"),
         f"--nnodes={values['num_nodes']}",
@@ -56,6 +60,8 @@ def torchrun_command(python: str, values: Mapping[str, str], peer_timeout_second
 
 
 class Agent:
+    """A running torchrun or `accelerate launch`, with one stub for each local rank."""
+
     def __init__(
         self,
         name: str,
@@ -116,7 +122,8 @@ def _write_stub(scratch: Path, local_rank: str) -> Path:
     folder = shlex.quote(str(scratch))
     report = report_command(f"{folder}/rank-{local_rank}")
     path = scratch / "stand-in.sh"
-    # The release is opened first, while the launcher is sure to hold it: its death then ends the read.
+    # The stub opens the `release` FIFO first, while the launcher surely holds it, so the launcher's death ends the
+    # read.
     path.write_bytes(os.fsencode(f"exec <{folder}/release\n{report}\nread -r released\n"))
     return path
 
@@ -124,6 +131,7 @@ def _write_stub(scratch: Path, local_rank: str) -> Path:
 def missing_nodes_failure(
     python: str, values: Mapping[str, str], env: Mapping[str, str], children: Children, waited_seconds: float
 ) -> Failure:
+    """The failure for a rendezvous that timed out, naming the missing nodes. torchrun says only how many have come."""
     host, port, nodes = values["master_addr"], values["master_port"], values["num_nodes"]
     printed = bytearray()
     children.finish(children.start([python, "-c", _PROBE, host, port, nodes], env, stdout=printed), PROBE_SECONDS)

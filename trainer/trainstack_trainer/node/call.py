@@ -48,7 +48,7 @@ def _append_metrics(metrics: Mapping[Any, Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """A JSON value for anything, so that a finished training never fails over how it reports."""
+    """Converts any value to JSON, so that a training that has finished never fails over its return value."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

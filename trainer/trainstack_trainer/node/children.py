@@ -61,7 +61,7 @@ class Child:
 
 
 class Children:
-    """Takes over this process's signals and reaps all its children, so there can be only one."""
+    """Starts and supervises child processes. It takes over our signals and reaps every child, so create only one."""
 
     def __init__(self, log: Log, stop_grace_seconds: float) -> None:
         self.log = log
@@ -74,7 +74,7 @@ class Children:
         self._catch_signals()
 
     def watch(self, descriptor: int, consume: Callable[[bytes], object]) -> None:
-        """Hand what arrives on a descriptor to `consume`, and no bytes at its end."""
+        """Pass what arrives on a descriptor to `consume`. At end-of-file it gets empty bytes."""
         self._selector.register(descriptor, selectors.EVENT_READ, consume)
 
     def stop_at_end_of(self, descriptor: int) -> None:
@@ -83,7 +83,7 @@ class Children:
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], prefix: str = "", stdout: bytearray | None = None
     ) -> Child:
-        """Start a process whose output goes to the log, but for its stdout if that is to be collected."""
+        """Start a process whose output goes to the log. If `stdout` is given, its stdout is collected there instead."""
         stream = Stream(self.log, prefix)
         with contextlib.ExitStack() as writers:
             logged = self._pipe(stream.feed, writers)
@@ -119,6 +119,7 @@ class Children:
             raise child.failure(name, verb="failed")
 
     def wait(self, done: Callable[[], bool], timeout_seconds: float = math.inf) -> None:
+        """Run the event loop until `done()` is true or the time-out passes."""
         deadline = time.monotonic() + timeout_seconds
         self._reap()
         while not done() and time.monotonic() < deadline:
@@ -133,7 +134,7 @@ class Children:
             raise Stopped
 
     def stop_follows(self) -> bool:
-        """Whether we are told to stop, now or in a moment: Slurm signals all of a job's processes, in any order."""
+        """Whether a stop signal has come, or comes within a moment. Slurm signals a job's processes in any order."""
         self.wait(lambda: self.told_to_stop, _STOP_SIGNAL_LAG_SECONDS)
         return self.told_to_stop
 
@@ -142,11 +143,11 @@ class Children:
         alive = [child for child in children if child.status is None]
         for child in alive:
             child.signal_group(signal.SIGTERM)
-        # A wrapping shell dies at once, while the program in its group is still saving a checkpoint.
+        # Wait for the whole group: a wrapping shell dies at once, while its program may still be saving a checkpoint.
         self.wait(lambda: all(child.status is not None and child.group_is_empty() for child in alive), grace_seconds)
 
     def close(self) -> None:
-        """Kill every descendant, and log what they had still to say."""
+        """Kill every descendant, and log their remaining output."""
         for child in self._running.values():
             child.signal_group(signal.SIGKILL)
             child.process.returncode = -signal.SIGKILL

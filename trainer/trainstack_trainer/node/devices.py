@@ -1,4 +1,4 @@
-"""This machine's GPUs and ports, and taking them so that no two runs get the same."""
+"""Finds this machine's GPUs and free ports, and locks them so that no two runs get the same one."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _installed() -> tuple[Gpu, ...]:
 
 
 def real_gpus(gpu_type: str | None = None) -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES allows, if it is set."""
+    """The installed GPUs of this type, limited to those in CUDA_VISIBLE_DEVICES if that is set."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     allowed = [part.strip() for part in (visible or "").split(",") if part.strip()]
     return [
@@ -53,7 +53,7 @@ def gpu_locks(gpus: Sequence[Gpu]) -> list[Path]:
 
 
 def take(locks: Sequence[Path], wanted: int) -> dict[int, int] | None:
-    """Descriptors that hold `wanted` of the locks, by their positions; or None, and then no lock is held."""
+    """Take `wanted` of the locks, or none. Returns their descriptors by position in `locks`, or None."""
     held: dict[int, int] = {}
     for position, path in enumerate(locks):
         if len(held) < wanted and (descriptor := try_lock(path)) is not None:
@@ -66,7 +66,7 @@ def take(locks: Sequence[Path], wanted: int) -> dict[int, int] | None:
 
 
 def take_port() -> tuple[int, int]:
-    """A free port and its lock. It lies outside the range from which the kernel gives ports to outgoing connections."""
+    """A free port and its lock's descriptor. The port is outside the kernel's range for outgoing connections."""
     try:
         low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
     except OSError:

@@ -1,4 +1,4 @@
-"""The workers' environment, and the `setup` lines that add to it."""
+"""The workers' environment, the `setup` lines that add to it, and reading an environment back from a shell."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .manifest import Manifest
 from .placement import substitute
 from .records import metrics_path
 
-# Found at import, because it may be relative to the folder that the launcher was started in.
+# The folder or zip that holds this package. Resolved at import, because it may be relative to the starting folder.
 _RUNTIME = str(Path(os.path.abspath(__file__)).parents[2])
 _SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _END = b"\0\0"
@@ -48,8 +48,9 @@ def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, 
     fifo, script = scratch / "setup-environment", scratch / "setup.sh"
     report = EnvironmentReport(children, fifo)
     send = f"{{ {report_command(shlex.quote(str(fifo)))}; }} 2>/dev/null"  # Silent under `set -x`.
-    # The trap covers an early `exit 0`, and the last line a trap of the user's own. Sharing
-    # the first line keeps the numbers in the shell's messages those of the user's lines.
+    # The EXIT trap sends the environment after an early `exit 0`, and the last line does if the user replaces that
+    # trap.
+    # The trap shares the user's first line, so that line numbers in the shell's messages are the user's.
     text = f"trap {shlex.quote(send)} EXIT; " + "\n".join([*lines, "", send, ""])
     script.write_bytes(os.fsencode(text))
     bash = shutil.which("bash") or shutil.which("bash", path=os.defpath)
@@ -61,7 +62,7 @@ def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, 
 
 
 def with_defaults(env: Mapping[str, str], manifest: Manifest) -> dict[str, str]:
-    """Add what has to give way to, or go around, the user's own settings."""
+    """Add our entries around the user's PYTHONPATH, and a default for OMP_NUM_THREADS."""
     project = os.getcwd() if manifest.code or manifest.workdir else None
     result = {**env, "PYTHONPATH": search_path(project, env.get("PYTHONPATH"), _RUNTIME)}
     if manifest.cpus_per_node:
@@ -88,6 +89,8 @@ def report_command(fifo_word: str) -> str:
 
 
 class EnvironmentReport:
+    """Receives a shell's environment through a FIFO, so that its secrets touch no file and no argument list."""
+
     def __init__(self, children: Children, fifo: Path) -> None:
         self._data = bytearray()
         children.watch(open_fifo(fifo), self._data.extend)
@@ -97,9 +100,9 @@ class EnvironmentReport:
         return _END in self._data
 
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
-        """What the shell, which started with `given`, has exported."""
+        """The variables that the shell has exported. `given` is the environment that it started with."""
         pairs = (os.fsdecode(item).partition("=") for item in bytes(self._data).partition(_END)[0].split(b"\0"))
         exported = {name: value for name, _, value in pairs if name and name not in _SHELLS_OWN}
-        # Some shells drop the names that they cannot spell.
+        # Some shells drop variables whose names are not identifiers, so those are kept from `given`.
         kept = {name: value for name, value in given.items() if name in _SHELLS_OWN or not name.isidentifier()}
         return {**kept, **exported}

@@ -64,7 +64,7 @@ def find_interpreter(wanted: str | None, env: Mapping[str, str], children: Child
 def install_packages(
     packages: Sequence[str], base: Interpreter, env: Mapping[str, str], children: Children, scratch: Path
 ) -> tuple[str, dict[str, str]]:
-    """Install into a throw-away environment that sees all that `base` has. Returns its Python and its variables."""
+    """Install into a temporary venv that also sees `base`'s packages. Returns its Python and the workers' variables."""
     folder = scratch / "venv"
     pip_options = ["--without-pip"] if base.has_pip else []
     children.run("making an environment for packages", [base.path, "-m", "venv", *pip_options, str(folder)], env)

@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fill_standard_descriptors() -> None:
-    # Else the next file that we open would become a closed stdout.
+    # If stdin, stdout or stderr is closed, the next file that we open would take its descriptor.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
@@ -72,6 +72,7 @@ def _new_record(manifest: Manifest) -> Record:
 
 
 def _completed_earlier(manifest: Manifest, node: int, log: Log) -> Record | None:
+    """This node's record if the whole run has already completed, and otherwise None."""
     try:
         found = records.read_records(manifest.output, manifest.fingerprint)
     except OSError:
@@ -146,6 +147,7 @@ def _failed(record: Record, failure: Failure, log: Log) -> Record:
 
 
 def _record_end(manifest: Manifest, record: Record, log: Log) -> Record:
+    """Write and log the final record. Returns it, turned into a failure if a success could not be recorded."""
     try:
         records.write_record(manifest.output, record)
     except OSError as error:

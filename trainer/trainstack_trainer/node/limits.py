@@ -16,6 +16,8 @@ FINAL_EXIT_CODE = 125
 
 
 class Deadline:
+    """Stops the node at the run's time limit. The event loop calls `tick`."""
+
     def __init__(self, manifest: Manifest, record: Record, children: Children) -> None:
         self._manifest, self._record, self._children = manifest, record, children
         self._seconds = (manifest.limits or {}).get("seconds")
@@ -37,6 +39,7 @@ class Deadline:
 
 
 def exit_code(manifest: Manifest, final: Record) -> int:
+    """The launcher's exit code for a final record. It is `FINAL_EXIT_CODE` only if no retry should follow."""
     code = final.exit_code or 0
     if manifest.limits is None or final.state != "failed":
         return code

@@ -1,4 +1,4 @@
-"""File locks. The kernel drops one when its holder dies, so they tell who is alive without process ids."""
+"""File locks. The kernel releases one when its holder dies, so a lock shows that a process is alive without its id."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _open(path: Path) -> int:
 
 
 def try_lock(path: Path, mode: int = fcntl.LOCK_EX) -> int | None:
-    """A descriptor that holds the lock until it, and every inherited copy of it, is closed."""
+    """Lock without waiting, or return None. The lock is held until the descriptor and all inherited copies are closed."""
     descriptor = _open(path)
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
@@ -51,7 +51,7 @@ def is_locked(path: Path) -> bool:
 
 
 def machine_locks() -> Path:
-    """Where all users of this machine lock its GPUs and ports."""
+    """The folder in which all users of this machine lock its GPUs and ports."""
     folder = Path(os.environ.get("TRAINSTACK_LOCKS") or "/tmp/trainstack-locks")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(parents=True)

@@ -22,7 +22,7 @@ _LINE_END = re.compile(r"(\r*\n|\r)")
 
 
 class Log:
-    """Appends to a file and copies to stdout. What either of them cannot take, it loses."""
+    """Appends to a file and copies to stdout. Output that either cannot take is dropped there, so as not to block."""
 
     def __init__(self, path: Path, redactor: Redactor) -> None:
         self.redactor = redactor
@@ -47,7 +47,7 @@ class Log:
             self.copy_to_stdout(data)
 
     def copy_to_stdout(self, data: bytes) -> None:
-        # A writable pipe takes PIPE_BUF bytes without blocking. O_NONBLOCK would reach all who share the pipe.
+        # A writable pipe takes PIPE_BUF bytes without blocking. Setting O_NONBLOCK would affect all who share the pipe.
         while data:
             self._stdout_stalled = not select.select([], [_STDOUT], [], 0 if self._stdout_stalled else 2)[1]
             if self._stdout_stalled:
@@ -71,7 +71,7 @@ class Stream:
         self._next_progress = 0.0
 
     def feed(self, chunk: bytes) -> None:
-        """Take the next bytes; no bytes mark the end."""
+        """Take the process's next bytes. Empty bytes mark the end of its output."""
         if chunk:
             clear, self._held = self._log.redactor.partial(self._held + chunk)
         else:
@@ -104,7 +104,7 @@ class Stream:
         return [] if already_written else [line]
 
     def _redraw(self) -> list[str]:
-        """A progress bar gets a line now and then, rather than one for each time that it is drawn."""
+        """Handle a carriage return. A progress bar is logged every few seconds, and not each time that it is drawn."""
         if not self._line:
             return []
         drawn, self._line, self._after_return = self._line, "", True

@@ -41,7 +41,7 @@ class Manifest:
 
 
 def read_manifest(path: str) -> Manifest:
-    """Unknown keys are ignored, and null means the default."""
+    """Read a manifest file. Unknown keys are ignored, and null means the default."""
     data = _load(path)
     if data.get("format", FORMAT) not in range(FORMAT + 1):
         raise Failure(f"the manifest {path} has format {data['format']!r}, but this launcher reads up to {FORMAT}")

@@ -1,4 +1,4 @@
-"""Writes the config for one try of a nanotron run."""
+"""Writes the YAML config for one try of a nanotron run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SPECIAL_WORDS = {"yes", "no", "on", "off", "true", "false", "null"}
 
 
 def write_config(given: Mapping[str, Any], values: Mapping[str, str], scratch: Path) -> Path:
-    """Workers read their node's own copy, so that none meets a file that another node is still writing."""
+    """Write the config and return its path. Each node has a copy, so that no worker reads a half-written file."""
     config = substitute(given, values)
     config["checkpoints"] = _checkpoints(config["checkpoints"], values["output"])
     text, path = yaml_text(config), scratch / KEPT_CONFIG
@@ -31,13 +31,14 @@ def _checkpoints(section: Mapping[str, Any], output: str) -> dict[str, Any]:
     folder = os.path.join(output, section["checkpoints_path"])
     settled = {**section, "checkpoints_path": folder}
     if _has_checkpoint(Path(folder)):
-        # A config may start from someone else's weights alone, but its own checkpoint is continued whole.
+        # A config may start from someone else's weights alone, but its own checkpoint resumes with optimizer and
+        # schedule.
         settled.update(resume_checkpoint_path=folder, load_optimizer=True, load_lr_scheduler=True)
     return settled
 
 
 def _has_checkpoint(folder: Path) -> bool:
-    """nanotron names the step of its newest whole checkpoint in latest.txt."""
+    """Whether there is a checkpoint to resume from. nanotron names its newest complete one in latest.txt."""
     marker = folder / "latest.txt"
     if not marker.exists():
         return False
@@ -48,6 +49,7 @@ def _has_checkpoint(folder: Path) -> bool:
 
 
 def yaml_text(document: Mapping[str, Any]) -> str:
+    """A JSON value as YAML. JSON text will not do, although it is YAML: PyYAML reads its `1e-08` as a string."""
     return "".join(f"{line}\n" for line in _lines(document))
 
 

@@ -1,6 +1,6 @@
-"""Leaving no process behind.
+"""Makes sure that no descendant outlives the launcher.
 
-Only our own children are signalled: the kernel cannot reuse a child's id before we have reaped it.
+Only our own children are signalled, which is safe because the kernel cannot reuse a child's id before we reap it.
 """
 
 from __future__ import annotations

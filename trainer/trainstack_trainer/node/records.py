@@ -100,7 +100,7 @@ def first_failure(records: Sequence[Record]) -> Record | None:
     """The latest try's earliest failure, which is the likely cause of its others."""
     if not records:
         return None
-    # Not the highest restart: a resumed run counts from 0 again, beside the records that it has not yet replaced.
+    # Go by start time, not the highest restart: a resumed run counts from 0 again, beside older nodes' records.
     restart = max(records, key=lambda record: (record.started, record.restart)).restart
     failed = [record for record in records if record.state == "failed" and record.restart == restart]
     return min(failed, key=lambda record: math.inf if record.failed_at is None else record.failed_at, default=None)
@@ -131,7 +131,10 @@ def latest_metrics(output: str, fingerprint: str) -> dict[str, Any]:
 
 
 def metrics_offset(output: str, fingerprint: str) -> int:
-    """Where the metrics of a try that starts now begin: with its earlier tries', unless another run came between."""
+    """The offset in the metrics file at which this fingerprint's lines begin, for a try that starts now.
+
+    The lines of earlier tries are included, unless another run has used the folder since.
+    """
     own = _read(record_path(output, fingerprint, 0))
     size = _metrics_size(output)
     return size if own is None or _successors(output, own) else min(own.metrics_offset, size)

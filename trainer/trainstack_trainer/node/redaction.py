@@ -34,7 +34,7 @@ class Redactor:
         return self._pattern.sub(_MASK, data) if self._pattern else data
 
     def partial(self, data: bytes) -> tuple[bytes, bytes]:
-        """Split a stream's bytes into a redacted part, and a rest that must wait because a secret may begin there."""
+        """Split a stream's bytes into a redacted part, and a tail to hold back because a secret may begin in it."""
         if self._pattern is None:
             return data, b""
         cut = min(_unfinished_start(data, form) for form in self._forms)
@@ -53,7 +53,7 @@ def _forms(secret: str) -> list[str]:
 
 
 def _unfinished_start(data: bytes, form: bytes) -> int:
-    """Where the longest end of `data` that `form` would continue begins."""
+    """The index of the longest suffix of `data` that is a prefix of `form`, or `len(data)` if there is none."""
     start = data.find(form[:1], max(0, len(data) - len(form) + 1))
     while start >= 0 and not form.startswith(data[start:]):
         start = data.find(form[:1], start + 1)

@@ -1,4 +1,8 @@
-"""Copies the latest metrics to stdout, for targets whose clients can read a node's log but not its output folder."""
+"""Passes results to clients that cannot read the output folder.
+
+The latest metrics are copied to the node's stdout. A short copy of the final record goes to the termination log, which
+Kubernetes shows in the pod's status.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,8 @@ _TEXT_BYTES = 500
 
 
 class Relay:
+    """Prints the latest metrics to stdout every few seconds, if they have changed."""
+
     def __init__(self, manifest: Manifest, log: Log) -> None:
         self._manifest, self._log = manifest, log
         self._sent: dict[str, Any] = {}
@@ -48,7 +54,7 @@ def relayed(log_text: str) -> dict[str, Any]:
 
 
 def termination_message(record: Record, metrics: Mapping[str, Any], redactor: Redactor) -> str:
-    """Compact JSON within the limit. The oldest of the last lines give way first."""
+    """The record and the metrics as compact JSON within the size limit. The oldest last lines are dropped first."""
     message = record.dump()
     for key in ("run", "host", "error"):
         message[key] = message[key] and _shorten(message[key])
@@ -60,6 +66,7 @@ def termination_message(record: Record, metrics: Mapping[str, Any], redactor: Re
 
 
 def shown_metrics(metrics: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """The metrics with secrets redacted, and without those that would exceed the size limit."""
     return _fitting(redactor.value(metrics))
 
 

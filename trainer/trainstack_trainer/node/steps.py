@@ -37,7 +37,7 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
 
 
 def _working_directory(manifest: Manifest, children: Children, scratch: Path) -> str:
-    # Taken out of the environment, since the bucket's keys are not the workers' business.
+    # Remove the bucket's keys from the environment, so that the workers do not inherit them.
     names = [name for name in os.environ if name.startswith(_STORE)]
     keys = {name[len(_STORE) :]: os.environ.pop(name).strip() for name in names}
     if code := manifest.code:

@@ -52,7 +52,7 @@ class Workload(ABC):
 
     @abstractmethod
     def build_model(self, layout: Layout) -> nn.Module:
-        """On ``layout.device``, with weights from PyTorch's global generator, which is seeded."""
+        """Build the model on ``layout.device``, with weights from PyTorch's global generator, which is seeded."""
 
     @abstractmethod
     def build_optimizer(self, model: nn.Module) -> Optimizer: ...
@@ -67,7 +67,7 @@ class Workload(ABC):
 
     @abstractmethod
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The mean over the samples."""
+        """The mean loss over the samples."""
 
     def learning_rate(self, step: int) -> float:
         return self.options.lr
@@ -84,6 +84,6 @@ class Workload(ABC):
         return {}
 
     def generator(self, step: int) -> torch.Generator:
-        """The random numbers of one step."""
-        # Mixed rather than added, or the next seed would get the same batches one step earlier.
+        """A random generator that depends only on the seed and the step."""
+        # Hash the seed with the step. If they were added, the next seed would get the same batches one step earlier.
         return torch.Generator().manual_seed(random.Random(f"{self.options.seed}/{step}").getrandbits(63))

@@ -1,4 +1,4 @@
-"""Next-token prediction with a Llama."""
+"""Next-token prediction with a Llama, and how tensor parallelism divides that model."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ class LlamaWorkload(Workload):
         self._sequences = open_sequences(options, setting.cache)
 
     def build_model(self, layout: Layout) -> nn.Module:
-        """Part by part, so that a rank never holds all of a sharded model, and every layout gets the same weights."""
+        """Build the model part by part, so that no rank holds all of a sharded one, and every layout gets the same
+        weights.
+        """
         with torch.device("meta"):
             model = Llama(self.options.model)
         for index, block in enumerate(model.layers):
@@ -68,7 +70,7 @@ class LlamaWorkload(Workload):
         return cross_entropy(outputs.flatten(0, 1), targets.flatten())
 
     def learning_rate(self, step: int) -> float:
-        """A straight line up to ``lr``, then half a cosine that reaches ``min_lr`` at the last step."""
+        """Linear warm-up to ``lr``, then cosine decay that reaches ``min_lr`` at the last step."""
         options = self.options
         warmup = options.steps // 10 if options.warmup_steps is None else options.warmup_steps
         floor = options.lr / 10 if options.min_lr is None else options.min_lr
@@ -79,6 +81,7 @@ class LlamaWorkload(Workload):
 
 
 def block_plan() -> dict[str, ParallelStyle]:
+    """The tensor-parallel plan of a block: attention by heads, feed-forward by width, norms and residuals by position."""
     return {
         "input_layernorm": SequenceParallel(),
         "self_attn": PrepareModuleInput(input_layouts=(_BY_POSITION, None), desired_input_layouts=(Replicate(), None)),
@@ -92,6 +95,7 @@ def block_plan() -> dict[str, ParallelStyle]:
 
 
 def outer_plan() -> dict[str, ParallelStyle]:
+    """The tensor-parallel plan outside the blocks: embeddings and logits by vocabulary, and the norm by position."""
     return {
         "embed_tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=_BY_POSITION),
         "norm": SequenceParallel(),

@@ -32,7 +32,7 @@ def open_sequences(options: LlamaOptions, cache: Path) -> Sequences:
 
 
 class _Tokens:
-    """Every window of the token files once an epoch."""
+    """Sequences from token files. Each window is used once an epoch, in shuffled order."""
 
     def __init__(self, files: list[Path], options: LlamaOptions) -> None:
         self._windows = token_files.TokenFiles(files, options.sequence_length + 1, options.model.vocab)
@@ -44,7 +44,7 @@ class _Tokens:
 
 
 class _Bytes:
-    """Windows from anywhere in the text, one token a byte."""
+    """Sequences from random offsets in the text, with one token for each byte."""
 
     def __init__(self, options: LlamaOptions) -> None:
         if (vocab := options.model.vocab) < _BYTE_VALUES:

@@ -32,7 +32,7 @@ def doctor(arguments: Namespace) -> None:
 
 
 def run_checks(checks: Iterable[Check]) -> list[str]:
-    """Prints each verdict as it comes, and returns the names of the checks that failed."""
+    """Runs the checks in order and prints each verdict at once. Returns the names of those that failed."""
     verdicts: dict[str, Verdict] = {}
     for check in checks:
         verdicts[check.name], message = _verdict(check, verdicts)
@@ -70,6 +70,7 @@ def _no_project() -> str:
 
 
 def redacted(text: str) -> str:
+    """Masks secrets in a message. No check prints one itself, but another program's or a server's error can."""
     values = [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
     with contextlib.suppress(OSError):
         values.append(Path(os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE", "")).read_text(errors="replace").strip())

@@ -16,7 +16,7 @@ _FIXES = {
 
 
 def backend_url(project: Project | None) -> str | None:
-    """In Pulumi's order."""
+    """The backend that Pulumi would use: from the environment, else from Pulumi.yaml, else from the login."""
     declared = (project.settings.get("backend") or {}).get("url") if project else None
     return os.environ.get("PULUMI_BACKEND_URL") or declared or logged_in_backend()
 
@@ -28,6 +28,7 @@ def _ask(url: str, project: Project | None, *words: str) -> Any:
 
 
 def without_project() -> str:
+    """The backend check outside a project, where there are no stacks to list."""
     if not (url := backend_url(None)):
         return "none is chosen, so a new project keeps its state in its own .pulumi/"
     _ask(url, None, "whoami")
@@ -45,7 +46,7 @@ def stacks(project: Project) -> dict[str, bool]:
 
 
 def salt(project: Project, stack: str) -> str | None:
-    """Of the passphrase with which the stack was last deployed."""
+    """The passphrase's salt as recorded in the stack's state at its last deployment."""
     command = ["pulumi", "stack", "export", "--stack", stack, "--non-interactive"]
     deployment = json.loads(output_of(command, "The stack's state cannot be read.", project.root))["deployment"] or {}
     found: str | None = (deployment.get("secrets_providers") or {}).get("state", {}).get("salt")

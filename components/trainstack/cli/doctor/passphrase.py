@@ -16,7 +16,7 @@ _VARIABLE, _FILE_VARIABLE = "PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRAS
 
 
 def _find() -> tuple[str, str]:
-    """Where it is, and its value. As in Pulumi, the variable wins over the file."""
+    """The passphrase's source and its value. As in Pulumi, the variable wins over the file."""
     if _VARIABLE in os.environ:
         place, value = _VARIABLE, os.environ[_VARIABLE]
     elif place := os.environ.get(_FILE_VARIABLE, ""):
@@ -37,7 +37,7 @@ def source() -> str:
 
 
 def opens(document: Mapping[str, Any], url: str) -> str:
-    """`document` is the stack file."""
+    """Checks that the passphrase opens the stack whose file is `document`, on the backend at `url`."""
     provider, salt = document.get("secretsprovider"), document.get("encryptionsalt")
     if provider not in (None, "default", "passphrase"):
         return f"not needed: the stack's secrets are under {str(provider).partition(':')[0]}"
@@ -51,7 +51,7 @@ def opens(document: Mapping[str, Any], url: str) -> str:
 
 
 def _try_salt(salt: str, passphrase: str, fix: str) -> None:
-    """In a project of its own, since Pulumi has no command that checks a passphrase and writes nothing."""
+    """Tests the passphrase in a temporary project, since Pulumi has no command that checks one and writes nothing."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "Pulumi.yaml").write_text("name: doctor\nruntime: python\n")
         Path(folder, "Pulumi.trial.yaml").write_text(json.dumps({"encryptionsalt": salt}))

@@ -30,7 +30,7 @@ _OURS = [(), *((section,) for section in SECTIONS)]
 
 
 class ProjectChecks:
-    """Each check keeps what it has learnt for those after it."""
+    """Yields checks one at a time. Each stores what it finds here, and that decides which checks follow."""
 
     def __init__(self, stack: str | None) -> None:
         self._asked = stack
@@ -131,12 +131,13 @@ class ProjectChecks:
         return f"{shown}, with {count(len(self._plan.runs), 'run')}"
 
     def _has_own_program(self) -> bool:
+        """Whether the Pulumi program differs from the one that `init` writes."""
         main: Path = self._project.root / self._project.settings.get("main", "")
         program = main if main.is_file() else main / "__main__.py"
         return program.is_file() and program.read_bytes() != (TEMPLATE / "stacks" / "__main__.py.in").read_bytes()
 
     def _state(self) -> str:
-        """The state may name other schedulers than the file does. One run stands for each."""
+        """Checks that deployed runs can be queried: one for each scheduler in the state, which may not be the file's."""
         runs = deployed_runs(self._name)
         for run in {json.dumps(run.handle.site, sort_keys=True): run for run in runs.values()}.values():
             connect(run.handle.site).occupant(run.handle.name)

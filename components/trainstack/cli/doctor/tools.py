@@ -22,6 +22,7 @@ _VERSION = "import trainstack, importlib.metadata as m; print(m.version('trainst
 
 
 def output_of(words: Sequence[str], fix: str, cwd: Path | None = None, env: Mapping[str, str] | None = None) -> str:
+    """Runs a program and returns its stdout. If it fails or hangs, raises with its error followed by `fix`."""
     try:
         done = subprocess.run(
             words,
@@ -87,6 +88,7 @@ def _python_on_path() -> str:
 
 
 def _our_python(command: str, fix: str) -> str:
+    """Checks that `command` is the Python of this environment and has pip, and returns its path."""
     if not (program := shutil.which(command)):
         raise TrainstackError(f"Pulumi would run {command}, which is not there. {fix}")
     prefix, has_pip = output_of([program, "-I", "-c", _DESCRIBE], fix).splitlines()[-2:]
@@ -98,6 +100,7 @@ def _our_python(command: str, fix: str) -> str:
 
 
 def provider(project: Project) -> str:
+    """Checks that Pulumi can start our provider: from the folder that Pulumi.yaml names, or else from PATH."""
     folder = plugin_folder(project)
     if folder is None:
         if program := shutil.which(_PROVIDER):

@@ -1,4 +1,4 @@
-"""Shows the board: redrawn in place on a terminal, and as a line for each change anywhere else."""
+"""Prints the live table: redrawn in place on a terminal, and as one line for each change anywhere else."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ _URGENCY = (State.RUNNING, State.FAILED, State.LOST, State.CANCELLED, State.QUEU
 
 
 def frame(rows: Sequence[Row], notice: str, columns: int, height: int) -> list[str]:
-    """Lines that fit. Where not all runs do, those that run or have failed come first."""
+    """The table's lines for a terminal of this size. If not all runs fit, running and failed ones come first."""
     tally = Counter(row.state for row in rows)
     summary = ", ".join(f"{tally[state]} {state}" for state in _URGENCY if tally[state])
     room = max(0, height - (3 if notice else 2))  # The heading, the summary and the notice take a line each.
@@ -38,7 +38,7 @@ def _table(rows: Sequence[Row], columns: int) -> list[str]:
 
 
 def _shortened(name: str, columns: int) -> str:
-    """In the middle, since the points of a sweep differ at the end."""
+    """Shortens a run's name in the middle, because the names of a sweep's points differ at the end."""
     head = columns // 3
     return clip(name if len(name) <= columns else f"{name[:head]}...{name[head + 3 - columns :]}", columns)
 
@@ -51,6 +51,8 @@ def _progress(row: Row, bar: bool) -> str:
 
 
 class Screen:
+    """Redraws the table in place on a terminal."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._drawn = 0
@@ -61,10 +63,10 @@ class Screen:
         return stream.isatty() and os.environ.get("TERM") != "dumb"
 
     def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
-        """The last table is never redrawn, so it may scroll and has every run."""
+        """Draws over the previous table. The final one is never redrawn, so it lists every run and may scroll."""
         columns, height = shutil.get_terminal_size()
         lines = frame(rows, notice, max(1, columns - 1), len(rows) + 3 if final else max(1, height - 1))
-        # A window that was narrowed has wrapped the old lines, so that their number is not known.
+        # Narrowing the window wraps the old lines, so their number is unknown and we start from the top.
         back = "\x1b[H" if columns < self._columns else f"\r\x1b[{self._drawn}A" if self._drawn else "\r"
         self._stream.write(back + "\x1b[J" + "".join(f"{line}\n" for line in lines))
         self._stream.flush()
@@ -72,13 +74,15 @@ class Screen:
 
 
 class Pipe:
+    """Prints a line whenever a run changes, for output that is not a terminal."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._printed: dict[str, Row] = {}
         self._notice = ""
 
     def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
-        """That time passes is no change."""
+        """Prints the rows that changed. A new estimate of the time left does not count as a change."""
         current = {row.name: replace(row, left="") for row in rows}
         lines = [_line(row) for row in rows if current[row.name] != self._printed.get(row.name)]
         lines += [f"{name}: removed from the stack" for name in self._printed if name not in current]

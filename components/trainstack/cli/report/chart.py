@@ -23,6 +23,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Axis:
+    """Maps values from `low` to `high` onto SVG coordinates from `start` to `end`."""
+
     low: float
     high: float
     start: float
@@ -50,7 +52,7 @@ class Axis:
 
 
 def thinned(points: Sequence[Point], limit: int) -> list[Point]:
-    """About `limit` points, among them both ends and each stretch's extremes, so that spikes and gaps stay."""
+    """Downsamples a curve to about `limit` points. Keeps both ends and each bucket's extremes, so spikes and gaps stay."""
     if len(points) <= limit:
         return list(points)
     size, kept = math.ceil(2 * len(points) / limit), {0, len(points) - 1}
@@ -62,7 +64,7 @@ def thinned(points: Sequence[Point], limit: int) -> list[Point]:
 
 
 def chart(curves: Sequence[Curve]) -> Markup:
-    """Later curves lie on top. It is empty if no loss is finite."""
+    """The SVG of the curves, with later ones drawn on top. Empty if no loss is finite."""
     finite = [found for curve in curves if (found := [loss for _, loss in curve.points if loss is not None])]
     if not finite:
         return Markup()
@@ -87,7 +89,7 @@ def chart(curves: Sequence[Curve]) -> Markup:
 
 def _loss_axis(curves: Sequence[Sequence[float]]) -> Axis:
     low, high = min(map(min, curves)), max(map(max, curves))
-    # A run that blows up must not flatten the others.
+    # Cap the axis, so that a run that diverges does not flatten the other curves.
     if (first := max(losses[0] for losses in curves)) > 0:
         high = min(high, 1.5 * first)
     low, high = (max(-_HUGE, min(_HUGE, value)) for value in (low, high))

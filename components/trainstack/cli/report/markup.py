@@ -1,4 +1,4 @@
-"""HTML in which every string is text, unless it was built here."""
+"""A small HTML builder that escapes every string, except the markup that it built itself."""
 
 from html import escape
 
@@ -6,11 +6,11 @@ from trainstack.common.table import printable
 
 
 class Markup(str):
-    """Safe to put into a page as it is."""
+    """HTML that is already escaped, and so goes into a page as it is."""
 
 
 def tag(name: str, *children: str, **attributes: object) -> Markup:
-    """`class_` gives `class`, and `text_anchor` gives `text-anchor`."""
+    """An element. In attribute names, `class_` becomes `class` and `text_anchor` becomes `text-anchor`."""
     given = "".join(f' {key.rstrip("_").replace("_", "-")}="{_text(str(value))}"' for key, value in attributes.items())
     inner = "".join(child if isinstance(child, Markup) else _text(child) for child in children)
     return Markup(f"<{name}{given}>{inner}</{name}>")

@@ -51,7 +51,7 @@ def _totals(results: Sequence[Result]) -> Markup:
 
 
 def _reasons(results: Sequence[Result]) -> Markup:
-    """Runs with the same reason share an entry, as hundreds that wait for one queue do."""
+    """The section on why runs have not completed. Runs with the same reason share an entry, as hundreds in a queue may."""
     alike: dict[tuple[State, str], list[Result]] = {}
     for each in sorted(results, key=lambda each: not each.status.state.unsuccessful):
         if each.status.state.unsuccessful or (each.status.reason and each.status.state is not State.COMPLETED):
@@ -65,6 +65,7 @@ def _reasons(results: Sequence[Result]) -> Markup:
 
 
 def _sources(results: Sequence[Result]) -> Markup:
+    """The footer: how GPU-hours are counted, and which runs' data is incomplete."""
     notes: dict[str, list[Result]] = {}
     for each in results:
         if each.history.trouble:

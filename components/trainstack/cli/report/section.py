@@ -15,7 +15,7 @@ _CHIPS = 8
 
 
 def section(title: str, results: Sequence[Result], varied: Sequence[str]) -> Markup:
-    """`varied` are the settings that differ anywhere in the stack."""
+    """One section of the report. `varied` names the settings that differ anywhere in the stack."""
     is_sweep = results[0].run.sweep is not None
     winner = best(results) if is_sweep else None
     ranked = sorted(results, key=lambda each: _rank(each, winner))
@@ -55,7 +55,7 @@ def _best_point(winner: Best | None) -> Markup:
 
 
 def _in_common(results: Sequence[Result], varied: Sequence[str]) -> Markup:
-    """What these runs share, and the stack's other runs do not."""
+    """Lists the settings that these runs share and that differ elsewhere in the stack."""
     own = [found for each in results if (found := settings(each.run))]
     within = differing(own)
     shared = {key: own[0][key] for key in varied if own and key in own[0] and key not in within}
@@ -64,7 +64,7 @@ def _in_common(results: Sequence[Result], varied: Sequence[str]) -> Markup:
 
 
 def _differences(results: Sequence[Result]) -> dict[str, list[str | None]]:
-    """A column for each value of the sweep, and for each other setting that differs and does not just repeat one."""
+    """The table's setting columns: one for each swept value, and one for each other setting that varies independently."""
     points = [{key: show(value) for key, value in each.run.point.items()} for each in results]
     columns = {key: [each.get(key) for each in points] for key in dict.fromkeys(key for each in points for key in each)}
     swept, own = list(columns.values()), [settings(each.run) for each in results]
@@ -76,7 +76,7 @@ def _differences(results: Sequence[Result]) -> dict[str, list[str | None]]:
 
 
 def _repeats(column: Sequence[str | None], swept: Sequence[str | None], own: Sequence[Settings]) -> bool:
-    """Whether the column holds the swept value, and changes only with it."""
+    """Whether a setting's column only repeats a swept value: it contains that value, and changes only with it."""
     pairs = {(text, value) for text, value, known in zip(column, swept, own, strict=True) if known}
     holds = all(text == value or (text and value and value in text) for text, value in pairs)
     return holds and len(pairs) == len({value for _, value in pairs})

@@ -14,6 +14,7 @@ _PULUMI_SIGNATURE = "4dabf18193072939515e22adb298388d"
 
 
 def settings(run: Run) -> Settings:
+    """A run's settings as text, by dotted key. Empty if the state does not have them yet."""
     terms = run.inputs.get("spec", {}) | run.inputs.get("scheduling", {})
     terms |= {"after": ", ".join(terms["after"])} if "after" in terms else {}
     terms |= {"queue": run.queue} if "queue" in terms and run.queue else {}
@@ -21,19 +22,24 @@ def settings(run: Run) -> Settings:
 
 
 def show(value: Any) -> str:
+    """A value as text. One that contains a Pulumi secret is masked whole."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return "[secret]" if _PULUMI_SIGNATURE in text else text
 
 
 def differing(runs: Sequence[Settings]) -> list[str]:
-    """A run whose settings are not known yet differs from none."""
+    """The keys whose values differ between the runs. Runs whose settings are not known yet are ignored."""
     known = [each for each in runs if each]
     keys = dict.fromkeys(key for each in known for key in each)
     return [key for key in keys if len({each.get(key) for each in _comparable(key, known)}) > 1]
 
 
 def _comparable(key: str, runs: Sequence[Settings]) -> Sequence[Settings]:
-    """An entry's many options are compared only among the runs with that entry. One key stands for the entry."""
+    """The runs among which `key` is compared.
+
+    The many options of `trainer` or `nanotron` are compared only among runs that use that entry. One key of each entry
+    is compared among all runs, to show that the entries differ.
+    """
     mark = _ENTRY_MARKS.get(key.partition(".")[0])
     return [each for each in runs if mark in each or key in each] if mark and key != mark else runs
 
