@@ -24,7 +24,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 def problems(config: Any, rules: Sequence[Rule]) -> list[Problem]:
-    """Checks parsed limits against the rules' schemas. Pulumi's own check accepts unknown keys, and suggests no fixes."""
+    """Checks parsed limits against the rules' schemas. Pulumi's own check accepts unknown keys, and names no fixes."""
     schemas = {rule.name: keys(**rule.schema(), enforcementLevel=_LEVEL) for rule in rules}
     if isinstance(config, Mapping):
         config = {name: {"enforcementLevel": own} if isinstance(own, str) else own for name, own in config.items()}

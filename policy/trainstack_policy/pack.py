@@ -64,8 +64,8 @@ class _Overrides:
     """Mixed into the library's servicer. We evaluate the rules, and the library applies their enforcement levels."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self._library: Any = super()
-        self._library.__init__(*arguments, **keywords)
         self._limits: dict[str, Any] = {}
         self._evaluator: Evaluator | None = None
         self._evaluator_lock = threading.Lock()

@@ -131,6 +131,8 @@ def test_the_projects_virtualenv_is_checked_instead_of_the_python_on_path(doctor
     (tmp_path / "venv" / "bin").mkdir(parents=True)
     program(tmp_path / "venv" / "bin" / "python", "echo No module named trainstack >&2; exit 1")
     assert re.match("FAILED: .*No module named trainstack. Install", doctor()[1]["python"])
+    program(tmp_path / "venv" / "bin" / "python", '[ "$3" != "import pip" ]')
+    assert re.match("(?s)FAILED: .*ensurepip", doctor()[1]["python"])
     program(tmp_path / "venv" / "bin" / "python", f'exec {sys.executable} "$@"')
     code, said = doctor()
     assert code == 0 and said["python"] == f"ok: {tmp_path}/venv/bin/python"

@@ -1,4 +1,4 @@
-"""What the launcher tells a rank: the run's folder and identity through the environment, and to stop through SIGTERM."""
+"""What the launcher tells a rank: the run's folder and identity by the environment, and to stop by SIGTERM."""
 
 from __future__ import annotations
 

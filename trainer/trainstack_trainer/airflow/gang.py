@@ -50,7 +50,7 @@ class Gang:
         raise TryFailed(f"node {late} did not start within {self._timeout:g} s: no worker had a free slot and its GPUs")
 
     def can_join(self) -> bool:
-        """Whether node 0 has an open offer. It may wait for its pool for days, so on False the caller frees its slot."""
+        """Whether node 0 has an open offer. It may wait days for its pool, so on False the caller frees its slot."""
         for look, states in enumerate(self._polls(_LINGER_SECONDS)):
             if states[0] == "running" and _is_open(self._xcoms.read(0)):
                 return True

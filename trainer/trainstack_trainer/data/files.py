@@ -39,7 +39,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def make_once(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    """Create the file unless it exists. Among concurrent callers one writes and the others wait. It appears atomically."""
+    """Create the file atomically, unless it exists. Among concurrent callers, one writes and the others wait."""
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)

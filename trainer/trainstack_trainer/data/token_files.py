@@ -36,7 +36,7 @@ def among(files: Sequence[Path]) -> list[Path]:
 
 
 class TokenFiles:
-    """The files as a sequence of windows that do not overlap, cut as nanotron cuts them. A file's remainder is dropped."""
+    """The files as windows that do not overlap, cut as nanotron cuts them. Each file's remainder is dropped."""
 
     def __init__(self, files: Sequence[Path], window: int, vocab: int) -> None:
         self._files, self._window, self._vocab = files, window, vocab

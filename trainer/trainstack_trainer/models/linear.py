@@ -36,7 +36,7 @@ def _can_use_onednn(x: Tensor) -> bool:
 
 @functools.cache
 def _operator_works() -> bool:
-    """Test oneDNN's operator. It is private, so another PyTorch may lack it, take other arguments, or ignore strides."""
+    """Test oneDNN's private operator: another PyTorch may lack it, take other arguments, or ignore strides."""
     left, right, plus = torch.arange(12, dtype=torch.float32, device="cpu").view(3, 2, 2)
     try:
         found = _times_transposed(left.T, right.T, plus=_times_transposed(plus.T, right.T))

@@ -24,7 +24,10 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply rotary positions, pairing each channel with the one half a head further. ``sin``'s first half is negated."""
+    """Apply rotary positions, pairing each channel with the one half a head further.
+
+    ``sin`` must be negated in its first half.
+    """
     turned: Tensor = _Rotate.apply(x, cos, sin) if is_eager_on_cpu(x) else x * cos + _swap_halves(x) * sin
     return turned.type_as(x)
 

@@ -25,7 +25,7 @@ def code_folder(digest: str, output: str) -> Path:
 
 
 def unpack(archive: str, digest: str, output: str) -> Path:
-    """Unpack the snapshot unless that has been done, and return its folder, which appears only complete and verified."""
+    """Unpack the snapshot if that is not yet done, and return its folder, which appears only complete and verified."""
     folder = code_folder(digest, output)
     if folder.is_dir():
         return folder

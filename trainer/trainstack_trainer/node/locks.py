@@ -21,7 +21,7 @@ def _open(path: Path) -> int:
 
 
 def try_lock(path: Path, mode: int = fcntl.LOCK_EX) -> int | None:
-    """Lock without waiting, or return None. The lock is held until the descriptor and all inherited copies are closed."""
+    """Lock without waiting, or return None. The lock lasts until the descriptor and its inherited copies close."""
     descriptor = _open(path)
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)

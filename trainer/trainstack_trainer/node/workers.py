@@ -84,7 +84,7 @@ def _supervise(workers: Mapping[Child, int | None], agent: Agent | None, childre
 
 
 def _failure(workers: Mapping[Child, int | None], agent: Agent | None, children: Children) -> Failure | None:
-    """The earliest failure. None if there is none, or if the signal that stops us merely reached another process first."""
+    """The earliest failure, if any. Our own stop signal reaching another process first does not count as one."""
     first = min((worker for worker in workers if worker.status), key=lambda worker: worker.ended_at, default=None)
     if first is None:
         return agent.failure() if agent and agent.ended and not children.stop_follows() else None

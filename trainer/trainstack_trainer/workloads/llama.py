@@ -81,7 +81,7 @@ class LlamaWorkload(Workload):
 
 
 def block_plan() -> dict[str, ParallelStyle]:
-    """The tensor-parallel plan of a block: attention by heads, feed-forward by width, norms and residuals by position."""
+    """A block's tensor-parallel plan: attention by heads, feed-forward by width, norms and residuals by position."""
     return {
         "input_layernorm": SequenceParallel(),
         "self_attn": PrepareModuleInput(input_layouts=(_BY_POSITION, None), desired_input_layouts=(Replicate(), None)),

@@ -1,6 +1,5 @@
 """Checks the programs that an update starts: Pulumi, its Python and our provider."""
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -60,13 +59,16 @@ def pulumi_cli() -> str:
 
 def python() -> str:
     """Checks the Python that Pulumi runs the program with: the project's virtualenv, or else the one on PATH."""
-    folder = None
-    with contextlib.suppress(TrainstackError):  # The check of the project reports a missing or broken Pulumi.yaml.
-        folder = virtualenv(Project.find(Path.cwd()))
-    return _virtualenv_python(folder) if folder else _python_on_path()
+    try:
+        project = Project.find(Path.cwd())
+    except TrainstackError:  # The check of the project reports a missing or broken Pulumi.yaml.
+        return _python_on_path()
+    if folder := virtualenv(project):
+        return _virtualenv_python(folder, project.settings["runtime"]["options"].get("toolchain", "pip"))
+    return _python_on_path()
 
 
-def _virtualenv_python(folder: Path) -> str:
+def _virtualenv_python(folder: Path, toolchain: str) -> str:
     """A virtualenv need not be activated, nor be the environment that this command runs from."""
     program = folder / "bin" / "python"
     if not program.exists():
@@ -76,6 +78,8 @@ def _virtualenv_python(folder: Path) -> str:
     except TrainstackError as error:
         cause = str(error).splitlines()[-1]
         raise TrainstackError(f"Pulumi would run {program}, which says: {cause}. Install trainstack there.") from None
+    if toolchain == "pip":
+        output_of([str(program), "-I", "-c", "import pip"], f"Pulumi calls pip. Run `{program} -m ensurepip`.")
     if version != (own := metadata.version("trainstack")):
         raise Caution(f"{program} has trainstack {version}, and this command is {own}. Run the one in {folder}.")
     return str(program)

@@ -52,7 +52,10 @@ class Axis:
 
 
 def thinned(points: Sequence[Point], limit: int) -> list[Point]:
-    """Downsamples a curve to about `limit` points. Keeps both ends and each bucket's extremes, so spikes and gaps stay."""
+    """Downsamples a curve to about `limit` points.
+
+    Both ends and each bucket's extremes are kept, so that spikes and gaps stay visible.
+    """
     if len(points) <= limit:
         return list(points)
     size, kept = math.ceil(2 * len(points) / limit), {0, len(points) - 1}

@@ -51,7 +51,10 @@ def _totals(results: Sequence[Result]) -> Markup:
 
 
 def _reasons(results: Sequence[Result]) -> Markup:
-    """The section on why runs have not completed. Runs with the same reason share an entry, as hundreds in a queue may."""
+    """The section on why runs have not completed.
+
+    Runs with the same reason share an entry, since hundreds may be waiting for one queue.
+    """
     alike: dict[tuple[State, str], list[Result]] = {}
     for each in sorted(results, key=lambda each: not each.status.state.unsuccessful):
         if each.status.state.unsuccessful or (each.status.reason and each.status.state is not State.COMPLETED):

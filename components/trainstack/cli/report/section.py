@@ -64,7 +64,7 @@ def _in_common(results: Sequence[Result], varied: Sequence[str]) -> Markup:
 
 
 def _differences(results: Sequence[Result]) -> dict[str, list[str | None]]:
-    """The table's setting columns: one for each swept value, and one for each other setting that varies independently."""
+    """The table's setting columns: one for each swept value, and for each other setting that varies independently."""
     points = [{key: show(value) for key, value in each.run.point.items()} for each in results]
     columns = {key: [each.get(key) for each in points] for key in dict.fromkeys(key for each in points for key in each)}
     swept, own = list(columns.values()), [settings(each.run) for each in results]
