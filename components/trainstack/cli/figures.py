@@ -43,7 +43,7 @@ class Pace:
         self._step: float | None = None
 
     def see(self, now: float, step: float) -> None:
-        """Notes the current step. Only changes are timed: the first one seen may be hours old, or from an earlier try."""
+        """Notes the current step. Only changes are timed: the first one seen may be hours old, or an earlier try's."""
         if self._step is not None and step < self._step:
             self._changes.clear()
         if self._step is not None and step != self._step:

@@ -39,7 +39,7 @@ PROBE_SECONDS = 120
 
 
 def rendezvous_options(peer_timeout_seconds: float) -> str:
-    """The agent's time-out. It exceeds the launcher's, so that the launcher can still ask the store who is missing."""
+    """The agent's time-out. It exceeds the launcher's, which can then still ask the store who is missing."""
     return f"timeout={math.ceil(peer_timeout_seconds) + PROBE_SECONDS}"
 
 

@@ -137,7 +137,7 @@ class ProjectChecks:
         return program.is_file() and program.read_bytes() != (TEMPLATE / "stacks" / "__main__.py.in").read_bytes()
 
     def _state(self) -> str:
-        """Checks that deployed runs can be queried: one for each scheduler in the state, which the file may not name."""
+        """Queries one deployed run on each scheduler in the state, which may differ from the stack file's."""
         runs = deployed_runs(self._name)
         for run in {json.dumps(run.handle.site, sort_keys=True): run for run in runs.values()}.values():
             connect(run.handle.site).occupant(run.handle.name)
