@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
+import subprocess
+import sys
 import time
 
 import pytest
 
+from trainstack.archives.runtime import runtime_zip
 from trainstack_trainer.airflow.gang import Gang, TryFailed
 from trainstack_trainer.node import records
 from trainstack_trainer.node.limits import FINAL_EXIT_CODE
@@ -53,3 +56,32 @@ def test_an_airflow_node_knows_whether_it_only_follows_a_peers_failure(state, en
     with pytest.raises(TryFailed) as raised:
         Gang(XComs, 0, 1).check()
     assert raised.value.follows_peer is follows_peer
+
+
+AIRFLOW_TASK = """
+import pathlib, sys, types
+sys.modules["airflow"] = sys.modules["airflow.sdk"] = types.SimpleNamespace(Variable=None)
+sys.modules["airflow.sdk.exceptions"] = types.SimpleNamespace(AirflowFailException=SystemExit)
+sys.path.insert(0, "runtime.zip")
+from trainstack_trainer.airflow import tasks
+
+task = types.SimpleNamespace(
+    dag_id="d", run_id="r", try_number=1,
+    xcom_push=lambda key, value: pathlib.Path("entry.json").write_text(value),
+    xcom_pull=lambda **_: None,
+    get_task_states=lambda **_: {"r": {"node_0": "running"}},
+)
+tasks.node(pathlib.Path.cwd(), task, 0, None, 10)
+"""
+
+
+def test_an_airflow_task_publishes_the_cause_beside_its_record(run):
+    variables = {name: f"TRAINSTACK_{name.upper()}" for name in run.manifest["variables"]}
+    run.shell("sleep 100", limits={"seconds": 1, "retries": 5}, variables=variables)
+    (run.folder / "manifest.json").write_text(json.dumps(run.manifest))
+    (run.folder / "runtime.zip").write_bytes(runtime_zip())
+    done = subprocess.run([sys.executable, "-I", "-c", AIRFLOW_TASK], cwd=run.folder, capture_output=True, text=True)
+    assert done.stderr == "it reached its time limit of 1 s\n"
+    entry = json.loads((run.folder / "entry.json").read_text())
+    assert (entry["cause"], entry["final"], entry["follows_peer"]) == ("time_limit", True, False)
+    assert entry["record"]["state"] == "failed" and "cause" not in entry["record"]

@@ -44,7 +44,7 @@ def rendezvous_options(peer_timeout_seconds: float) -> str:
 
 
 def torchrun_command(python: str, values: Mapping[str, str], peer_timeout_seconds: float) -> list[str]:
-    """The torchrun command, without the program. Static ranks mean that the head node need not recognise its own name."""
+    """The torchrun command, without the program. With static ranks the head node need not recognise its own name."""
     return [
         *(python, "-m", "torch.distributed.run"),
         f"--nnodes={values['num_nodes']}",
