@@ -9,7 +9,6 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -30,7 +29,7 @@ _SPECS: dict[str, Model] = {"Run": RunSpec, "Queue": QueueSpec, "Storage": Stora
 _COMPONENT_FORMS = {
     "queue": "Queue | str",
     "mounts": "Storage | str | Sequence[Storage | str]",
-    "after": "DeclaredRun | Sweep | str | Sequence[DeclaredRun | Sweep | str]",
+    "after": "Run | Sweep | str | Sequence[Run | Sweep | str]",
     "secrets": "Mapping[str, OrOutput[str | float | PathLike[str]]] | Sequence[str | Mapping[str, Any]]",
 }
 
@@ -68,10 +67,8 @@ from trainstack.spec.keys import {{nested}}
 from trainstack.spec.values import Bytes
 
 if TYPE_CHECKING:
-    from trainstack.components.declared import DeclaredRun
-    from trainstack.components.queue import Queue
-    from trainstack.components.storage import Storage
-    from trainstack.components.sweep import Sweep
+    from trainstack.components.capacity import Queue, Storage
+    from trainstack.components.run import Run, Sweep
 
 T = TypeVar("T")
 OrOutput: TypeAlias = T | Awaitable[T | None] | Output[T | None]
@@ -81,13 +78,9 @@ OrOutput: TypeAlias = T | Awaitable[T | None] | Output[T | None]
 
 def _target_models() -> tuple[dict[str, Model], dict[tuple[str, str], Model]]:
     """Each target's settings by its kind, and each scheduler's options by spec and key, such as ("Run", "slurm")."""
-    settings = {kind: targets.load(kind, "target").TARGET for kind in targets.TARGETS}
-    options = {
-        (spec, key): model
-        for spec in _SPECS
-        for key, module in targets.OPTIONS.items()
-        if (model := getattr(import_module(module), f"{spec}Options", None))
-    }
+    plugins = {kind: targets.plugin(kind) for kind in targets.TARGETS}
+    settings = {kind: plugin.settings() for kind, plugin in plugins.items()}
+    options = {(spec, key): model for spec in _SPECS for key, model in targets.option_models(spec.lower()).items()}
     return settings, options
 
 

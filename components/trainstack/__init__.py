@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainstack.common.errors import SpecError
+    from trainstack.components.arguments import QueueArgs, RunArgs, StorageArgs, SweepArgs, TargetArgs
+    from trainstack.components.capacity import Queue, Storage
     from trainstack.components.program import declare_stack
-    from trainstack.components.queue import Queue
-    from trainstack.components.run import TrainingRun
-    from trainstack.components.storage import Storage
-    from trainstack.components.sweep import Sweep
+    from trainstack.components.run import Sweep, TrainingRun
     from trainstack.planning.sizing import estimate_memory
     from trainstack.spec.queue import QueueSpec
     from trainstack.spec.run import RunSpec
@@ -17,33 +16,39 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Queue",
+    "QueueArgs",
     "QueueSpec",
+    "RunArgs",
     "RunSpec",
     "SpecError",
     "Storage",
+    "StorageArgs",
     "StorageSpec",
     "Sweep",
+    "SweepArgs",
+    "TargetArgs",
     "TrainingRun",
     "declare_stack",
     "estimate_memory",
 ]
 
-# Loaded on first use: the provider and the local supervisor start without Pulumi's SDK or pydantic.
+# Each name is loaded on first use, since the command line and each local job's supervisor are in this package too, and
+# need neither Pulumi's SDK nor pydantic.
 _MODULES = {
-    "Queue": "components.queue",
+    **dict.fromkeys(("QueueArgs", "RunArgs", "StorageArgs", "SweepArgs", "TargetArgs"), "components.arguments"),
+    **dict.fromkeys(("Queue", "Storage"), "components.capacity"),
+    **dict.fromkeys(("Sweep", "TrainingRun"), "components.run"),
     "QueueSpec": "spec.queue",
     "RunSpec": "spec.run",
     "SpecError": "common.errors",
-    "Storage": "components.storage",
     "StorageSpec": "spec.storage",
-    "Sweep": "components.sweep",
-    "TrainingRun": "components.run",
     "declare_stack": "components.program",
     "estimate_memory": "planning.sizing",
 }
 
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'trainstack' has no attribute {name!r}")
-    return getattr(import_module(f"trainstack.{_MODULES[name]}"), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'trainstack' has no attribute {name!r}")
+        return getattr(import_module(f"trainstack.{_MODULES[name]}"), name)

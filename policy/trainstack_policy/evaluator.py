@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trainstack.provider.wire import Properties
+from trainstack.common.records import Document
 from trainstack_policy import practices, quotas
 from trainstack_policy.limits import for_stack
 from trainstack_policy.rule import Limits
@@ -30,7 +30,7 @@ class Evaluator:
         self._survey = Survey()
         self._reported: set[str] = set()
 
-    def violations(self, urn: str, token: str, name: str, inputs: Properties) -> dict[str, list[str]]:
+    def violations(self, urn: str, token: str, name: str, inputs: Document) -> dict[str, list[str]]:
         """The new violations that this resource causes, by rule name.
 
         Each message is reported only once. That is enough, because Pulumi goes no further after a mandatory violation.

@@ -21,7 +21,8 @@ from pulumi.runtime import proto
 from pulumi_policy import EnforcementLevel, PolicyConfigSchema, PolicyPack, ResourceValidationPolicy, policy
 
 from trainstack.common.errors import Problem, SpecError, TrainstackError
-from trainstack.provider.wire import decode, reveal
+from trainstack.common.records import reveal
+from trainstack.provider.wire import decode
 from trainstack_policy.evaluator import RULES, Evaluator, is_relevant
 from trainstack_policy.limits import file_problems, problems
 from trainstack_policy.rule import Rule

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from trainstack.common.names import PLACEHOLDER
+from trainstack.common.records import UNKNOWN
 from trainstack.common.units import format_duration, parse_duration
-from trainstack.provider.wire import UNKNOWN
 from trainstack_policy.rule import DURATION, NAMES, SWITCH, Limits, Rule
 from trainstack_policy.survey import Job
 

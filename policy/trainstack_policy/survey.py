@@ -10,8 +10,11 @@ from dataclasses import dataclass, field, replace
 
 from trainstack import targets
 from trainstack.common.names import resource_name
+from trainstack.common.records import UNKNOWN, Document
 from trainstack.planning.resource_request import ANY_TYPE, Capacity, ResourceRequest
-from trainstack.provider.wire import UNKNOWN, Properties
+from trainstack.runs.ledger import LedgerInputs
+from trainstack.runs.model import JobDefinition
+from trainstack.targets.base import QueueInputs
 from trainstack_policy.workloads import NOT_KNOWN, RUNTIMES, UNREADABLE, queue_gpus, workload_resources
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
@@ -45,21 +48,22 @@ class Queue:
 
 
 @dataclass
-class News:
-    """What one resource has added."""
+class Added:
+    """What one resource has added to the survey."""
 
     jobs: list[Job] = field(default_factory=list)
     queues: list[Queue] = field(default_factory=list)
     grew: bool = False
+    """Whether the stack may now hold more than before."""
 
 
 class Survey:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         self.queues: dict[str, Queue] = {}
-        self._runtimes: list[Properties] = []
-        self._train_jobs: dict[str, tuple[str, Properties]] = {}
-        self._claimed: dict[str, str] = {}
+        self._runtimes: list[Document] = []
+        self._train_jobs: dict[str, tuple[str, Document]] = {}
+        self._matched: dict[str, str] = {}
 
     def most_at_once(self, counts: Callable[[Job], bool], gpu_type: str | None = None) -> float:
         """Runs behind a queue that the stack creates hold no more than that queue does."""
@@ -70,98 +74,99 @@ class Survey:
             asked[behind] = asked.get(behind, 0) + job.resources.gpus
         return sum(min(gpus, self.queues[key].most(gpu_type) if key else math.inf) for key, gpus in asked.items())
 
-    def see(self, urn: str, token: str, name: str, inputs: Properties) -> News:
+    def see(self, urn: str, token: str, name: str, inputs: Document) -> Added:
         package, module, kind = token.split(":")
-        news = News()
+        added = Added()
         if token == "trainstack:index:Ledger":
-            self._see_ledger(inputs, news)
+            self._see_ledger(LedgerInputs.load(inputs), added)
         elif package == "trainstack" and kind == "Queue":
-            self._add_queue(urn, name, targets.load(module, "resource_request").capacity(inputs), news)
+            self._add_queue(urn, name, QueueInputs.load(inputs).capacity(), added)
         elif package == "trainstack":
-            self._see_job(urn, module, kind, name, inputs, news)
+            self._see_job(urn, module, kind, name, inputs, added)
         else:
             for index, document in enumerate(_documents(kind, module, inputs)):
-                self._see_object(f"{urn}#{index}", name, document, news)
-        return news
+                self._see_object(f"{urn}#{index}", name, document, added)
+        return added
 
-    def _see_ledger(self, ledger: Properties, news: News) -> None:
-        for entry in ledger["queues"].values():
-            queue = Queue(f"Queue `{entry['queue']}`", entry["name"], Capacity.load(entry["capacity"]))
-            self.queues[f"queue {resource_name(entry['queue'])}"] = queue
-            news.queues.append(queue)
-        for entry in ledger["runs"].values():
-            if not entry["suspended"]:
-                job = Job(f"Run `{entry['run']}`", ResourceRequest.load(entry["demand"]), entry.get("queue"))
-                self.jobs[f"run {resource_name(entry['run'])}"] = job
-                news.jobs.append(job)
-        news.grew = True
+    def _see_ledger(self, ledger: LedgerInputs, added: Added) -> None:
+        for entry in ledger.queues.values():
+            queue = Queue(f"Queue `{entry.queue}`", entry.name, entry.capacity)
+            self.queues[f"queue {resource_name(entry.queue)}"] = queue
+            added.queues.append(queue)
+        for run in ledger.runs.values():
+            if not run.suspended:
+                job = Job(f"Run `{run.run}`", run.resources, run.queue)
+                self.jobs[f"run {resource_name(run.run)}"] = job
+                added.jobs.append(job)
+        added.grew = True
 
-    def _see_job(self, urn: str, module: str, kind: str, name: str, inputs: Properties, news: News) -> None:
+    def _see_job(self, urn: str, module: str, kind: str, name: str, inputs: Document, added: Added) -> None:
         try:
-            if inputs["scheduling"]["suspend"]:
+            job = JobDefinition.load(inputs)
+            if job.scheduling.suspend:
                 return
-            resources = targets.load(module, "resource_request").resources(inputs)
+            resources = targets.plugin(module).resource_request(job)
         except UNREADABLE:
             resources = ResourceRequest(uncountable=NOT_KNOWN)
         # A `Run` launches nothing itself, and so stands for its run beside the object that does.
         key = self._key(urn, "run", name) if kind == "Job" else f"run {name}"
-        self._add_job(key, Job(f"Run `{inputs['run']}`", resources), news)
+        self._add_job(key, Job(f"Run `{inputs['run']}`", resources), added)
 
-    def _see_object(self, urn: str, name: str, document: Properties, news: News) -> None:
+    def _see_object(self, urn: str, name: str, document: Document, added: Added) -> None:
         title = f"{document['kind']} `{name}`"
         if document["kind"] in RUNTIMES:
             self._runtimes.append(document)
             for other, (other_name, job) in self._train_jobs.items():
-                self._see_object(other, other_name, job, news)
+                self._see_object(other, other_name, job, added)
         elif (gpus := queue_gpus(document)) is not None:
             unlimited = "it has no cap on GPUs, or may borrow without limit" if gpus == math.inf else ""
-            self._add_queue(urn, name, Capacity({ANY_TYPE: 0 if unlimited else int(gpus)}, unlimited), news, title)
+            self._add_queue(urn, name, Capacity({ANY_TYPE: 0 if unlimited else int(gpus)}, unlimited), added, title)
         elif resources := workload_resources(document, self._runtimes):
             key = self._key(urn, "run", name)
             if key != urn:
                 resources = _as_listed(resources, self.jobs[key].resources, document)
             elif document["kind"] == "TrainJob":
                 self._train_jobs[urn] = name, document
-            self._add_job(key, Job(title, resources, is_run=False), news)
+            self._add_job(key, Job(title, resources, is_run=False), added)
 
     def _key(self, urn: str, section: str, name: str) -> str:
         """One resource under a component is the thing that the ledger lists. Any other is counted on top."""
         key, parents = f"{section} {name}", ("TrainingRun", "Sweep") if section == "run" else ("Queue",)
         under = any(f"trainstack:index:{parent}$" in urn for parent in parents)
         listed = under and key in (self.jobs if section == "run" else self.queues)
-        return key if listed and self._claimed.setdefault(key, urn) == urn else urn
+        return key if listed and self._matched.setdefault(key, urn) == urn else urn
 
-    def _add_job(self, key: str, job: Job, news: News) -> None:
+    def _add_job(self, key: str, job: Job, added: Added) -> None:
         known = self.jobs.get(key)
         if known and key.startswith("run "):
             if job.resources.uncountable == NOT_KNOWN:
                 return  # Its arguments come later. Its counts are plain values, and the ledger has them.
             job = replace(known, resources=replace(job.resources, gpus=max(job.resources.gpus, known.resources.gpus)))
         if job != known:
-            news.jobs.append(job)
-            news.grew |= known is None or _weight(job) != _weight(known)
+            added.jobs.append(job)
+            added.grew |= known is None or _weight(job) != _weight(known)
             self.jobs[key] = job
 
-    def _add_queue(self, urn: str, name: str, capacity: Capacity, news: News, title: str = "") -> None:
+    def _add_queue(self, urn: str, name: str, capacity: Capacity, added: Added, title: str = "") -> None:
         key = self._key(urn, "queue", name)
         known = self.queues.get(key)
         if known is None or capacity.total > known.capacity.total:
             queue = replace(known, capacity=capacity) if known else Queue(title or f"Queue `{name}`", "", capacity)
-            self.queues[key], news.grew = queue, True
-            news.queues.append(queue)
+            self.queues[key], added.grew = queue, True
+            added.queues.append(queue)
 
 
 def _weight(job: Job) -> tuple[object, ...]:
     return job.resources.gpus, job.resources.gpu_type, job.resources.queue, job.resources.gpu_hours
 
 
-def _as_listed(sent: ResourceRequest, listed: ResourceRequest, document: Properties) -> ResourceRequest:
+def _as_listed(sent: ResourceRequest, listed: ResourceRequest, document: Document) -> ResourceRequest:
     """A run's own object shows its GPUs, images and queue. The rest is in its request, which has been read already."""
     queue = listed.queue if document.get("metadata") == UNKNOWN or not listed.queue else sent.queue
     return replace(listed, gpus=sent.gpus, uncountable=sent.uncountable, images=sent.images, queue=queue)
 
 
-def _documents(kind: str, module: str, inputs: Properties) -> Iterator[Properties]:
+def _documents(kind: str, module: str, inputs: Document) -> Iterator[Document]:
     """A resource's type names its kind, whatever its inputs say."""
     if kind.endswith("List") and isinstance(inputs.get("items"), list):
         for item in inputs["items"]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainstack.common.records import UNKNOWN
 from trainstack.planning.resource_request import ResourceRequest
-from trainstack.provider.wire import UNKNOWN
 from trainstack.targets.kubernetes.names import CONTAINER, Object, is_gpu, parse_quantity
 from trainstack.targets.kubernetes.resource_request import container_gpus, pod_resources
 

@@ -16,6 +16,7 @@ import pytest
 import yaml
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from trainstack.targets.submission import Submission
 
 from tests.unit.stacks import errors, plan, plan_run
 from trainstack import RunSpec
@@ -25,7 +26,6 @@ from trainstack.runs.model import Handle
 from trainstack.spec import template
 from trainstack.targets.airflow import dag
 from trainstack.targets.slurm.script import script
-from trainstack.targets.submission import Submission
 from trainstack.targets.volcengine.payload import create_job_body
 from trainstack.targets.volcengine.render import job_request
 from trainstack_trainer.node.placement import substitute

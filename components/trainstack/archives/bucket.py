@@ -37,3 +37,11 @@ def upload(location: Mapping[str, Any], keys: Mapping[str, str], key: str, strea
 def delete(location: Mapping[str, Any], keys: Mapping[str, str], key: str) -> None:
     with _client(location, keys) as client:
         client.delete_object(Bucket=location["bucket"], Key=key)
+
+
+def read_all(location: Mapping[str, Any], keys: Mapping[str, str], prefix: str) -> list[bytes]:
+    """The content of every object whose key starts with the prefix."""
+    with _client(location, keys) as client:
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=location["bucket"], Prefix=prefix)
+        names = [each["Key"] for page in pages for each in page.get("Contents", [])]
+        return [client.get_object(Bucket=location["bucket"], Key=name)["Body"].read() for name in names]

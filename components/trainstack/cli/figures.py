@@ -13,7 +13,7 @@ _WINDOW_SECONDS = 300
 
 def total_steps(run: Run, metrics: Mapping[str, Any]) -> float | None:
     """The run's total steps: from its metrics, or else from its `trainer` or `nanotron` settings."""
-    spec = run.inputs.get("spec", {})
+    spec = run.spec
     declared = (spec.get("trainer") or spec.get("nanotron") or {}).get("steps")
     return next((steps for steps in map(number, (metrics.get("steps"), declared)) if steps and steps > 0), None)
 

@@ -19,6 +19,7 @@ from trainstack.planning.plan import RunPlan
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import StackPlan, plan_stack
 from trainstack.planning.stack_file import Project
+from trainstack.targets import parse_target
 
 
 def plan_from_file(stack_name: str | None) -> StackPlan:
@@ -30,7 +31,7 @@ def plan_from_file(stack_name: str | None) -> StackPlan:
         names = [other.stem.removeprefix("Pulumi.") for other in path.parent.glob(f"Pulumi.*{project.suffix}")]
         raise TrainstackError(f"There is no stack file {path}. {suggest(name, names, 'stacks')}")
     config, pitfalls = project.read(name)
-    stack = plan_stack(config, Planner(Scope(project.name, name, project.root)))
+    stack = plan_stack(config, Planner(Scope(project.name, name, project.root)), parse_target)
     raise_errors([*pitfalls, *stack.problems], os.path.relpath(path, project.root))
     for warning in dict.fromkeys(map(str, [*pitfalls, *stack.problems])):
         print(f"warning: {warning}", file=sys.stderr)

@@ -7,64 +7,72 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainstack.common.errors import TrainstackError, suggest
-from trainstack.common.files import require_project_file
-from trainstack.common.formats import STATE_FORMAT, refuse_newer
-from trainstack.runs.model import Handle, State, Status, connect, held_back
+from trainstack.common.files import find_project_file, require_project_file
+from trainstack.common.records import Document, refuse_newer
+from trainstack.runs.ledger import LedgerInputs
+from trainstack.runs.model import STATE_FORMAT, Handle, JobDefinition, JobOutputs, Scheduling
+from trainstack.runs.status import State, Status, held_back
+from trainstack.targets import connect
 
-_UNSENT = Status(State.QUEUED, "it is left for `pulumi up` to submit. If none is running, run it")
+T = TypeVar("T")
+_NOT_SUBMITTED = Status(State.QUEUED, "it is left for `pulumi up` to submit. If none is running, run it")
+_SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
+_NOT_NEEDED = ("secrets", "extras", "journal", "keys")
+"""The inputs that hold secrets which the command line has no use for."""
 
 
 @dataclass
 class Run:
     handle: Handle
-    recorded: dict[str, Any] | None = None
-    unsent: bool = False
-    """Its job is another resource, which the state does not have yet."""
-    inputs: dict[str, Any] = field(default_factory=dict)
-    """Those of its resource, among them `spec` and `scheduling`."""
+    """Its fingerprint is empty if the run waits behind a gate and has never had a job."""
+    recorded: Status | None = None
+    awaits_object: bool = False
+    """On Kubernetes: its job is another resource, which the state does not have yet."""
+    spec: Mapping[str, Any] = field(default_factory=dict)
+    """What it computes, in the user's terms."""
+    scheduling: Scheduling = field(default_factory=Scheduling)
     sweep: str | None = None
     point: dict[str, Any] = field(default_factory=dict)
     """Its values in that sweep."""
     queue: str | None = None
-    """Its key in the stack."""
+    """The key of its queue in the stack."""
     after: Sequence["Run"] = ()
     """The runs for which `pulumi up` holds it back."""
-    _recent: dict[str, Any] = field(default_factory=dict, compare=False)
+    _last_look: tuple[float, Status] = field(default=(-math.inf, _NOT_SUBMITTED), compare=False)
 
     def status(self) -> Status:
         held = held_back({run.handle.run: run.recent_status() for run in self.after})
         if not self.handle.fingerprint:
-            return held or _UNSENT
-        seen = connect(self.handle.site).observe(self.handle).or_recorded(self.recorded)
-        if held:
-            return (
-                replace(seen, reason=f"an earlier version; the new one is {held.summary()}")
-                if seen.state.live
-                else held
-            )
-        return _UNSENT if (self.unsent and seen.state is State.LOST) or (self.after and seen.withdrawn) else seen
+            return held or _NOT_SUBMITTED
+        seen = connect(self.handle.connection).observe(self.handle).or_recorded(self.recorded)
+        if held and seen.state.live:
+            return replace(seen, reason=f"an earlier version; the new one is {held.summary()}")
+        is_due = (self.awaits_object and seen.state is State.LOST) or (self.after and seen.needs_new_job)
+        return held or (_NOT_SUBMITTED if is_due else seen)
 
     def recent_status(self) -> Status:
-        """Each point of a sweep asks about the same runs."""
-        if time.monotonic() - self._recent.get("at", -math.inf) > 1:
-            self._recent.update(status=self.status(), at=time.monotonic())
-        found: Status = self._recent["status"]
-        return found
+        """A status that is at most a second old, since each point of a sweep asks about the same runs."""
+        if time.monotonic() - self._last_look[0] > 1:
+            status = self.status()
+            self._last_look = time.monotonic(), status
+        return self._last_look[1]
 
 
-def pulumi(*arguments: str) -> str:
+def pulumi(*arguments: str, needs_project: bool = True) -> str:
+    """What a command of Pulumi prints."""
     program = shutil.which("pulumi") or shutil.which("pulumi", path=os.path.dirname(sys.executable))
     if program is None:
         raise TrainstackError("There is no `pulumi` on PATH. Install it with `trainstack install-pulumi`.")
+    project_file = require_project_file(Path.cwd()) if needs_project else find_project_file(Path.cwd())
     done = subprocess.run(
         [program, *arguments, "--non-interactive"],
-        cwd=require_project_file(Path.cwd()).parent,
+        cwd=project_file.parent if project_file else None,
         env=os.environ | {"PULUMI_SKIP_UPDATE_CHECK": "true"},
         capture_output=True,
         text=True,
@@ -76,46 +84,81 @@ def pulumi(*arguments: str) -> str:
 
 
 def deployed_runs(stack: str | None) -> dict[str, Run]:
-    exported = json.loads(pulumi("stack", "export", *(["--stack", stack] if stack else [])))
-    resources = (exported["deployment"] or {}).get("resources") or []
+    resources = _resources(stack)
     ours = [each for each in resources if each["type"].startswith("trainstack:") and each.get("custom")]
     for resource in ours:
-        refuse_newer(resource["inputs"], STATE_FORMAT, "The stack's state")
-    waits = [each.get("outputs", {}).get("statuses", {}) for each in ours if "jobs" in each["inputs"]]
-    waited = {job: status for statuses in waits for job, status in statuses.items()}
-    jobs = {each["id"].rpartition("/")[2] for each in resources if each["type"].endswith("Job") and "id" in each}
+        refuse_newer(resource["inputs"].get("format", STATE_FORMAT), STATE_FORMAT, "The stack's state")
+    waited = {
+        job: Status.load(status)
+        for resource in ours
+        for job, status in resource.get("outputs", {}).get("statuses", {}).items()
+    }
+    job_objects = {each["id"].rpartition("/")[2] for each in resources if each["type"].endswith("Job") and "id" in each}
+
     runs: dict[str, Run] = {}
-    for inputs, outputs in ((each["inputs"], each.get("outputs", {})) for each in ours if not each.get("delete")):
-        if outputs.get("handle"):
-            handle = Handle.load(outputs["handle"])
-            unsent = "objects" in outputs and outputs["status"]["state"] == State.QUEUED and handle.id not in jobs
-            runs.setdefault(handle.run, Run(handle, waited.get(handle.id, outputs["status"]), unsent, inputs))
-    for ledger in (each["inputs"] for each in ours if each["type"] == "trainstack:index:Ledger"):
-        _add_from_ledger(runs, ledger)
+    for resource in (each for each in ours if each["type"].endswith((":Job", ":Run")) and not each.get("delete")):
+        definition, outputs = JobDefinition.load(resource["inputs"]), JobOutputs.load(resource.get("outputs", {}))
+        if (handle := outputs.handle) and (status := outputs.status):
+            awaits_object = bool(outputs.objects) and status.state is State.QUEUED and handle.id not in job_objects
+            run = Run(handle, waited.get(handle.id, status), awaits_object, definition.spec, definition.scheduling)
+            runs.setdefault(handle.run, run)
+    for resource in ours:
+        if resource["type"] == "trainstack:index:Ledger":
+            _add_from_ledger(runs, LedgerInputs.load(resource["inputs"]))
     return dict(sorted(runs.items()))
 
 
-def _add_from_ledger(runs: dict[str, Run], ledger: dict[str, Any]) -> None:
+def _resources(stack: str | None) -> list[Document]:
+    """The state's resources. Secrets are decrypted only if the way to a scheduler is one, as a kubeconfig may be."""
+
+    def export(*flags: str) -> list[Document]:
+        chosen = ["--stack", stack] if stack else []
+        # A name of the form ORGANIZATION/PROJECT/STACK needs no project, which an inline program does not have.
+        exported = json.loads(pulumi("stack", "export", *chosen, *flags, needs_project=(stack or "").count("/") < 2))
+        resources: list[Document] = (exported["deployment"] or {}).get("resources") or []
+        for resource in resources:
+            resource["inputs"] = {
+                key: value for key, value in resource.get("inputs", {}).items() if key not in _NOT_NEEDED
+            }
+        return resources
+
+    resources = export()
+    if _SECRET_SIGNATURE in json.dumps(
+        [each["inputs"] for each in resources if each["type"].startswith("trainstack:")]
+    ):
+        return [_decrypted(each) for each in export("--show-secrets")]
+    return resources
+
+
+def _decrypted(value: Any) -> Any:
+    if isinstance(value, dict) and _SECRET_SIGNATURE in value and "plaintext" in value:
+        return _decrypted(json.loads(value["plaintext"]))
+    if isinstance(value, dict):
+        return {key: _decrypted(item) for key, item in value.items()}
+    return [_decrypted(item) for item in value] if isinstance(value, list) else value
+
+
+def _add_from_ledger(runs: dict[str, Run], ledger: LedgerInputs) -> None:
+    """Adds the runs that have no resource in the state yet, and what only the ledger says of the others."""
     named: dict[str, list[Run]] = {}
-    for name, entry in ledger["runs"].items():
-        key, site = entry["run"], ledger["sites"][entry["site"]]["site"]
-        # Submitted by an `up` that is still at work, or was killed.
-        if key not in runs and (found := connect(site).find(name)):
+    for name, entry in ledger.runs.items():
+        key, connection = entry.run, ledger.connection_of(name)
+        # An `up` that is still at work, or was killed, may have submitted it.
+        if key not in runs and (found := connect(connection).find(name)):
             runs[key] = Run(replace(found, run=key))
-        if key not in runs and "after" in entry:
-            runs[key] = Run(Handle(site, name, key, "", "", entry["nodes"], entry["demand"].get("gpus", 0)))
+        if key not in runs and entry.after is not None:
+            runs[key] = Run(Handle(connection, name, key, "", "", entry.nodes or 1, entry.resources.gpus))
         if run := runs.get(key):
-            run.sweep, run.point = entry.get("sweep"), json.loads(entry.get("point", "{}"))
-            run.queue = entry.get("queue")
+            run.sweep, run.point, run.queue = entry.sweep, json.loads(entry.point or "{}"), entry.queue
             for alias in filter(None, [key, run.sweep]):
                 named.setdefault(alias, []).append(run)
-    for entry in ledger["runs"].values():
-        if "after" in entry and not entry["frozen"]:
-            runs[entry["run"]].after = [run for name in entry["after"] for run in named.get(name, [])]
+    for entry in ledger.runs.values():
+        if entry.after is not None and not entry.frozen:
+            runs[entry.run].after = [run for name in entry.after for run in named.get(name, [])]
 
 
-def choose(runs: dict[str, Any], name: str | None) -> dict[str, Any]:
-    """A sweep's name chooses its points."""
+def choose(runs: dict[str, T], name: str | None) -> dict[str, T]:
+    """The runs that a name on the command line stands for: all, one, or the points of a sweep."""
     if name is None or name in runs:
         return runs if name is None else {name: runs[name]}
     if points := {key: run for key, run in runs.items() if key.startswith(f"{name}/")}:

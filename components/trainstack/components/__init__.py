@@ -1,1 +1,1 @@
-"""The component resources, and what they share within one Pulumi program."""
+"""The component resources that users declare, and what they share within one Pulumi program."""

@@ -35,10 +35,8 @@ from trainstack.spec.keys import (
 from trainstack.spec.values import Bytes
 
 if TYPE_CHECKING:
-    from trainstack.components.declared import DeclaredRun
-    from trainstack.components.queue import Queue
-    from trainstack.components.storage import Storage
-    from trainstack.components.sweep import Sweep
+    from trainstack.components.capacity import Queue, Storage
+    from trainstack.components.run import Run, Sweep
 
 T = TypeVar("T")
 OrOutput: TypeAlias = T | Awaitable[T | None] | Output[T | None]
@@ -72,7 +70,7 @@ class RunArgs(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
-    after: DeclaredRun | Sweep | str | Sequence[DeclaredRun | Sweep | str] | None
+    after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | None
     """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
@@ -177,7 +175,7 @@ class SweepArgs(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
-    after: DeclaredRun | Sweep | str | Sequence[DeclaredRun | Sweep | str] | None
+    after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | str | None
     """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
@@ -334,7 +332,7 @@ class KubeflowTargetArgs(TypedDict, total=False):
     context: OrOutput[str | PathLike[str]] | None
     """Of the kubeconfig. Default: its current one."""
     kubeconfig: OrOutput[str | PathLike[str]] | None
-    """Its path. Default: KUBECONFIG, else ~/.kube/config."""
+    """Its path, or in a program its content. Default: KUBECONFIG, else ~/.kube/config."""
     scheduler: Literal["kueue", "volcano"] | None
     """kubeflow: what queues its TrainJobs."""
     gpu_resource: str | PathLike[str] | None
@@ -358,7 +356,7 @@ class VolcanoTargetArgs(TypedDict, total=False):
     context: OrOutput[str | PathLike[str]] | None
     """Of the kubeconfig. Default: its current one."""
     kubeconfig: OrOutput[str | PathLike[str]] | None
-    """Its path. Default: KUBECONFIG, else ~/.kube/config."""
+    """Its path, or in a program its content. Default: KUBECONFIG, else ~/.kube/config."""
     scheduler: Literal["volcano"] | None
     gpu_resource: str | PathLike[str] | None
     """The resource name of a GPU."""

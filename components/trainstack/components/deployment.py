@@ -1,94 +1,151 @@
-"""What the components of one Pulumi program share."""
+"""What the components of one Pulumi program share: the planner, the ledger, and the names that are in use."""
 
+import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container, Hashable
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pulumi
 
 from trainstack.common.errors import Problem
 from trainstack.common.files import find_project_file
 from trainstack.common.names import Scope, digest
+from trainstack.common.records import Document
 from trainstack.common.table import table
-from trainstack.components.ledger import Ledger, is_mocked
-from trainstack.components.reporting import report
-from trainstack.components.slots import Slots
+from trainstack.components import sdk
+from trainstack.components.problems import report
+from trainstack.components.resources import LedgerResource, offer_plugin_to_inline_engines
+from trainstack.components.target import DeclaredTarget, declare_target
 from trainstack.planning import cost_table
 from trainstack.planning.planner import Planner
-from trainstack.planning.target import Target, parse_target
+from trainstack.runs.ledger import LedgerQueue, LedgerRun
+
+if TYPE_CHECKING:
+    from trainstack.components.capacity import DeclaredQueue, DeclaredStorage
+    from trainstack.components.declared import DeclaredRun, DeclaredSweep
 
 T = TypeVar("T")
+_ATTRIBUTE = "_trainstack_deployment"
 
 
 def read_config(key: str) -> Any:
     """A key of the stack's config, with its secrets in the clear."""
-    text = pulumi.runtime.config.get_config(f"{pulumi.get_project()}:{key}")
+    text = pulumi.runtime.get_config(f"{pulumi.get_project()}:{key}")
     try:
         return json.loads(text) if text else None
     except ValueError:
         return text
 
 
+class Ledger:
+    """Lists what the program declares. Its resource waits for the program's end, when the list is whole."""
+
+    def __init__(self, at_end: Callable[[], None]) -> None:
+        self.targets: dict[str, Document] = {}
+        self.runs: dict[str, LedgerRun] = {}
+        self.queues: dict[str, LedgerQueue] = {}
+        self.names: dict[str, str] = {}
+        self._at_end = at_end
+        self._inputs: asyncio.Future[Document] = asyncio.get_event_loop().create_future()
+        inputs = {key: self._input(key) for key in ("sites", "runs", "queues", "names", "complete")}
+        self.resource = LedgerResource("index:Ledger", "ledger", inputs, pulumi.ResourceOptions())
+        sdk.when_program_ends(self._close)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._inputs.done()
+
+    async def _input(self, key: str) -> Any:
+        return (await self._inputs)[key]
+
+    def _close(self, failure: BaseException | None, is_complete: bool) -> None:
+        if failure:
+            # A program that failed half-way has not removed its other runs. The ledger and every job stay as they are.
+            self._inputs.set_exception(failure if isinstance(failure, Exception) else pulumi.RunError("Stopped early."))
+            return
+        runs = {name: entry.dump() for name, entry in self.runs.items()}
+        queues = {name: entry.dump() for name, entry in self.queues.items()}
+        inputs = {"sites": self.targets, "runs": runs, "queues": queues, "names": self.names}
+        self._inputs.set_result({**inputs, "complete": is_complete})
+        self._at_end()
+
+
 class Deployment:
-    _current: ClassVar["Deployment | None"] = None
+    """One run of a program. Several may go on at once in the threads of one process, under the Automation API."""
 
     def __init__(self) -> None:
         project_file = find_project_file(Path.cwd())
         root = project_file.parent if project_file else Path.cwd()
-        self.planner = Planner(Scope(pulumi.get_project(), pulumi.get_stack(), root))
-        self.components: dict[str, dict[str, Any]] = {"runs": {}, "sweeps": {}, "queues": {}, "storage": {}}
-        self._stack = pulumi.runtime.get_root_resource()
+        self.is_mocked = sdk.is_mocked()
+        self.planner = Planner(Scope(pulumi.get_project(), pulumi.get_stack(), root), not self.is_mocked)
+        self.queues: dict[str, DeclaredQueue] = {}
+        self.storage: dict[str, DeclaredStorage] = {}
+        self.runs: dict[str, DeclaredRun] = {}
+        """With the points of sweeps."""
+        self.sweeps: dict[str, DeclaredSweep] = {}
         self._ledger: Ledger | None = None
-        self._shared: dict[Any, Any] = {}
-        self.slots = Slots()
+        self._shared: dict[Hashable, Any] = {}
 
     @classmethod
     def current(cls) -> "Deployment":
-        now = cls._current
-        if now is None or now._stack is not pulumi.runtime.get_root_resource() or (now.ended and is_mocked()):
-            now = cls._current = cls()
-        return now
+        """It hangs on the program's root resource. Under mocks one root serves many tests, and each starts afresh."""
+        stack = pulumi.runtime.get_root_resource()
+        deployment: Deployment | None = getattr(stack, _ATTRIBUTE, None)
+        if deployment is None or (deployment.has_ended and deployment.is_mocked):
+            deployment = cls()
+            if stack is not None:
+                setattr(stack, _ATTRIBUTE, deployment)
+        return deployment
 
     @property
-    def ended(self) -> bool:
-        return self._ledger is not None and self._ledger.closed
+    def has_ended(self) -> bool:
+        return self._ledger is not None and self._ledger.is_closed
 
     @property
     def ledger(self) -> Ledger:
-        """Made on first use, so that a program which fails its checks declares nothing."""
+        """It is made on first use, so that a program which fails its checks declares nothing."""
         if self._ledger is None:
+            if not self.is_mocked:
+                offer_plugin_to_inline_engines()
             self._ledger = Ledger(self._show_plan if pulumi.runtime.is_dry_run() else lambda: None)
         return self._ledger
 
-    def target(self, written: Any) -> Target:
+    def target(self, written: Any) -> DeclaredTarget:
         """The given target, or else that of the stack's config."""
-        target, problems = parse_target(read_config("target") if written is None else written)
-        report(problems)
-        assert target is not None
-        return target
+        if isinstance(written, DeclaredTarget):
+            return written
+        if written is None:
+            return self.shared("target of the config", lambda: declare_target(read_config("target")))
+        return declare_target(written)
 
-    def claim_name(self, section: str, key: str) -> None:
-        if self.ended:
+    def check_name(self, section: str, key: str) -> None:
+        """Refuses a component that has no name of its own, or that is declared too late."""
+        if self.has_ended:
             fix = "Declare it in the program's body, and pass it the Outputs that it needs."
             report([Problem((section, key), f"it is declared inside `apply`, where a preview may not see it. {fix}")])
         if not isinstance(key, str) or not key:
             report([Problem((section,), "a name must be some text.", key)])
-        if key in self.components[section] or (section == "runs" and key in self.components["sweeps"]):
+        taken: dict[str, Container[str]] = {"queues": self.queues, "storage": self.storage, "runs": self.runs}
+        if key in taken[section] or (section == "runs" and key in self.sweeps):
             report([Problem((section, key), "this name is already in use in this stack. Choose another.")])
 
-    def record_site(self, target: Target) -> str:
+    def ledger_key(self, target: DeclaredTarget) -> str:
         """Lists the target's scheduler in the ledger, and returns its key there."""
 
-        def record() -> tuple[str, Target]:
-            entry = {"site": target.site(), "stack": self.planner.scope.stack_id(target.owner)}
-            key = f"{target.kind}-{digest(entry)[:8]}"
-            self.ledger.entries["sites"][key] = entry
-            return key, target  # Kept, so that its id stays its own.
+        def enter() -> str:
+            stack_id = self.planner.scope.stack_id(target.early.owner)
+            known = digest({"site": target.early.connection().values, "stack": stack_id})
+            # Targets that differ only in their Outputs are told apart by the order in which the program uses them.
+            alike: dict[object, int] = self.shared(("targets", known), dict)
+            number = alike.setdefault(target.outputs, len(alike))
+            key = f"{target.early.kind}-{known[:8]}" + (f"-{number}" if number else "")
+            self.ledger.targets[key] = {"site": target.connection, "stack": stack_id}
+            return key
 
-        return self.shared(("site", id(target)), record)[0]
+        return self.shared(target, enter)
 
-    def shared(self, key: Any, make: Callable[[], T]) -> T:
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Makes a thing once for the whole program."""
         if key not in self._shared:
             self._shared[key] = make()
@@ -98,16 +155,16 @@ class Deployment:
     def export(self, section: str, key: str, value: Any) -> None:
         """Adds to the stack output `section`, unless the program has an output of that name itself."""
         entries: dict[str, Any] = self.shared(("output", section), dict)
-        if section not in getattr(self._stack, "outputs", {}):
+        if not sdk.has_export(section):
             pulumi.export(section, entries)
         entries[key] = value
 
     def _show_plan(self) -> None:
-        runs = self.components["runs"].values()
-        rows = {
-            run.key: cost_table.row(run.planned.early, run.target.price_per_hour(run.planned.early)) for run in runs
-        }
+        rows = {}
+        for key, run in self.runs.items():
+            price = None if self.is_mocked or run.target.outputs else run.target.early.price_per_hour(run.plan.early)
+            rows[key] = cost_table.row(run.plan.early, price)
         if rows:
-            sweeps = {name: list(sweep.runs) for name, sweep in self.components["sweeps"].items()}
+            sweeps = {name: [run.key for run in sweep.runs] for name, sweep in self.sweeps.items()}
             lines = [table(cost_table.cells(rows, sweeps)), cost_table.sentence(cost_table.totals(rows.values()))]
             pulumi.log.info("\n".join(["The plan:", *lines]))

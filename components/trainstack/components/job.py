@@ -1,83 +1,180 @@
-"""The inputs of the resource that stands for a run on every target, and of its queue and its snapshot."""
+"""Declares the resource that stands for a run, with the snapshot of its code."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pulumi
 
 from trainstack import targets
+from trainstack.archives.location import ArchiveLocation
 from trainstack.archives.run_files import Code
-from trainstack.components.declared import DeclaredRun
-from trainstack.components.plugin import Carrier, PluginResource, Watcher
-from trainstack.components.queue import Queue
+from trainstack.common.records import Document
+from trainstack.components import sdk
+from trainstack.components.late import Staged, staged_inputs
+from trainstack.components.resources import ArchiveResource, JobResource, as_input
 from trainstack.planning.identity import computation
-from trainstack.planning.plan import QueuePlan, RunPlan, versions
-from trainstack.spec.code_store import CodeStore
+from trainstack.planning.plan import RunPlan, versions
+from trainstack.planning.target import Target
+from trainstack.runs.ledger import LedgerRun
+from trainstack.runs.model import JobDefinition, Scheduling
 
-_LATE = ("fingerprint", "spec", "scheduling", "output", "output_as_written", "request", "script")
+if TYPE_CHECKING:
+    from trainstack.components.declared import DeclaredRun
+
+Blocker = pulumi.Output[str | None]
+"""Why no job may be started, if there is a reason."""
+
+_LATE_KEYS = (
+    "fingerprint",
+    "spec",
+    "scheduling",
+    "output",
+    "output_as_written",
+    "request",
+    "script",
+    "durable_folders",
+)
 
 
-def declare_job(
-    run: DeclaredRun, token: str, request: Callable[[RunPlan], Mapping[str, Any]], *after: pulumi.Resource, **more: Any
-) -> Watcher:
-    """`request` gives the target's own inputs, and may add to `scheduling`. `more` are further inputs."""
+@dataclass(frozen=True)
+class Snapshot:
+    resource: ArchiveResource
+    location: Staged[ArchiveLocation]
+    keys: pulumi.Output[Document] | None
+    """Those of the bucket, if the archive is in one."""
+    blocker: Blocker
 
-    def render(plan: RunPlan) -> dict[str, Any]:
-        own = dict(request(plan))
-        return {
-            "site": run.target.site(),
-            "stack": plan.stack_id,
-            "name": plan.name,
-            "run": plan.key,
-            "fingerprint": plan.fingerprint,
-            "spec": computation(plan.spec, plan.run_files, plan.storage, versions(plan.after)),
-            "scheduling": plan.scheduling() | own.pop("scheduling", {}),
-            "nodes": plan.spec.node_count,
-            "gpus": plan.spec.gpu_count,
-            "output": plan.output,
-            "output_as_written": plan.spec.output or "",
-            "frozen": plan.spec.frozen,
-            "unshippable": plan.run_files.error,
-            **own,
-        }
 
-    early = render(run.planned.early)
-    run.enter_in_ledger(targets.load(run.target.kind, "resource_request").resources(early))
-    inputs = run.planned.inputs(early, render, _LATE) | {"ledger": run.deployment.ledger.resource.mark} | more
-    if run.upstream and run.chained:
+def declare_job(run: "DeclaredRun") -> JobResource:
+    """For a target whose jobs our provider submits."""
+    inputs: Document = {"secrets": run.secrets}
+    if (snapshot := declare_snapshot(run)) is None:
+        return declare_run_resource(run, "Job", inputs)
+    if run.target.early.carries_archive:
+        # As a secret, the archive is not printed in a diff.
+        content: pulumi.Output[str] = pulumi.Output.secret(snapshot.resource.content)
+        inputs["extras"] = {"content": content} if snapshot.keys is None else {"keys": snapshot.keys}
+    return declare_run_resource(run, "Job", inputs, [snapshot.resource], [snapshot.blocker])
+
+
+def declare_run_resource(
+    run: "DeclaredRun",
+    type_name: str,
+    own_inputs: Document,
+    after: Sequence[pulumi.Resource] = (),
+    blockers: Sequence[Blocker] = (),
+) -> JobResource:
+    definition = run.render(lambda target, plan: _definition(run, target, plan))
+    _enter_in_ledger(run, definition.early)
+    inputs = staged_inputs(definition.map(JobDefinition.dump), _LATE_KEYS) | own_inputs
+    inputs |= {"site": run.target.connection, "ledger": run.deployment.ledger.resource.mark, "journal": _journal(run)}
+    blockers = [*blockers] if run.unfinished_source is None else [run.unfinished_source, *blockers]
+    if blockers:
+        inputs["blocker"] = blockers[0] if len(blockers) == 1 else _first_known(blockers)
+    if run.upstream and run.is_chained:
         inputs["after"] = run.upstream_handles
-    return Watcher(token, run.key, inputs, run.options(*run.prerequisites, *after))
+    token = f"{run.target.early.kind}:{type_name}"
+    return JobResource(token, run.key, inputs, run.options(*run.prerequisites, *after))
 
 
-def declare_queue(queue: Queue, request: Callable[[QueuePlan], Mapping[str, Any]]) -> list[pulumi.Resource]:
-    """For a target whose queues our provider makes. `request` gives the target's own inputs."""
-    if queue.planned.early.spec.existing:
-        return []
-    inputs = {"site": queue.target.site(), "ledger": queue.deployment.ledger.resource.mark}
-    token = f"{queue.target.kind}:Queue"
-    return [PluginResource(token, queue.key, {**inputs, **request(queue.planned.early)}, queue.options())]
+def _definition(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinition:
+    rendered = target.render_job(plan, run.deployment.planner.scope)
+    return JobDefinition(
+        connection=target.connection(),
+        stack=plan.stack_id,
+        name=plan.name,
+        run=plan.key,
+        fingerprint=plan.fingerprint,
+        output=plan.output,
+        nodes=plan.spec.node_count,
+        gpus=plan.spec.gpu_count,
+        spec=computation(plan.spec, plan.run_files, plan.storage, versions(plan.after)),
+        scheduling=Scheduling({**plan.scheduling(), **rendered.scheduling}),
+        output_as_written=plan.spec.output or "",
+        frozen=plan.spec.frozen,
+        request=json.dumps(rendered.request, ensure_ascii=False),
+        script=rendered.script,
+        durable_folders=target.durable_folders(plan),
+        unreadable_code=plan.run_files.error,
+        ignored_keys=run.ignored_keys,
+    )
 
 
-def declare_snapshot(run: DeclaredRun, token: str, code: Code, address: str, **more: Any) -> Carrier:
-    """One for all the runs that share a folder. `address` is where the target keeps the archive."""
+def _enter_in_ledger(run: "DeclaredRun", definition: JobDefinition) -> None:
+    spec = run.plan.early.spec
+    run.deployment.ledger.runs[definition.name] = LedgerRun(
+        run=run.key,
+        target=run.target_key,
+        resources=targets.plugin(run.target.early.kind).resource_request(definition),
+        kept=run.is_kept,
+        frozen=spec.frozen,
+        suspended=spec.suspend,
+        queue=spec.queue,
+        sweep=run.sweep,
+        point=None if run.point is None else json.dumps(run.point, sort_keys=True),
+        after=tuple(run.after) if run.gate else None,
+        nodes=spec.node_count if run.gate else None,
+    )
 
-    def declare(name: str) -> Carrier:
-        inputs = {
-            "site": run.target.site(),
-            "address": address,
-            "folder": code.folder,
-            "digest": code.digest,
-            # Pulumi hides keys that start with two underscores, as __init__.py does.
-            "files": {f"./{name}": mode_and_hash[:9] for name, mode_and_hash in code.files.items()},
-        }
-        return Carrier(token, name, inputs | more, pulumi.ResourceOptions(depends_on=[run.deployment.ledger.resource]))
 
-    return run.once_per_site(token, code.label, declare)
+def _journal(run: "DeclaredRun") -> Any:
+    """The journal's location as an input, or None on a target that has a place of its own for it."""
+    scope = run.deployment.planner.scope
+    if run.target.early.journal_location(run.plan.early, scope) is None:
+        return None
+    return run.render(lambda target, plan: as_input(target.journal_location(plan, scope).dump())).final
 
 
-def store_inputs(store: CodeStore | None) -> dict[str, Any]:
-    """The further inputs of a snapshot that goes through a bucket."""
-    if store is None:
-        return {}
-    keys = store.model_dump(include={"access_key", "secret_key"}, exclude_none=True)
-    return {"bucket": store.location(), "keys": pulumi.Output.secret(keys)}
+async def _first_known(blockers: Sequence[Blocker]) -> str | None:
+    """A preview may know one reason and not another."""
+    for blocker in blockers:
+        if reason := await sdk.value_of(blocker):
+            return reason
+    return None
+
+
+def declare_snapshot(run: "DeclaredRun") -> Snapshot | None:
+    """One snapshot serves all the runs that share a folder of code. None for a run without code."""
+    if (code := run.plan.early.run_files.code) is None:
+        return None
+    token = f"{run.target.early.kind}:Snapshot"
+    return run.once_per_target(token, code.label, lambda name: _declare_snapshot(run, token, name, code))
+
+
+def _declare_snapshot(run: "DeclaredRun", token: str, name: str, code: Code) -> Snapshot:
+    """It takes nothing from the run's late plan, which may wait for another run that needs this very snapshot."""
+    ledger, plan, scope = run.deployment.ledger.resource, run.plan.early, run.deployment.planner.scope
+    location = run.target.settings.map(lambda target: target.locate_archive(plan, code, scope))
+    address = location.map(lambda known: known.address).final
+    inputs: Document = {
+        "site": run.target.connection,
+        "stack": plan.stack_id,
+        "ledger": ledger.mark,
+        "address": address,
+        "folder": code.folder,
+        "digest": code.digest,
+        # Pulumi hides keys that start with two underscores, as __init__.py does.
+        "files": {f"./{path}": mode_and_hash[:9] for path, mode_and_hash in code.files.items()},
+    }
+    keys = None
+    if (store := run.target.early.bucket()) and location.early.in_store:
+        keys = pulumi.Output.secret(store.model_dump(include={"access_key", "secret_key"}, exclude_none=True))
+        journal = run.target.early.journal_location(plan, scope)
+        inputs |= {"bucket": store.location(), "keys": keys, "journal": as_input(journal.dump()) if journal else None}
+    resource = ArchiveResource(token, name, inputs, pulumi.ResourceOptions(depends_on=[ledger]))
+    return Snapshot(
+        resource, location, keys, left_out(resource, resource.address, address, f"its new code from {code.label}")
+    )
+
+
+def left_out(resource: pulumi.Resource, actual: pulumi.Input[Any], wanted: pulumi.Input[str], what: str) -> Blocker:
+    """Keeps a run from starting if `--target` has left out a shared resource, which then still has its old outputs."""
+
+    def reason(known: list[Any]) -> str | None:
+        urn, has, wants = known
+        fix = f"Add `--target '{urn}'`, or update the whole stack."
+        return None if has == wants else f"This update leaves out the resource that gives the run {what}. {fix}"
+
+    return pulumi.Output.all(resource.urn, actual, wanted).apply(reason)

@@ -1,7 +1,7 @@
-"""Arguments that are Outputs.
+"""Arguments that are Outputs, and so are known only later.
 
-A component is planned at once without them, which gives its names, its demand and most errors, and again when they
-are known.
+A component is planned at once with stand-ins for them, which gives its names, the resources that it asks for and most
+of its errors. It is planned again when they are known.
 """
 
 import inspect
@@ -13,29 +13,32 @@ import pulumi
 
 from trainstack.common.errors import Location, Problem
 from trainstack.common.names import PLACEHOLDER
-from trainstack.components.reporting import report
+from trainstack.components.problems import report
 from trainstack.spec.base import snake_case
 
-P = TypeVar("P")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Planned(Generic[P]):
-    early: P
-    late: pulumi.Output[P] | None = None
+class Staged(Generic[T]):
+    """A value as it is with stand-ins, and as it really is if that differs."""
+
+    early: T
+    late: pulumi.Output[T] | None = None
 
     @property
-    def final(self) -> P | pulumi.Output[P]:
+    def final(self) -> T | pulumi.Output[T]:
         return self.early if self.late is None else self.late
 
-    def inputs(
-        self, early: Mapping[str, Any], render: Callable[[P], Mapping[str, Any]], late_keys: Collection[str]
-    ) -> dict[str, Any]:
-        """A resource's inputs. Only those in `late_keys` wait, so that the others are known at preview."""
-        if self.late is None:
-            return dict(early)
-        rendered = self.late.apply(render)
-        return {**early, **{key: rendered[key] for key in late_keys if key in early}}
+    def map(self, function: Callable[[T], R]) -> "Staged[R]":
+        return Staged(function(self.early), None if self.late is None else self.late.apply(function))
+
+
+def staged_inputs(document: Staged[Any], late_keys: Collection[str]) -> dict[str, Any]:
+    """A resource's inputs. Only those in `late_keys` wait, so that a preview knows the others."""
+    early, late = document.early, document.late
+    return {key: value if late is None or key not in late_keys else late[key] for key, value in early.items()}
 
 
 def is_late(value: Any) -> bool:
@@ -46,39 +49,36 @@ def is_late(value: Any) -> bool:
     return isinstance(value, pulumi.Output) or inspect.isawaitable(value)
 
 
-def split(
-    keys: Mapping[str, Any], blanks: Mapping[str, Any], path: Location
-) -> tuple[dict[str, Any], pulumi.Output[dict[str, Any]] | None]:
-    """The arguments with stand-ins for Outputs, and the real ones if there are any.
-
-    `blanks` has the keys that may be late, each with its stand-in.
-    """
+def split(keys: Mapping[str, Any], stand_ins: Mapping[str, Any], path: Location) -> Staged[dict[str, Any]]:
+    """The arguments in two stages. `stand_ins` has the keys that may be Outputs."""
     late = {snake_case(key): value for key, value in keys.items() if is_late(value)}
     message = "this decides what is declared, so it must be a plain value and not an Output."
-    report([Problem((*path, key), message) for key in late if key not in blanks])
-    early = {key: value for key, value in keys.items() if snake_case(key) not in late}
+    report([Problem((*path, key), message) for key in late if key not in stand_ins])
+    plain = {key: value for key, value in keys.items() if snake_case(key) not in late}
     if not late:
-        return early, None
+        return Staged(plain)
     values = pulumi.Output.all(**{key: _unless_secret(value, (*path, key)) for key, value in late.items()})
-    stand_ins = {key: _stand_in(value, blanks[key]) for key, value in late.items()}
-    return early | stand_ins, values.apply(lambda known: early | known)
+    early = plain | {key: _with_stand_ins(value, stand_ins[key]) for key, value in late.items()}
+    return Staged(early, values.apply(lambda known: plain | known))
 
 
-def _stand_in(value: Any, blank: Any) -> Any:
+def _with_stand_ins(value: Any, stand_in: Any) -> Any:
+    """An Output inside a mapping is left out, and one inside a list becomes a placeholder."""
     if isinstance(value, Mapping):
         kept = {key: item for key, item in value.items() if isinstance(item, Mapping) or not is_late(item)}
-        return {key: _stand_in(item, None) for key, item in kept.items()}
+        return {key: _with_stand_ins(item, None) for key, item in kept.items()}
     if isinstance(value, list | tuple):
-        return [_stand_in(item, PLACEHOLDER) for item in value]
-    return blank if is_late(value) else value
+        return [_with_stand_ins(item, PLACEHOLDER) for item in value]
+    return stand_in if is_late(value) else value
 
 
 def _unless_secret(value: Any, path: Location) -> pulumi.Output[Any]:
     output = pulumi.Output.from_input(value)
+    fix = "If it is none, pass `pulumi.Output.unsecret` of it." if path[0] == "target" else "Pass it in `secrets`."
 
     async def refuse(known: Any) -> Any:
         if await output.is_secret():
-            report([Problem(path, "a secret here would be shown in process lists and logs. Pass it in `secrets`.")])
+            report([Problem(path, f"a secret here would be shown in process lists and logs. {fix}")])
         return known
 
     return output.apply(refuse)

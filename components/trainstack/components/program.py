@@ -1,6 +1,5 @@
 """The stack file as a Pulumi program."""
 
-import gc
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,19 +10,19 @@ import pulumi
 from trainstack.common.errors import Problem, TrainstackError
 from trainstack.common.files import find_project_file
 from trainstack.common.names import Scope
+from trainstack.components.capacity import Queue, Storage
 from trainstack.components.deployment import Deployment, read_config
-from trainstack.components.queue import Queue
-from trainstack.components.reporting import report
-from trainstack.components.run import TrainingRun
-from trainstack.components.secrets import passphrase_problems
-from trainstack.components.storage import Storage
-from trainstack.components.sweep import Sweep
+from trainstack.components.problems import passphrase_problems, report
+from trainstack.components.run import Sweep, TrainingRun
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.stack_file import SECTIONS, Project
+from trainstack.targets import parse_target
 
 
 @dataclass(frozen=True)
 class Declared:
+    """The components of a stack file, by their names."""
+
     queues: dict[str, Queue]
     storage: dict[str, Storage]
     runs: dict[str, TrainingRun]
@@ -35,25 +34,26 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
 
     `ignore` names config keys that the program reads itself. Any other unknown key is taken for a typo.
     """
-    gc.freeze()  # Else the imported modules are searched for garbage again and again, and once more at the exit.
-    planner = Deployment.current().planner
+    deployment = Deployment.current()
+    planner = deployment.planner
     source, written, pitfalls = _read_file(planner.scope)
     config = {key: value for key in SECTIONS if (value := read_config(key)) is not None}
-    stack = plan_stack({key: None for key in written if key not in ignore} | config, planner)
+    stack = plan_stack({key: None for key in written if key not in ignore} | config, planner, parse_target)
     secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
     exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []
-    # The components repeat the plan's warnings, but for those about sweeps and pipelines.
+    # Each component reports its own warnings again, except those about sweeps and pipelines.
     own = [each for each in stack.problems if not each.warning or each.path[2:3] in (("sweep",), ("after",))]
     report([*pitfalls, *own, *exposed], source)
-    queues = {key: Queue(key, plan.spec, target=stack.target) for key, plan in stack.queues.items()}
-    storage = {key: Storage(key, plan.spec, target=stack.target) for key, plan in stack.storage.items()}
+    target: Any = deployment.target(stack.target)
+    queues = {key: Queue(key, plan.spec, target=target) for key, plan in stack.queues.items()}
+    storage = {key: Storage(key, plan.spec, target=target) for key, plan in stack.storage.items()}
     declared = Declared(queues, storage, {}, {})
     for name in stack.order:
         if name in stack.sweeps:
             points = {key: (point, stack.runs[key].spec) for key, point in stack.sweeps[name].items()}
-            declared.sweeps[name] = Sweep.of_specs(name, points, stack.target)
+            declared.sweeps[name] = Sweep._of_specs(name, points, target)
         else:
-            declared.runs[name] = TrainingRun(name, stack.runs[name].spec, target=stack.target)
+            declared.runs[name] = TrainingRun(name, stack.runs[name].spec, target=target)
     return declared
 
 

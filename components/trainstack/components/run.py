@@ -1,19 +1,67 @@
-"""The TrainingRun component."""
+"""The TrainingRun and Sweep components."""
 
-from typing import Unpack
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import pulumi
 
-from trainstack.components.arguments import RunArgs
-from trainstack.components.component import Component, TargetInput
-from trainstack.components.declared import DeclaredRun
-from trainstack.components.waits import declare_runs
-from trainstack.planning.plan import RunPlan
+from trainstack.common.errors import Problem
+from trainstack.components import sdk
+from trainstack.components.declaration import Component, given_keys
+from trainstack.components.declared import DeclaredRun, DeclaredSweep
+from trainstack.components.deployment import Deployment
+from trainstack.components.pipeline import declare_runs
+from trainstack.components.problems import report
 from trainstack.planning.sizing import llama_run
+from trainstack.planning.target import Target
+from trainstack.spec.base import snake_case
 from trainstack.spec.run import RunSpec
+from trainstack.spec.sweep import Point, expand, filled
+
+if TYPE_CHECKING:
+    from trainstack.components.arguments import RunArgs, SweepArgs, TargetArgs
 
 
-class TrainingRun(DeclaredRun, Component[RunPlan]):
+class Run:
+    """The Outputs of a TrainingRun, or of a point of a Sweep. Each is made when it is first used."""
+
+    def __init__(self, declared: DeclaredRun) -> None:
+        self._declared = declared
+
+    # Pulumi gives every component an attribute `id` of None, which only a plain property takes precedence over.
+    @property
+    def id(self) -> pulumi.Output[str]:
+        """The run's name on the scheduler, with its fingerprint."""
+        return self._declared.identity["id"]
+
+    @cached_property
+    def output(self) -> pulumi.Output[str]:
+        """The folder of its checkpoints, logs and metrics."""
+        return self._declared.identity["output"]
+
+    @cached_property
+    def gpus(self) -> pulumi.Output[int]:
+        return self._declared.identity.apply(lambda handle: int(handle["gpus"]))
+
+    @cached_property
+    def state(self) -> pulumi.Output[str]:
+        """As last seen by `up` or `refresh`. With `wait: completed`, this and the two below are known at the end."""
+        return self._declared.status["state"]
+
+    @cached_property
+    def metrics(self) -> pulumi.Output[dict[str, Any]]:
+        if self._declared.deployment.is_mocked:  # So that a program can ask for any metric.
+            return self._declared.status.apply(lambda _: defaultdict(float))
+        return self._declared.status["metrics"]
+
+    @cached_property
+    def checkpoint(self) -> pulumi.Output[str | None]:
+        return self._declared.status.apply(lambda status: status["checkpoint"] or None)
+
+
+class TrainingRun(Run, Component):
     """A training run. It takes the keys of `runs` in a stack file, alone or on top of a `RunSpec`."""
 
     def __init__(
@@ -21,18 +69,85 @@ class TrainingRun(DeclaredRun, Component[RunPlan]):
         name: str,
         spec: RunSpec | None = None,
         *,
-        target: TargetInput = None,
+        target: "TargetArgs | Target | str | None" = None,
         opts: pulumi.ResourceOptions | None = None,
-        **keys: Unpack[RunArgs],
+        **keys: "Unpack[RunArgs]",
     ) -> None:
-        self._plan_run(name, spec, keys, target)
-        plan = self.planned.early
-        protection = pulumi.ResourceOptions(protect=True) if plan.spec.protect else None
-        self._register("runs", pulumi.ResourceOptions.merge(opts, protection))
-        vars(self).pop("id", None)  # Pulumi gives every component an `id` of None, which would hide ours.
+        run = DeclaredRun(name, spec, keys, target)
+        Run.__init__(self, run)
+        _declare(self, "TrainingRun", name, [run], opts)
+        plan = run.plan.early
         if plan.spec.nanotron and (sizes := llama_run(plan.spec, plan.run_files)):
             pulumi.log.info(sizes.summary(), self)
-        declare_runs(name, [self])
         outputs = {key: getattr(self, key) for key in ("id", "state", "output", "gpus", "metrics", "checkpoint")}
-        self.deployment.export("runs", name, outputs)
-        self.register_outputs({})
+        run.deployment.export("runs", name, outputs)
+
+
+class Sweep(Component):
+    """A run for each point of `sweep`. It takes the keys of a run, in which `${{ name }}` is a point's value."""
+
+    runs: dict[str, Run]
+    """By their names. Each has the Outputs of a TrainingRun, and can be named in `after`."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: RunSpec | None = None,
+        *,
+        target: "TargetArgs | Target | str | None" = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keys: "Unpack[SweepArgs]",
+    ) -> None:
+        given, deployment = given_keys(spec, keys), Deployment.current()
+        deployment.check_name("runs", name)
+        points, problems = expand(name, given, len(deployment.runs))
+        report([problem.under("runs", name) for problem in problems])
+        # Without a target, each point goes where its queue or its mounts are.
+        chosen = None if target is None else deployment.target(target)
+        runs = [DeclaredRun(key, None, filled(given, point), chosen, name, point) for key, point in points.items()]
+        self._declare_points(name, runs, opts)
+
+    @classmethod
+    def _of_specs(cls, name: str, points: Mapping[str, tuple[Point, RunSpec]], target: Any) -> Self:
+        """For the points of a stack file, which have been expanded and checked already."""
+        Deployment.current().check_name("runs", name)
+        sweep = cls.__new__(cls)
+        runs = [DeclaredRun(key, spec, {}, target, name, point) for key, (point, spec) in points.items()]
+        sweep._declare_points(name, runs, None)
+        return sweep
+
+    def _declare_points(self, name: str, runs: list[DeclaredRun], opts: pulumi.ResourceOptions | None) -> None:
+        self._declared, self.runs = DeclaredSweep(name, runs), {run.key: Run(run) for run in runs}
+        _declare(self, "Sweep", name, runs, opts)
+        deployment = runs[0].deployment
+        deployment.sweeps[name] = self._declared
+        for run in runs:
+            deployment.export("runs", run.key, pulumi.Output.from_input(_exported(run)))
+
+
+def _declare(
+    component: Component, type_name: str, name: str, runs: Sequence[DeclaredRun], opts: pulumi.ResourceOptions | None
+) -> None:
+    if any(run.plan.early.spec.protect for run in runs):
+        opts = pulumi.ResourceOptions.merge(opts, pulumi.ResourceOptions(protect=True))
+    ignored = tuple(
+        snake_case(path.replace("[", ".").partition(".")[0]) for path in (opts and opts.ignore_changes) or ()
+    )
+    if ignored:
+        message = "`ignore_changes` cannot hold back a key of a run, so a change to one of those keys is refused."
+        report([Problem(("runs", name), f"{message} To leave a run as it is, set `frozen`.", warning=True)])
+    Component.__init__(component, type_name, "runs", name, opts)
+    for run in runs:
+        run.ignored_keys = ignored
+        run.attach(component, opts)
+    declare_runs(name, runs)
+    component.register_outputs({})
+
+
+async def _exported(run: DeclaredRun) -> Any:
+    """What a TrainingRun exports, as one value. Six Outputs for each of a thousand points would take seconds."""
+    handle, status = await sdk.value_of(run.identity), await sdk.value_of(run.status)
+    if not (handle and status):
+        return pulumi.UNKNOWN
+    known = {"id": handle["id"], "output": handle["output"], "gpus": int(handle["gpus"])}
+    return known | {"state": status["state"], "metrics": status["metrics"], "checkpoint": status["checkpoint"] or None}

@@ -22,8 +22,9 @@ from trainstack.spec.storage import StorageSpec
 class Planner:
     """Plans the parts of one stack. With `check=False` the target is not asked, as while a value is still unknown."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, may_inspect_machine: bool = True) -> None:
         self.scope = scope
+        self._may_inspect_machine = may_inspect_machine
         self._reader = RunFileReader(scope.root)
         self._outputs: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
@@ -34,7 +35,10 @@ class Planner:
         name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
         parent = self._queues.get(target.parent_of(spec) or "")
         plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec, parent)
-        problems = [*self._claim("queues", key, target), *(target.check_queue(plan) if check else ())]
+        problems = [
+            *self._reserve_name("queues", key, target),
+            *(target.check_queue(plan) if self._asks(target, check) else ()),
+        ]
         return plan, [problem.under("queues", key) for problem in problems]
 
     def storage(
@@ -42,7 +46,10 @@ class Planner:
     ) -> tuple[StoragePlan, list[Problem]]:
         name = spec.existing or target.storage_name(spec, self.scope.name(target.owner, key))
         plan = StoragePlan(key, name, self.scope.stack_id(target.owner), spec, target.mount_point(spec, self.scope))
-        problems = [*self._claim("storage", key, target), *(target.check_storage(plan) if check else ())]
+        problems = [
+            *self._reserve_name("storage", key, target),
+            *(target.check_storage(plan) if self._asks(target, check) else ()),
+        ]
         return plan, [problem.under("storage", key) for problem in problems]
 
     def run(
@@ -56,7 +63,7 @@ class Planner:
         after: After | None = None,
     ) -> tuple[RunPlan, list[Problem]]:
         after, known = after or {}, self._checked.get(key)
-        # A stack file is planned whole, and then once more by its components.
+        # A stack file is planned whole, to report all its errors at once. Its components then get the same plans.
         if known and known[0].spec is spec and known[2] == (target, queue, list(mounts), after):
             return known[:2]
         halted = None if spec.suspend else next((run for runs in after.values() for run in runs if run.suspended), None)
@@ -88,7 +95,7 @@ class Planner:
         if queue and not queue.spec.existing:
             problems += capacity_errors(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
         problems += [
-            *self._claim("runs", key, target),
+            *self._reserve_name("runs", key, target),
             *memory_problems(plan),
             *size_problems(plan),
             *likely_typos(spec),
@@ -96,15 +103,21 @@ class Planner:
         if (other := self._outputs.setdefault(plan.output, key)) != key:
             message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
             problems.append(Problem(("output",), message, spec.output))
-        if check:
+        if self._asks(target, check):
             problems += target.check_run(plan)
         problems = [problem.under("runs", key) for problem in problems]
         if check:
             self._checked[key] = plan, problems, surroundings
         return plan, problems
 
-    def _claim(self, section: str, key: str, target: Target) -> Iterator[Problem]:
-        """A name's hash has 32 bits, so one in a hundred sweeps of the largest size has two points that share it."""
+    def _asks(self, target: Target, check: bool) -> bool:
+        return check and (self._may_inspect_machine or not target.inspects_this_machine)
+
+    def _reserve_name(self, section: str, key: str, target: Target) -> Iterator[Problem]:
+        """Refuses two keys with one name on the scheduler.
+
+        A name's hash has 32 bits, so one in a hundred sweeps of the largest size has two points that share it.
+        """
         name = self.scope.name(target.owner, key)
         if (other := self._names.setdefault((section, name), key)) != key:
             yield Problem((), f"`{key}` and `{other}` are both shortened to {name}. Rename one, or their sweep.")

@@ -1,26 +1,28 @@
-"""A job's demand, and a queue's capacity."""
+"""What a job asks of a scheduler, read from what is sent to it, and what a queue lets its jobs hold.
+
+The ledger lists both, and the policy pack judges them.
+"""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from trainstack.common.records import Document, Record
 from trainstack.planning.credentials import exposed
 
 
 @dataclass(frozen=True)
-class _Stored:
-    def dump(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value not in (None, "", (), [])}
+class _Compact(Record):
+    """A record that is stored without its empty values."""
 
-    @classmethod
-    def load(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
+    def dump(self) -> Document:
+        return {key: value for key, value in super().dump().items() if value not in ("", [])}
 
 
 @dataclass(frozen=True)
-class ResourceRequest(_Stored):
+class ResourceRequest(_Compact):
     gpus: int = 0
     uncountable: str = ""
     """Why the job may hold more GPUs than that, if it may."""
@@ -41,7 +43,7 @@ class ResourceRequest(_Stored):
 
 
 @dataclass(frozen=True)
-class Capacity(_Stored):
+class Capacity(_Compact):
     gpus: Mapping[str, int] = field(default_factory=dict)
     """By type, or under `any`. What the queue may borrow is included."""
     unlimited: str = ""
@@ -56,6 +58,7 @@ ANY_TYPE = "any"
 
 
 def with_manifest(resources: ResourceRequest, manifest: Mapping[str, Any]) -> ResourceRequest:
+    """Adds what is the same on every target: the places in the node's manifest that seem to hold a secret."""
     entry = manifest["entry"]
     texts = {key: manifest[key] for key in ("env", "args", "setup", "packages")}
     texts |= {"command": entry.get("argv"), "params": entry.get("params")}

@@ -1,6 +1,6 @@
 """Plans a whole stack, and gathers every problem on the way."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -10,7 +10,7 @@ from trainstack.common.limits import MAX_RUNS
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack_file import SECTIONS
-from trainstack.planning.target import Target, parse_target
+from trainstack.planning.target import Target
 from trainstack.spec.defaults import is_written, with_defaults
 from trainstack.spec.parsing import parse
 from trainstack.spec.queue import QueueSpec
@@ -19,6 +19,8 @@ from trainstack.spec.storage import StorageSpec
 from trainstack.spec.sweep import Point, expand, filled, run_count, sweep_of
 
 Sections = Mapping[str, Mapping[str, Any]]
+ParseTarget = Callable[[Any], tuple[Target | None, list[Problem]]]
+"""Reads the `target` section. The targets depend on planning, so their registry is passed in."""
 _MOST_ALIKE = 10
 DECLARES_NOTHING = Problem((), "It declares nothing. Add `runs`, `queues` or `storage` under `config`, or `runs: {}`.")
 
@@ -38,7 +40,7 @@ class StackPlan:
     """The keys of `runs`, each behind those that it comes after."""
 
 
-def plan_stack(config: Mapping[str, Any], planner: Planner) -> StackPlan:
+def plan_stack(config: Mapping[str, Any], planner: Planner, parse_target: ParseTarget) -> StackPlan:
     stack = StackPlan(*parse_target(config.get("target")))
     sections = _sections(config, stack.problems)
     _plan_queues(sections["queues"], stack, planner)

@@ -1,25 +1,48 @@
-"""What planning asks of a target."""
+"""What planning asks of a target, and what targets of the same sort have in common."""
 
 import posixpath
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from trainstack.common.errors import Problem, suggest
+from trainstack.archives.location import ArchiveLocation
+from trainstack.archives.run_files import Code
+from trainstack.common.errors import Problem
 from trainstack.common.files import absolute, home
 from trainstack.common.names import PLACEHOLDER, Scope
+from trainstack.common.records import Document
+from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.resource_request import ANY_TYPE, Capacity
-from trainstack.spec.base import Model, snake_case, value_of
-from trainstack.spec.parsing import parse
+from trainstack.spec.base import Model
+from trainstack.spec.code_store import CodeStore
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.roles import Late
 from trainstack.spec.storage import StorageSpec
 from trainstack.spec.values import Name
-from trainstack.targets import TARGETS, load
+
+
+@dataclass(frozen=True)
+class RenderedJob:
+    """A target's part of a job's definition."""
+
+    request: Mapping[str, Any]
+    """All that the target's scheduler needs in order to submit the job."""
+    scheduling: Mapping[str, Any]
+    """What the target adds to the run's own scheduling keys."""
+    script: str | None = None
+
+
+@dataclass(frozen=True)
+class RenderedStorage:
+    """A resource that our provider makes for a storage. Pulumi never deletes it, since it holds data."""
+
+    type: str
+    inputs: Document
 
 
 class Target(Model):
@@ -27,6 +50,12 @@ class Target(Model):
 
     chains: ClassVar[bool] = False
     """Whether the scheduler can hold a run back until others have completed."""
+    declarative: ClassVar[bool] = False
+    """Whether its jobs are Kubernetes objects, which pulumi-kubernetes creates."""
+    carries_archive: ClassVar[bool] = False
+    """Whether a job takes its archive of code along, or the keys to the bucket that has it."""
+    inspects_this_machine: ClassVar[bool] = False
+    """Whether its checks look at this machine's GPUs and folders. Under Pulumi's mocks they are left out."""
 
     kind: str
     owner: Name | None = Field(None, description="Keeps apart people who use the same project and stack names.")
@@ -35,8 +64,8 @@ class Target(Model):
     )
 
     @abstractmethod
-    def site(self) -> dict[str, Any]:
-        """What a client needs to reach the scheduler. It is kept in the state, so it holds no credentials."""
+    def connection(self) -> Connection:
+        """What is needed to reach the scheduler. It is kept in Pulumi's state."""
 
     @abstractmethod
     def node_path(self, written: str, scope: Scope) -> str:
@@ -71,7 +100,35 @@ class Target(Model):
         return None
 
     def has_secrets(self) -> bool:
-        return False
+        """Whether its own settings put a secret into Pulumi's state."""
+        store = self.bucket()
+        return bool(store and store.secret_key)
+
+    def bucket(self) -> CodeStore | None:
+        """The bucket for archives that are too large to travel with a job."""
+        return None
+
+    def durable_folders(self, run: RunPlan) -> tuple[str, ...]:
+        """Where the nodes see only their mounts: those that they can write to."""
+        return ()
+
+    def journal_location(self, run: RunPlan, scope: Scope) -> JournalLocation | None:
+        """For a scheduler that has no place of its own for the stack's journal."""
+        return None
+
+    @abstractmethod
+    def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
+        """Where the target keeps the archive of a run's code."""
+
+    @abstractmethod
+    def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob: ...
+
+    def render_queue(self, queue: QueuePlan) -> Document | None:
+        """The target's own inputs of the `Queue` that our provider makes, if it makes one."""
+        return None
+
+    def render_storage(self, storage: StoragePlan) -> RenderedStorage | None:
+        return None
 
     @abstractmethod
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]: ...
@@ -87,26 +144,16 @@ class Target(Model):
         """What would be sent to the scheduler, without the values of secrets."""
 
 
-def parse_target(written: Any) -> tuple[Target | None, list[Problem]]:
-    """Reads `target`, which may be missing or just a kind."""
-    if isinstance(written, Target):
-        return written, []
-    keys = written if isinstance(written, Mapping) else {"kind": written}
-    kind = str(value_of("kind", keys) or "local").lower()
-    if kind not in TARGETS:
-        return None, [Problem(("target", "kind"), f"unknown kind. {suggest(kind, TARGETS, 'kinds')}", kind)]
-    settings = {key: value for key, value in keys.items() if snake_case(key) != "kind"}
-    return parse(load(kind, "target").TARGET, {**settings, "kind": kind}, ("target",))
-
-
 def host_path(storage: StorageSpec) -> str:
-    """Any other kind than `host` must be mounted on the nodes already."""
+    """Where the nodes have a storage. Any other kind than `host` must be mounted there already."""
     if storage.kind == "host":
         return posixpath.normpath(posixpath.join(storage.path or "", storage.sub_path or ""))
     return storage.mount or storage.path or ""
 
 
 class HostTarget(Target):
+    """A target whose runs start on a machine as it is, where we can mount nothing."""
+
     def node_path(self, written: str, scope: Scope) -> str:
         return str(absolute(written, scope.root))
 
@@ -128,6 +175,8 @@ class HostTarget(Target):
 
 
 class ContainerTarget(Target):
+    """A target whose runs see only an image and their mounts."""
+
     def node_path(self, written: str, scope: Scope) -> str:
         return posixpath.normpath(written)
 
@@ -137,6 +186,9 @@ class ContainerTarget(Target):
     def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
         writable = next((mount.mount for mount in mounts if not mount.spec.read_only), "/tmp")
         return self.root or posixpath.join(writable, "trainstack")
+
+    def durable_folders(self, run: RunPlan) -> tuple[str, ...]:
+        return tuple(mount.mount for mount in run.mounts if not mount.spec.read_only)
 
     def check_container(self, run: RunPlan, needs_image: bool) -> Iterator[Problem]:
         if needs_image and not run.spec.image:

@@ -1,31 +1,42 @@
-"""What the provider does for one type of resource."""
+"""What the provider does for one kind of resource, in terms of records rather than of Pulumi's protocol."""
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Generic, TypeVar
 
-from trainstack.provider.changes import Change, changes
-from trainstack.provider.wire import Properties
+from trainstack.common.records import Record
+from trainstack.provider.engine import Engine
+from trainstack.runs.changes import Change, changes
+from trainstack.runs.scheduler import Connect
+from trainstack.runs.service import Log, RunService
 
-Level = Literal["progress", "info", "warning"]
+Inputs = TypeVar("Inputs", bound=Record)
+Outputs = TypeVar("Outputs", bound=Record)
 
 
 @dataclass(frozen=True)
 class Call:
-    """One request of the engine."""
+    """One request of the engine, with all that a handler needs of the outside world."""
 
-    log: Callable[[Level, str], None]
+    urn: str
+    log: Log
     cancelled: threading.Event
+    engine: Engine
+    connect: Connect
 
-    def warn_once(self, message: str) -> None:
-        """For what many resources would each say."""
-        if _warned.setdefault(message, self) is self:
-            self.log("warning", message)
+    @property
+    def service(self) -> RunService:
+        return RunService(self.connect, self.log)
 
 
-_warned: dict[str, Call] = {}
+@dataclass(frozen=True)
+class Recorded(Generic[Inputs, Outputs]):
+    """A resource as Pulumi's state has it."""
+
+    inputs: Inputs
+    outputs: Outputs
 
 
 @dataclass(frozen=True)
@@ -34,29 +45,33 @@ class Diff:
     replace: bool = False
 
 
-class Handler(ABC):
-    """`olds` and `news` are inputs, and `state` is the outputs of the last operation."""
+class Handler(ABC, Generic[Inputs, Outputs]):
+    inputs: type[Inputs]
+    outputs: type[Outputs]
+    compared_keys: ClassVar[tuple[str, ...]] = ()
+    """The stored keys of the inputs that `diff` compares by default."""
 
-    def check(self, call: Call, olds: Properties, news: Properties) -> Properties:
-        return news
+    def check(self, call: Call, old: Inputs | None, new: Inputs) -> Inputs:
+        """The inputs that are to be in force."""
+        return new
 
-    def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
-        return Diff(changes(olds, news, sorted((olds | news).keys() - {"format"})))
+    def diff(self, call: Call, recorded: Recorded[Inputs, Outputs], new: Inputs) -> Diff:
+        return Diff(changes(recorded.inputs, new, self.compared_keys))
 
-    def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+    def preview(self, call: Call, recorded: Recorded[Inputs, Outputs] | None, new: Inputs) -> Outputs:
         """The outputs that are known without doing anything."""
-        return {}
-
-    def identify(self, news: Properties) -> str:
-        return str(news["name"])
+        return self.outputs()
 
     @abstractmethod
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
+    def resource_id(self, new: Inputs) -> str: ...
+
+    @abstractmethod
+    def apply(self, call: Call, recorded: Recorded[Inputs, Outputs] | None, new: Inputs) -> Outputs:
         """Creates or updates. It may find that an `up` which was killed has done the work already."""
 
-    def read(self, call: Call, state: Properties, olds: Properties) -> tuple[Properties, Properties] | None:
-        """Today's outputs and inputs, or None if the resource is gone and should be made again."""
-        return state, olds
+    def read(self, call: Call, recorded: Recorded[Inputs, Outputs]) -> Recorded[Inputs, Outputs] | None:
+        """The resource as it is today, or None if it is gone and should be made again."""
+        return recorded
 
-    def delete(self, call: Call, state: Properties, olds: Properties) -> None:  # noqa: B027
+    def delete(self, call: Call, recorded: Recorded[Inputs, Outputs]) -> None:
         """By default there is nothing outside the state."""

@@ -1,44 +1,125 @@
-"""A run on a target whose jobs our provider submits."""
+"""The resources that stand for a run: its `Job`, or on Kubernetes its `Run`, and the `Launcher` that those share."""
 
-from secrets import token_hex
+import base64
+from dataclasses import dataclass, replace
 
-from trainstack.provider.handler import Call
-from trainstack.provider.run import RunHandler, dump_handle, handle_of, is_known, observe, refuse_rival
-from trainstack.provider.wire import UNKNOWN, Properties, reveal
-from trainstack.runs.model import Handle, State, connect
-from trainstack.targets.submission import Submission, SubmittingClient
+from trainstack.archives.runtime import runtime_zip
+from trainstack.common.records import Record
+from trainstack.provider.handler import Call, Diff, Handler, Recorded
+from trainstack.provider.snapshot import ArchiveOutputs
+from trainstack.runs.changes import changes
+from trainstack.runs.lifecycle import Action
+from trainstack.runs.model import STATE_FORMAT, JobDefinition, JobOutputs, RecordedJob
+from trainstack.targets.kubernetes.objects import launcher_name
 
-
-class JobHandler(RunHandler):
-    def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        if not is_known(news):
-            return {}
-        handle = handle_of(state, news)
-        _rehearse(call, state, _submission(handle, "", news), previewing=True)
-        return {"handle": dump_handle(handle, news)}
-
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        handle, claim, client = handle_of(state, news), state.get("claim") or token_hex(8), connect(news["site"])
-        assert isinstance(client, SubmittingClient)
-        if state.get("status", {}).get("state") != State.COMPLETED:
-            _rehearse(call, state, _submission(handle, claim, news), previewing=False)
-            client.apply(_submission(handle, claim, news), _submission(handle, claim, olds) if olds else None)
-        status = client.observe(handle).or_recorded(state.get("status"))
-        return {"handle": dump_handle(handle, news), "claim": claim, "status": status.dump()}
+RecordedResource = Recorded[JobDefinition, JobOutputs]
 
 
-def _rehearse(call: Call, state: Properties, job: Submission, previewing: bool) -> None:
-    """Before the old job is stopped for one that could never start."""
-    client = connect(job.handle.site)
-    assert isinstance(client, SubmittingClient)
-    refuse_rival(job.handle.site, job.handle.name, job.handle.fingerprint, job.ledger)
-    seen = observe(state) if state else None
-    if not job.handle.suspended and not (seen and seen.state is State.COMPLETED):
-        client.rehearse(job, call.warn_once, previewing)
+def _job(recorded: RecordedResource) -> RecordedJob:
+    outputs = recorded.outputs
+    assert outputs.handle and outputs.status and outputs.claim is not None
+    used_ids = outputs.used_ids or ()
+    return RecordedJob(recorded.inputs, outputs.handle, outputs.status, outputs.claim, outputs.objects, used_ids)
 
 
-def _submission(handle: Handle, claim: str, inputs: Properties) -> Submission:
-    secrets = {name: str(value) for name, value in reveal(inputs.get("secrets", {})).items()}
-    extras = {key: value for key, value in reveal(inputs.get("extras", {})).items() if value != UNKNOWN}
-    extras |= {key: inputs[key] for key in ("script", "after") if key in inputs}
-    return Submission(handle, inputs["ledger"], claim, inputs["scheduling"], inputs["request"], secrets, extras)
+class JobHandler(Handler[JobDefinition, JobOutputs]):
+    """A run on a target whose jobs our provider submits. It is recorded the moment that its job is submitted."""
+
+    inputs, outputs = JobDefinition, JobOutputs
+
+    def check(self, call: Call, old: JobDefinition | None, new: JobDefinition) -> JobDefinition:
+        return call.service.resolve(new, old)
+
+    def diff(self, call: Call, recorded: RecordedResource, new: JobDefinition) -> Diff:
+        """A replacement is created before Pulumi deletes the original, and stops the old job itself.
+
+        With delete-before-replace, an interrupted update leaves a state that some versions of Pulumi then corrupt.
+        """
+        decision = call.service.diff(_job(recorded), new)
+        return Diff(decision.changes, replace=decision.action is Action.REPLACE)
+
+    def resource_id(self, new: JobDefinition) -> str:
+        return new.handle().id
+
+    def preview(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
+        return call.service.preview(_job(recorded) if recorded else None, new)
+
+    def apply(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
+        return call.service.apply(_job(recorded) if recorded else None, new)
+
+    def read(self, call: Call, recorded: RecordedResource) -> RecordedResource:
+        """A job that is gone stays in the state. If it were dropped, the next `up` would train again."""
+        return Recorded(recorded.inputs, replace(recorded.outputs, status=call.service.refresh(_job(recorded))))
+
+    def delete(self, call: Call, recorded: RecordedResource) -> None:
+        call.service.delete(_job(recorded))
+
+
+class DeclarativeRunHandler(JobHandler):
+    """A run on Kubernetes. It outputs the job's objects, which pulumi-kubernetes resources then create.
+
+    It is updated in place even when it becomes a new run. The objects then get a new name, so that Pulumi replaces
+    them.
+    """
+
+    def diff(self, call: Call, recorded: RecordedResource, new: JobDefinition) -> Diff:
+        old, place = recorded.inputs, call.connect(new.connection).abilities.place
+        has_moved = old.name != new.name or place(old.connection) != place(new.connection)
+        return Diff(super().diff(call, recorded, new).changes, replace=has_moved)
+
+    def preview(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
+        return super().preview(call, recorded, _with_final_protection(call, recorded, new))
+
+    def apply(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
+        return super().apply(call, recorded, _with_final_protection(call, recorded, new))
+
+    def delete(self, call: Call, recorded: RecordedResource) -> None:
+        """A transform may have told Pulumi to retain the job's own object, and not this resource."""
+        kept = call.engine.kept_runs()
+        if kept is None or recorded.inputs.name not in kept.retained:
+            super().delete(call, recorded)
+
+
+def _with_final_protection(call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobDefinition:
+    """A transform can protect a run without the program's knowing.
+
+    Pulumi would refuse only after we had stopped its job.
+    """
+    if recorded and not (recorded.inputs.protected or new.protected):
+        kept = call.engine.kept_runs()
+        return replace(new, protected=kept is not None and new.name in kept.protected)
+    return new
+
+
+@dataclass(frozen=True)
+class LauncherInputs(Record):
+    stack: str
+    runs: str
+    """A digest of the versions and the scheduling of all the stack's runs."""
+    format: int = STATE_FORMAT
+
+
+class LauncherHandler(Handler[LauncherInputs, ArchiveOutputs]):
+    """Outputs `runtime.zip`, for the ConfigMap that a stack's pods share.
+
+    After an upgrade it changes only when some run changes too, so that an upgrade alone makes no diff.
+    """
+
+    inputs, outputs = LauncherInputs, ArchiveOutputs
+
+    def diff(self, call: Call, recorded: Recorded[LauncherInputs, ArchiveOutputs], new: LauncherInputs) -> Diff:
+        is_outdated = recorded.outputs.address != launcher_name(new.stack)
+        return Diff(changes(recorded.inputs, new, ["runs"]) if is_outdated else ())
+
+    def resource_id(self, new: LauncherInputs) -> str:
+        return "launcher"
+
+    def preview(
+        self, call: Call, recorded: Recorded[LauncherInputs, ArchiveOutputs] | None, new: LauncherInputs
+    ) -> ArchiveOutputs:
+        return ArchiveOutputs(launcher_name(new.stack))
+
+    def apply(
+        self, call: Call, recorded: Recorded[LauncherInputs, ArchiveOutputs] | None, new: LauncherInputs
+    ) -> ArchiveOutputs:
+        return ArchiveOutputs(launcher_name(new.stack), base64.b64encode(runtime_zip()).decode())

@@ -1,79 +1,111 @@
-"""The stack's ledger: it knows every job that an `up` may have submitted, recorded or not."""
+"""The stack's ledger. It stops the runs that have left the stack, and those that a killed `up` never recorded."""
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-from trainstack.common.errors import TrainstackError, Unreachable
-from trainstack.provider.handler import Call, Diff, Handler
-from trainstack.provider.wire import Properties
-from trainstack.runs.model import connect, place
+from trainstack.common.errors import TrainstackError
+from trainstack.provider.handler import Call, Diff, Handler, Recorded
+from trainstack.runs.ledger import LedgerInputs, LedgerOutputs
+from trainstack.runs.service import Level
+
+RecordedLedger = Recorded[LedgerInputs, LedgerOutputs]
 
 
-class LedgerHandler(Handler):
-    def check(self, call: Call, olds: Properties, news: Properties) -> Properties:
-        """A frozen run keeps the demand with which it was submitted."""
-        for name, key in news["names"].items():
-            if (before := olds.get("names", {}).get(name, key)) != key:
+class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
+    inputs, outputs = LedgerInputs, LedgerOutputs
+    compared_keys = ("names", "queues", "runs", "sites")
+
+    def check(self, call: Call, old: LedgerInputs | None, new: LedgerInputs) -> LedgerInputs:
+        if old is None:
+            return new
+        for name, key in new.names.items():
+            if (before := old.names.get(name, key)) != key:
                 fix = f"Keep the key `{before}`, or remove it in one update and add `{key}` in the next."
                 raise TrainstackError(f"Renaming `{before}` to `{key}` would delete {name}. {fix}")
-        for name, entry in news["runs"].items():
-            if entry["frozen"] and (old := olds.get("runs", {}).get(name)):
-                news["runs"][name] = old | {key: entry[key] for key in ("frozen", "kept", "suspended")}
-                news["sites"][old["site"]] = olds["sites"][old["site"]]
-                had, has = ({queue["queue"] for queue in side["queues"].values()} for side in (olds, news))
-                if old.get("queue") in had - has and _is_live(name, olds):
-                    fix = "Keep the queue until the run has ended, or unfreeze the run."
-                    raise TrainstackError(f"Frozen run `{old['run']}` still needs queue `{old['queue']}`. {fix}")
-        return news
+        if call.engine.is_partial() or not new.complete:
+            # What is missing from the program may well stay, so it still counts, and is not stopped.
+            new = replace(
+                new,
+                targets={**old.targets, **new.targets},
+                runs={**old.runs, **new.runs},
+                queues={**old.queues, **new.queues},
+            )
+        return _with_frozen_runs(call, old, new)
 
-    def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
-        for name in _leaving(olds, news):
-            if _is_live(name, olds):
-                call.log(
-                    "warning", f"run `{olds['runs'][name]['run']}` is live and will be stopped. Its folder is kept."
-                )
-        return super().diff(call, state, olds, news)
+    def diff(self, call: Call, recorded: RecordedLedger, new: LedgerInputs) -> Diff:
+        old = recorded.inputs
+        for name in _leaving(call, old, new):
+            if call.service.is_live(old.connection_of(name), name) and name not in (call.engine.kept_runs() or ()):
+                call.log(Level.WARNING, f"run `{old.runs[name].run}` is live and will be stopped. Its folder is kept.")
+        return super().diff(call, recorded, new)
 
-    def identify(self, news: Properties) -> str:
+    def resource_id(self, new: LedgerInputs) -> str:
         return "ledger"
 
-    def preview(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        return state
+    def preview(self, call: Call, recorded: RecordedLedger | None, new: LedgerInputs) -> LedgerOutputs:
+        return recorded.outputs if recorded else LedgerOutputs()
 
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        """Stops the runs that have left. Pulumi would delete them last, after waiting for those behind them."""
-        known = [entry["site"] for entry in olds.get("sites", {}).values()]
-        for entry in news["sites"].values():
-            if entry["site"] not in known:
-                connect(entry["site"]).prepare()
-        mark = state.get("mark") or secrets.token_hex(8)
+    def apply(self, call: Call, recorded: RecordedLedger | None, new: LedgerInputs) -> LedgerOutputs:
+        """Stops the runs that have left.
+
+        Pulumi would delete them last, after waiting for runs that queue behind them.
+        """
+        old = recorded.inputs if recorded else LedgerInputs()
+        known = [target.connection for target in old.targets.values()]
+        for target in new.targets.values():
+            if target.connection not in known:
+                call.connect(target.connection).prepare()
+        ledger_id = (recorded and recorded.outputs.id) or secrets.token_hex(8)
+
+        leaving = _leaving(call, old, new)
+        kept = call.engine.kept_runs() if leaving else None
+        if leaving and kept is None:
+            cause = "The state could not be read with `pulumi stack export`"
+            call.log(Level.WARNING, f"{cause}, so removed runs are stopped only at the end of this update.")
         with ThreadPoolExecutor(32) as pool:
-            list(pool.map(lambda name: connect(_site(name, olds)).withdraw(name, mark), _leaving(olds, news)))
-        return {"mark": mark}
+            stoppable = filter(call.engine.may_stop, leaving)
+            list(pool.map(lambda name: call.service.stop_run(old.connection_of(name), name, ledger_id), stoppable))
 
-    def delete(self, call: Call, state: Properties, olds: Properties) -> None:
-        entries = [*olds["runs"].items(), *olds["queues"].items()]
-        kept = {entry.get("name", name) for name, entry in entries if entry["kept"]}
-        for entry in olds["sites"].values():
-            connect(entry["site"]).clear_stack(entry["stack"], state["mark"], kept)
+        # Pulumi forgets what it retains, so only we can remember that `destroy` has to leave it.
+        retained = {*((recorded and recorded.outputs.retained) or ()), *_kept_by_the_program(old)}
+        retained |= kept.retained if kept else set()
+        still_there = {*new.runs, *(queue.name for queue in new.queues.values())}
+        return LedgerOutputs(ledger_id, tuple(sorted(retained - still_there)) or None)
 
-
-def _site(name: str, ledger: Properties) -> Properties:
-    site: Properties = ledger["sites"][ledger["runs"][name]["site"]]["site"]
-    return site
-
-
-def _leaving(olds: Properties, news: Properties) -> list[str]:
-    """The runs that are removed, renamed or moved to another scheduler."""
-    return [
-        name
-        for name, entry in olds.get("runs", {}).items()
-        if not entry["kept"] and (name not in news["runs"] or place(_site(name, olds)) != place(_site(name, news)))
-    ]
+    def delete(self, call: Call, recorded: RecordedLedger) -> None:
+        kept = call.engine.kept_runs()
+        keep = {*(recorded.outputs.retained or ()), *_kept_by_the_program(recorded.inputs)}
+        keep |= kept.retained if kept else set()
+        for target in recorded.inputs.targets.values():
+            call.service.clear_stack(target.connection, target.stack, recorded.outputs.id or "", keep)
 
 
-def _is_live(name: str, ledger: Properties) -> bool:
-    try:
-        return connect(_site(name, ledger)).occupant(name) is not None
-    except Unreachable:
-        return False
+def _with_frozen_runs(call: Call, old: LedgerInputs, new: LedgerInputs) -> LedgerInputs:
+    """A frozen run keeps the resources and the target with which it was submitted."""
+    runs, targets = dict(new.runs), dict(new.targets)
+    dropped_queues = {queue.queue for queue in old.queues.values()} - {queue.queue for queue in new.queues.values()}
+    for name, entry in new.runs.items():
+        if entry.frozen and (before := old.runs.get(name)):
+            runs[name] = replace(before, frozen=True, kept=entry.kept, suspended=entry.suspended)
+            targets.setdefault(before.target, old.targets[before.target])
+            if before.queue in dropped_queues and call.service.is_live(old.connection_of(name), name):
+                fix = "Keep the queue until the run has ended, or unfreeze the run."
+                raise TrainstackError(f"Frozen run `{before.run}` still needs queue `{before.queue}`. {fix}")
+    return replace(new, runs=runs, targets=targets)
+
+
+def _leaving(call: Call, old: LedgerInputs, new: LedgerInputs) -> list[str]:
+    """The runs that are removed, renamed or moved to another scheduler, unless the program keeps them."""
+
+    def has_moved(name: str) -> bool:
+        before, after = old.connection_of(name), new.connection_of(name)
+        place = call.connect(before).abilities.place
+        return after.is_known and place(before) != place(after)
+
+    return [name for name, entry in old.runs.items() if not entry.kept and (name not in new.runs or has_moved(name))]
+
+
+def _kept_by_the_program(ledger: LedgerInputs) -> set[str]:
+    runs = {name for name, entry in ledger.runs.items() if entry.kept}
+    return runs | {queue.name for queue in ledger.queues.values() if queue.kept}

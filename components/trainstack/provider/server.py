@@ -10,52 +10,72 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from trainstack import protocol, targets
+import grpc
+from google.protobuf.empty_pb2 import Empty
+from pulumi.runtime.proto import engine_pb2, engine_pb2_grpc, plugin_pb2, provider_pb2, provider_pb2_grpc
+
+from trainstack import targets
 from trainstack.common.errors import TrainstackError, format_path
-from trainstack.common.formats import STATE_FORMAT, refuse_newer
+from trainstack.common.records import refuse_newer
+from trainstack.provider.engine import PulumiProcess
+from trainstack.provider.handler import Call, Handler, Recorded
+from trainstack.provider.job import DeclarativeRunHandler, JobHandler, LauncherHandler
+from trainstack.provider.ledger import LedgerHandler
+from trainstack.provider.managed import ManagedHandler
+from trainstack.provider.snapshot import SnapshotHandler
+from trainstack.provider.wait import GateHandler, HoldHandler, WaitHandler
+from trainstack.provider.wire import decode, encode
+from trainstack.runs.model import STATE_FORMAT
+from trainstack.runs.service import Level
 
-pb, pb_grpc, plugin_pb, engine_pb, engine_grpc = protocol.load(
-    "provider_pb2", "provider_pb2_grpc", "plugin_pb2", "engine_pb2", "engine_pb2_grpc"
-)
-
-import grpc  # noqa: E402 - after `protocol` has configured it
-from google.protobuf.empty_pb2 import Empty  # noqa: E402
-
-from trainstack.provider.handler import Call, Handler, Level  # noqa: E402
-from trainstack.provider.ledger import LedgerHandler  # noqa: E402
-from trainstack.provider.wait import GateHandler, HoldHandler, WaitHandler  # noqa: E402
-from trainstack.provider.wire import Properties, decode, encode  # noqa: E402
+AnyHandler = Handler[Any, Any]
 
 _LIMITS = [("grpc.max_receive_message_length", 400 * 2**20), ("grpc.max_send_message_length", 400 * 2**20)]
-_SHARED = {"Ledger": LedgerHandler(), "Wait": WaitHandler(), "Gate": GateHandler(), "Hold": HoldHandler()}
+_DESTROY_COMMANDS = {"destroy", "down", "dn"}
+_HANDLERS: Mapping[str, AnyHandler] = {
+    "Ledger": LedgerHandler(),
+    "Wait": WaitHandler(),
+    "Gate": GateHandler(),
+    "Hold": HoldHandler(),
+    "Job": JobHandler(),
+    "Run": DeclarativeRunHandler(),
+    "Launcher": LauncherHandler(),
+    "Snapshot": SnapshotHandler(),
+}
 
 
-def _handler(urn: str) -> Handler:
+def _handler(urn: str) -> AnyHandler:
     token = urn.split("::")[2].rpartition("$")[2]
     _, module, name = token.split(":")
-    handlers: dict[str, Handler] = _SHARED if module == "index" else {}
-    if module in targets.TARGETS:
-        handlers = targets.load(module, "handlers").HANDLERS
-    if name not in handlers:
+    managed = {} if module == "index" else targets.plugin(module).managed_resources()
+    if name not in managed and name not in _HANDLERS:
         raise TrainstackError(f"This release of trainstack has no {token}. Upgrade trainstack.")
-    return handlers[name]
+    return ManagedHandler(managed[name]) if name in managed else _HANDLERS[name]
 
 
-def _stored(struct: Any) -> Properties:
-    properties: Properties = decode(struct)
-    refuse_newer(properties, STATE_FORMAT, "This resource")
-    return properties
+def _old_inputs(handler: AnyHandler, struct: Any) -> Any:
+    """None for a resource that is not in the state."""
+    stored = decode(struct)
+    refuse_newer(stored.get("format", STATE_FORMAT), STATE_FORMAT, "This resource")
+    return handler.inputs.load(stored) if stored else None
 
 
-def _operation(method: Callable[["Provider", Handler, Call, Any], Any]) -> Callable[["Provider", Any, Any], Any]:
+def _recorded(handler: AnyHandler, inputs: Any, outputs: Any) -> Recorded[Any, Any]:
+    return Recorded(_old_inputs(handler, inputs), handler.outputs.load(decode(outputs)))
+
+
+def _operation(method: Callable[["Provider", AnyHandler, Call, Any], Any]) -> Callable[["Provider", Any, Any], Any]:
+    """Finds the resource's handler, and turns an exception into an error that Pulumi prints."""
+
     @functools.wraps(method)
     def serve(provider: "Provider", request: Any, context: Any) -> Any:
         try:
-            call = Call(functools.partial(provider.log, request.urn), provider.cancelled)
+            log = functools.partial(provider.log, request.urn)
+            call = Call(request.urn, log, provider.cancelled, provider.engine, targets.connect)
             return method(provider, _handler(request.urn), call, request)
         except (TrainstackError, OSError) as error:
             message = str(error)
@@ -67,47 +87,65 @@ def _operation(method: Callable[["Provider", Handler, Call, Any], Any]) -> Calla
     return serve
 
 
-class Provider(pb_grpc.ResourceProviderServicer):  # type: ignore[name-defined, misc]
+class Provider(provider_pb2_grpc.ResourceProviderServicer):
     def __init__(self, engine_address: str) -> None:
         self.cancelled = threading.Event()
-        self._engine = engine_grpc.EngineStub(grpc.insecure_channel(engine_address, [("grpc.enable_http_proxy", 0)]))
+        self.engine = PulumiProcess()
+        channel = grpc.insecure_channel(engine_address, [("grpc.enable_http_proxy", 0)])
+        self._logger = engine_pb2_grpc.EngineStub(channel)
+        self._warned: dict[str, object] = {}
+        self._is_used_by_the_program = False
 
     def log(self, urn: str, level: Level, message: str) -> None:
-        severity = engine_pb.WARNING if level == "warning" else engine_pb.INFO
-        request = engine_pb.LogRequest(severity=severity, message=message, urn=urn, ephemeral=level == "progress")
-        self._engine.Log(request)
+        if level is Level.STACK_WARNING and self._warned.setdefault(message, mine := object()) is not mine:
+            return
+        severity = engine_pb2.WARNING if level in (Level.WARNING, Level.STACK_WARNING) else engine_pb2.INFO
+        request = engine_pb2.LogRequest(severity=severity, message=message, urn=urn, ephemeral=level is Level.PROGRESS)
+        self._logger.Log(request)
 
     def GetPluginInfo(self, request: Any, context: Any) -> Any:
-        return plugin_pb.PluginInfo()
+        return plugin_pb2.PluginInfo()
 
     def CheckConfig(self, request: Any, context: Any) -> Any:
-        return pb.CheckResponse(inputs=request.news)
+        self._is_used_by_the_program = True
+        return provider_pb2.CheckResponse(inputs=request.news)
 
     def DiffConfig(self, request: Any, context: Any) -> Any:
-        return pb.DiffResponse(changes=pb.DiffResponse.DIFF_NONE)
+        return provider_pb2.DiffResponse(changes=provider_pb2.DiffResponse.DIFF_NONE)
 
     def Configure(self, request: Any, context: Any) -> Any:
-        return pb.ConfigureResponse(acceptSecrets=True, supportsPreview=True)
+        # The ledger may be about to go, and needs to know which jobs are retained. By the time that it is deleted,
+        # Pulumi has dropped those from the state without telling us. So the state is read now, before the first
+        # deletion.
+        command = set(self.engine.arguments)
+        if command & _DESTROY_COMMANDS or not (self._is_used_by_the_program or "refresh" in command):
+            self.engine.kept_runs()
+        return provider_pb2.ConfigureResponse(acceptSecrets=True, supportsPreview=True)
 
     def Cancel(self, request: Any, context: Any) -> Empty:
         self.cancelled.set()
         return Empty()
 
     @_operation
-    def Check(self, handler: Handler, call: Call, request: Any) -> Any:
-        return pb.CheckResponse(inputs=encode(handler.check(call, _stored(request.olds), decode(request.news))))
+    def Check(self, handler: AnyHandler, call: Call, request: Any) -> Any:
+        new = handler.inputs.load(decode(request.news))
+        checked = handler.check(call, _old_inputs(handler, request.olds), new)
+        return provider_pb2.CheckResponse(inputs=request.news if checked == new else encode(checked.dump()))
 
     @_operation
-    def Diff(self, handler: Handler, call: Call, request: Any) -> Any:
-        diff = handler.diff(call, decode(request.olds), _stored(request.old_inputs), decode(request.news))
+    def Diff(self, handler: AnyHandler, call: Call, request: Any) -> Any:
+        recorded = _recorded(handler, request.old_inputs, request.olds)
+        diff = handler.diff(call, recorded, handler.inputs.load(decode(request.news)))
         suffix = "_REPLACE" if diff.replace else ""
         detailed = {
-            format_path(change.path): pb.PropertyDiff(kind=change.kind + suffix, inputDiff=True)
+            format_path(change.path): provider_pb2.PropertyDiff(
+                kind=provider_pb2.PropertyDiff.Kind.Value(change.kind.name + suffix), inputDiff=True
+            )
             for change in diff.changes
         }
         keys = sorted({change.path[0] for change in diff.changes})
-        return pb.DiffResponse(
-            changes=pb.DiffResponse.DIFF_SOME if keys else pb.DiffResponse.DIFF_NONE,
+        return provider_pb2.DiffResponse(
+            changes=provider_pb2.DiffResponse.DIFF_SOME if keys else provider_pb2.DiffResponse.DIFF_NONE,
             diffs=keys,
             replaces=keys if diff.replace else [],
             detailedDiff=detailed,
@@ -115,31 +153,34 @@ class Provider(pb_grpc.ResourceProviderServicer):  # type: ignore[name-defined, 
         )
 
     @_operation
-    def Create(self, handler: Handler, call: Call, request: Any) -> Any:
-        news = decode(request.properties)
+    def Create(self, handler: AnyHandler, call: Call, request: Any) -> Any:
+        new = handler.inputs.load(decode(request.properties))
         if request.preview:
-            return pb.CreateResponse(properties=encode(handler.preview(call, {}, {}, news)))
-        return pb.CreateResponse(id=handler.identify(news), properties=encode(handler.apply(call, {}, {}, news)))
+            return provider_pb2.CreateResponse(properties=encode(handler.preview(call, None, new).dump()))
+        outputs = handler.apply(call, None, new)
+        return provider_pb2.CreateResponse(id=handler.resource_id(new), properties=encode(outputs.dump()))
 
     @_operation
-    def Update(self, handler: Handler, call: Call, request: Any) -> Any:
-        state, olds, news = decode(request.olds), _stored(request.old_inputs), decode(request.news)
-        outputs = (handler.preview if request.preview else handler.apply)(call, state, olds, news)
-        return pb.UpdateResponse(properties=encode(outputs))
+    def Update(self, handler: AnyHandler, call: Call, request: Any) -> Any:
+        recorded, new = _recorded(handler, request.old_inputs, request.olds), handler.inputs.load(decode(request.news))
+        outputs = handler.preview(call, recorded, new) if request.preview else handler.apply(call, recorded, new)
+        return provider_pb2.UpdateResponse(properties=encode(outputs.dump()))
 
     @_operation
-    def Read(self, handler: Handler, call: Call, request: Any) -> Any:
-        olds = _stored(request.inputs)
-        if not olds:
+    def Read(self, handler: AnyHandler, call: Call, request: Any) -> Any:
+        recorded = _recorded(handler, request.inputs, request.properties)
+        if recorded.inputs is None:
             raise TrainstackError("There is nothing to import: declare the run, and `pulumi up` adopts its job.")
-        found = handler.read(call, decode(request.properties), olds)
-        if found is None:
-            return pb.ReadResponse()
-        return pb.ReadResponse(id=request.id, properties=encode(found[0]), inputs=encode(found[1]))
+        if (found := handler.read(call, recorded)) is None:
+            return provider_pb2.ReadResponse()
+        # What has not changed is sent back as it came, so that an earlier release's state shows no difference.
+        outputs = request.properties if found.outputs == recorded.outputs else encode(found.outputs.dump())
+        inputs = request.inputs if found.inputs == recorded.inputs else encode(found.inputs.dump())
+        return provider_pb2.ReadResponse(id=request.id, properties=outputs, inputs=inputs)
 
     @_operation
-    def Delete(self, handler: Handler, call: Call, request: Any) -> Empty:
-        handler.delete(call, decode(request.properties), _stored(request.old_inputs))
+    def Delete(self, handler: AnyHandler, call: Call, request: Any) -> Empty:
+        handler.delete(call, _recorded(handler, request.old_inputs, request.properties))
         return Empty()
 
 
@@ -148,12 +189,13 @@ def main() -> None:
         sys.exit("This is a plugin that Pulumi starts. You may be looking for `trainstack`.")
     engine, provider = os.getppid(), Provider(sys.argv[-1])
     server = grpc.server(ThreadPoolExecutor(max_workers=10_000), options=_LIMITS)
-    pb_grpc.add_ResourceProviderServicer_to_server(provider, server)
+    provider_pb2_grpc.add_ResourceProviderServicer_to_server(provider, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     signal.signal(signal.SIGINT, lambda *_: provider.cancelled.set())
     print(port, flush=True)
-    # An engine that is killed cannot end its plugins. Every operation may be cut short at any point.
+    # An engine that is killed cannot end its plugins, so we end ourselves. Every operation may be cut short at any
+    # point.
     while os.getppid() == engine:
         time.sleep(0.2)
     os._exit(1)

@@ -1,119 +1,173 @@
-"""Waits for runs. It is a resource of its own, so that a failure or Ctrl-C here leaves the jobs recorded."""
+"""The resources that wait for runs. They are apart from the jobs, so that a failure or Ctrl-C leaves those recorded."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
 
 from trainstack.common.errors import TrainstackError, Unreachable, shorten
-from trainstack.provider.changes import changes
-from trainstack.provider.handler import Call, Diff, Handler
-from trainstack.provider.wire import Properties
-from trainstack.runs.model import Handle, State, Status, connect
+from trainstack.common.poll import OutageTimer
+from trainstack.common.records import Record, stored_as
+from trainstack.planning.connection import Connection
+from trainstack.provider.handler import Call, Handler, Recorded
+from trainstack.runs.model import STATE_FORMAT, Handle
+from trainstack.runs.service import Level
+from trainstack.runs.status import State, Status
 
 _REPORT_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 45
 _OUTAGE_SECONDS = 120
+
 Statuses = Mapping[str, Status]
+"""By the ids of the jobs."""
 
 
-class WaitHandler(Handler):
-    def identify(self, news: Properties) -> str:
-        return str(news["jobs"][0]["name"])
+class Until(StrEnum):
+    RUNNING = "running"
+    COMPLETED = "completed"
 
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        """A sweep is waited for to its end, even if a point has failed."""
-        handles = [Handle.load(job) for job in news["jobs"]]
-        until = {handle.id: wanted for handle, wanted in zip(handles, news["until"], strict=True)}
+
+@dataclass(frozen=True)
+class WaitInputs(Record):
+    jobs: tuple[Handle, ...] = ()
+    until: tuple[Until, ...] | None = None
+    """For a Wait: what it waits for, for each job."""
+    run: str | None = None
+    """For a Gate: the run or sweep that it holds back."""
+    format: int = STATE_FORMAT
+
+
+@dataclass(frozen=True)
+class WaitOutputs(Record):
+    statuses: Mapping[str, Status] | None = None
+
+
+RecordedWait = Recorded[WaitInputs, WaitOutputs]
+
+
+class WaitHandler(Handler[WaitInputs, WaitOutputs]):
+    """Makes `up` wait for runs, and outputs their results. A sweep is waited for to its end, even if a point fails."""
+
+    inputs, outputs = WaitInputs, WaitOutputs
+    compared_keys = ("jobs", "run", "until")
+
+    def resource_id(self, new: WaitInputs) -> str:
+        return new.jobs[0].name
+
+    def apply(self, call: Call, recorded: RecordedWait | None, new: WaitInputs) -> WaitOutputs:
+        until = {handle.id: wanted for handle, wanted in zip(new.jobs, new.until or (), strict=True)}
 
         def is_over(job: str, status: Status) -> bool:
-            return not status.state.live or status.state == until[job]
+            return not status.state.live or (status.state is State.RUNNING and until[job] is Until.RUNNING)
 
-        *_, statuses = _watch(call, handles, state.get("statuses", {}), is_over)
-        if failed := [handle for handle in handles if statuses[handle.id].state.unsuccessful]:
+        *_, statuses = _watch(call, new.jobs, _statuses(recorded), is_over)
+        if failed := [handle for handle in new.jobs if statuses[handle.id].state.unsuccessful]:
             others = shorten(", ".join(f"`{handle.run}`" for handle in failed[1:]), 600)
             more = f" Nor did {len(failed) - 1} more complete: {others}." if others else ""
             raise TrainstackError(f"Run {_failure(call, failed[0], statuses[failed[0].id])}{more}")
-        return _dump(statuses)
+        return WaitOutputs(statuses)
 
-    def read(self, call: Call, state: Properties, olds: Properties) -> tuple[Properties, Properties]:
-        handles = map(Handle.load, olds["jobs"])
-        return _dump({each.id: _observe(each, state["statuses"]) for each in handles}), olds
+    def read(self, call: Call, recorded: RecordedWait) -> RecordedWait:
+        statuses = {handle.id: _observe(call, handle, _statuses(recorded)) for handle in recorded.inputs.jobs}
+        return Recorded(recorded.inputs, WaitOutputs(statuses))
 
 
 class GateHandler(WaitHandler):
-    """Holds back runs until those that they come `after` have completed."""
+    """Holds back runs until those that they come `after` have completed. It fails as soon as one of those has not."""
 
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        handles = [Handle.load(job) for job in news["jobs"]]
-        for statuses in _watch(call, handles, state.get("statuses", {}), lambda _, status: not status.state.live):
-            for handle in handles:
+    def apply(self, call: Call, recorded: RecordedWait | None, new: WaitInputs) -> WaitOutputs:
+        for statuses in _watch(call, new.jobs, _statuses(recorded), lambda _, status: not status.state.live):
+            for handle in new.jobs:
                 if (status := statuses[handle.id]).state.unsuccessful:
-                    raise TrainstackError(f"`{news['run']}` does not start, since {_failure(call, handle, status)}")
+                    raise TrainstackError(f"`{new.run}` does not start, since {_failure(call, handle, status)}")
                 if status.state is State.SUSPENDED:
-                    raise TrainstackError(f"`{news['run']}` does not start, since `{handle.run}` is suspended.")
-        return _dump(statuses)
+                    raise TrainstackError(f"`{new.run}` does not start, since `{handle.run}` is suspended.")
+        return WaitOutputs(statuses)
 
 
-class HoldHandler(Handler):
-    """Stops the earlier versions of runs behind a gate, which would else keep their GPUs for as long as it waits."""
+@dataclass(frozen=True)
+class HeldRun(Record):
+    connection: Connection = field(metadata=stored_as("site"))
+    name: str
+    fingerprint: str | None = None
+    """The version that the stack wants, if that can be known before the gate opens."""
 
-    def diff(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Diff:
-        return Diff(changes(olds, news, ["versions"]))
 
-    def identify(self, news: Properties) -> str:
+@dataclass(frozen=True)
+class HoldInputs(Record):
+    jobs: tuple[Handle, ...] = ()
+    """The runs that the gate waits for."""
+    versions: tuple[HeldRun, ...] = ()
+    """The runs right behind the gate."""
+    later: tuple[HeldRun, ...] = ()
+    """The runs that come after those."""
+    ledger: str = ""
+    format: int = STATE_FORMAT
+
+
+class HoldHandler(Handler[HoldInputs, Record]):
+    """Stops the outdated jobs of the runs behind a gate, so that they do not hold GPUs while the runs before it train."""
+
+    inputs, outputs = HoldInputs, Record
+    compared_keys = ("versions",)
+
+    def resource_id(self, new: HoldInputs) -> str:
         return "hold"
 
-    def apply(self, call: Call, state: Properties, olds: Properties, news: Properties) -> Properties:
-        if any(_observe(Handle.load(job), {}).state.live for job in news["jobs"]):
-            for run in (*news["versions"], *news["later"]):
-                client = connect(run["site"])
-                if (found := client.occupant(run["name"])) and found.fingerprint != run.get("fingerprint"):
-                    client.withdraw(run["name"], news["ledger"])
-        return {}
+    def apply(self, call: Call, recorded: Recorded[HoldInputs, Record] | None, new: HoldInputs) -> Record:
+        if any(_observe(call, handle, {}).state.live for handle in new.jobs):
+            for run in (*new.versions, *new.later):
+                if call.service.is_live(run.connection, run.name) and call.engine.may_stop(run.name):
+                    call.service.stop_run(run.connection, run.name, new.ledger, except_fingerprint=run.fingerprint)
+        return Record()
 
 
-def _dump(statuses: Statuses) -> Properties:
-    return {"statuses": {job: status.dump() for job, status in statuses.items()}}
+def _statuses(recorded: RecordedWait | None) -> Statuses:
+    return (recorded.outputs.statuses if recorded else None) or {}
 
 
-def _observe(handle: Handle, recorded: Properties) -> Status:
-    return connect(handle.site).observe(handle).or_recorded(recorded.get(handle.id))
+def _observe(call: Call, handle: Handle, recorded: Statuses) -> Status:
+    return call.connect(handle.connection).observe(handle).or_recorded(recorded.get(handle.id))
 
 
 def _watch(
-    call: Call, handles: Sequence[Handle], recorded: Properties, is_over: Callable[[str, Status], bool]
+    call: Call, handles: Sequence[Handle], recorded: Statuses, is_over: Callable[[str, Status], bool]
 ) -> Iterator[Statuses]:
-    """The statuses after each look, until all are over. A short outage of the scheduler is sat out."""
+    """The statuses after each look, until all are over. Once the scheduler has answered, a short outage is sat out."""
     statuses: dict[str, Status] = {}
-    pending, well_at = list(handles), {handle.id: time.monotonic() for handle in handles}
-    shown, shown_at, answered_at, started = "", 0.0, -math.inf, time.monotonic()
+    started, outage = time.monotonic(), OutageTimer(_OUTAGE_SECONDS)
+    pending, not_stuck_at = list(handles), {handle.id: started for handle in handles}
+    shown, shown_at = "", 0.0
     while True:
         began = time.monotonic()
         try:
-            statuses |= {handle.id: _observe(handle, recorded) for handle in pending}
+            statuses |= {handle.id: _observe(call, handle, recorded) for handle in pending}
         except Unreachable as error:
-            if time.monotonic() - answered_at > _OUTAGE_SECONDS:
+            if not statuses:
                 raise
-            call.log("progress", str(error))
+            outage.unanswered(error)
+            call.log(Level.PROGRESS, str(error))
             call.cancelled.wait(2)
         else:
-            answered_at = time.monotonic()
-            pending = [handle for handle in pending if not is_over(handle.id, statuses[handle.id])]
-            if _progress(statuses) != shown and (not pending or answered_at - shown_at >= _REPORT_SECONDS):
-                shown, shown_at = _progress(statuses), answered_at
-                call.log("progress", shown)
+            outage.answered()
+            now, pending = time.monotonic(), [each for each in pending if not is_over(each.id, statuses[each.id])]
+            if _progress(statuses) != shown and (not pending or now - shown_at >= _REPORT_SECONDS):
+                shown, shown_at = _progress(statuses), now
+                call.log(Level.PROGRESS, shown)
             yield statuses
             if not pending:
                 return
-            well_at |= {handle.id: answered_at for handle in pending if not statuses[handle.id].stuck}
-            if stuck := next((each for each in pending if answered_at - well_at[each.id] > _STUCK_SECONDS), None):
+            not_stuck_at |= {handle.id: now for handle in pending if not statuses[handle.id].stuck}
+            if stuck := next((each for each in pending if now - not_stuck_at[each.id] > _STUCK_SECONDS), None):
                 fix = "It stays queued: mend that, or change the run, and `pulumi up` again."
                 raise TrainstackError(f"Run `{stuck.run}` cannot start: {statuses[stuck.id].reason.rstrip('.')}. {fix}")
-        # Never more than half of the time is spent asking, and a long run's end can wait a moment.
+        # At most half of the time is spent asking, and the longer a run has gone on, the less its end is urgent.
         patience = min((began - started) / 50, _LONGEST_PAUSE_SECONDS)
-        if call.cancelled.wait(max(connect(pending[0].site).poll_seconds, time.monotonic() - began, patience)):
+        if call.cancelled.wait(
+            max(call.connect(pending[0].connection).poll_seconds, time.monotonic() - began, patience)
+        ):
             raise TrainstackError(
                 f"Stopped waiting. Run `{pending[0].run}` goes on, and `pulumi up` waits for it again."
             )
@@ -130,6 +184,6 @@ def _failure(call: Call, handle: Handle, status: Status) -> str:
     """One line. The worker's last lines are logged before it, since they may be longer than an error can be."""
     cause, _, last_lines = status.reason.partition("\n")
     if last_lines:
-        call.log("info", f"Last lines of the worker that failed:\n{last_lines}")
+        call.log(Level.INFO, f"Last lines of the worker that failed:\n{last_lines}")
     fix = "Change the run, or give it more `retries` or `time_limit` to resume it."
     return f"`{handle.run}` {status.state.ending}: {cause.rstrip('.')}. {fix} Its logs are in {handle.output}/logs."

@@ -1,20 +1,14 @@
-"""Properties as they travel between Pulumi's engine and a plugin."""
+"""Converts between documents and the protobuf structs in which Pulumi's engine sends properties to a plugin."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf import struct_pb2
 
-UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"
+from trainstack.common.records import Secret
+
+# Pulumi marks a secret as a mapping with this key and this value.
 _SIGNATURE, _SECRET = "4dabf18193072939515e22adb298388d", "1b47061264138c4ac30d75fd1eb44270"
-
-Properties = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Secret:
-    value: Any = field(repr=False)
 
 
 def decode(value: Any) -> Any:
@@ -31,14 +25,6 @@ def encode(properties: Mapping[str, Any]) -> struct_pb2.Struct:
     struct = struct_pb2.Struct()
     struct.update(_wrap(properties))
     return struct
-
-
-def reveal(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: reveal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [reveal(item) for item in value]
-    return reveal(value.value) if isinstance(value, Secret) else value
 
 
 def _wrap(value: Any) -> Any:

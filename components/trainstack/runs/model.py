@@ -1,240 +1,288 @@
-"""What the provider and the command line ask of a scheduler."""
+"""The records that describe a job.
 
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from enum import StrEnum
-from pathlib import Path
+They are kept in Pulumi's state and on schedulers, so their stored keys are fixed.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any, Self
 
-from trainstack.common.errors import TrainstackError
-from trainstack.common.names import job_id
-from trainstack.targets import load
-from trainstack_trainer.node import records
+from trainstack.common.names import digest, job_id
+from trainstack.common.records import SECRET, Document, Record, Secret, stored_as
+from trainstack.common.units import parse_duration
+from trainstack.planning.connection import Connection, JournalLocation
+from trainstack.runs.status import Status
 
+STATE_FORMAT = 1
+"""The version of our resources' inputs and outputs in Pulumi's state."""
 
-class State(StrEnum):
-    QUEUED = "queued"
-    RUNNING = "running"
-    SUSPENDED = "suspended"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    LOST = "lost"
-
-    @property
-    def live(self) -> bool:
-        return self in (State.QUEUED, State.RUNNING)
-
-    @property
-    def unsuccessful(self) -> bool:
-        return self in (State.FAILED, State.CANCELLED, State.LOST)
-
-    @property
-    def ending(self) -> str:
-        """For a sentence that starts with the run."""
-        return {State.FAILED: "failed", State.CANCELLED: "was cancelled"}.get(self, f"is {self}")
+METADATA_FORMAT = 1
+"""The version of what we write on a job."""
 
 
 @dataclass(frozen=True)
-class Handle:
-    """Finds a job, and the evidence that outlives it. It is kept in the state."""
+class Scheduling:
+    """How a run is scheduled, in the user's terms. None of it is in the run's fingerprint."""
 
-    site: dict[str, Any]
+    terms: Mapping[str, Any] = field(default_factory=dict)
+    """The run's scheduling keys, and those that its target adds.
+
+    They are kept as given, since jobs carry their digest.
+    """
+
+    @property
+    def revision(self) -> str:
+        return digest(self.terms)[:8]
+
+    @property
+    def suspend(self) -> bool:
+        return bool(self.terms.get("suspend"))
+
+    @property
+    def retries(self) -> int:
+        return int(self.terms.get("retries", 0))
+
+    @property
+    def time_limit(self) -> str:
+        """As the user wrote it, or empty if there is none."""
+        return str(self.terms.get("time_limit", ""))
+
+    @property
+    def limit_seconds(self) -> int | None:
+        return parse_duration(self.time_limit) if self.time_limit else None
+
+    @property
+    def queue(self) -> str | None:
+        return self.terms.get("queue")
+
+    @property
+    def gpu_type(self) -> str | None:
+        return self.terms.get("gpu_type")
+
+    @property
+    def priority(self) -> int | str | None:
+        return self.terms.get("priority")
+
+    def options(self, target: str) -> Mapping[str, Any]:
+        """The options that the run has under a target's own key, such as `slurm`."""
+        return dict(self.terms.get(target, {}))
+
+    def differences(self, other: "Scheduling") -> set[str]:
+        return {key for key in {*self.terms, *other.terms} if self.terms.get(key) != other.terms.get(key)}
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(dict(stored))
+
+    def dump(self) -> Document:
+        return dict(self.terms)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run may use up before it counts as failed. A run that has failed resumes when it is given more."""
+
+    retries: int
+    time_limit: str
+    continuations: int
+    """Further allocations in which the run goes on when its time is up, on a scheduler that has those."""
+
+    def exceeds(self, other: "Budget") -> bool:
+        own_seconds, other_seconds = (
+            parse_duration(each.time_limit) if each.time_limit else math.inf for each in (self, other)
+        )
+        return self.retries > other.retries or self.continuations > other.continuations or own_seconds > other_seconds
+
+
+@dataclass(frozen=True)
+class Handle(Record):
+    """All that is needed to find a run's job, and the records in its output folder that outlive the job."""
+
+    connection: Connection = field(metadata=stored_as("site"))
     name: str
+    """The run's name on the scheduler, which stays the same when the run is changed."""
     run: str
+    """The run's name in the stack."""
     fingerprint: str
     output: str
     nodes: int
     gpus: int
     origin: str = ""
-    """Which instance of the scheduler took the job, where the site alone does not tell."""
+    """Which machine or cluster took the job, where the connection alone does not tell."""
     generation: int = 0
-    """Where a job cannot be changed: how often the run has been submitted anew."""
+    """On a declarative scheduler: the number that gives this job another name than the run's earlier jobs."""
     suspended: bool = False
-    """Where a suspended run has no job."""
+    revision: str = ""
+    """That of the run's scheduling. It makes a Wait look again whenever the run may have been resumed."""
 
     @property
     def id(self) -> str:
         return job_id(self.name, self.fingerprint, self.generation)
 
-    @classmethod
-    def load(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
+    def dump(self) -> Document:
+        return super().dump() | {"id": self.id}
 
 
 @dataclass(frozen=True)
-class Status:
-    state: State
-    reason: str = ""
-    metrics: Mapping[str, Any] = field(default_factory=dict)
-    withdrawn: bool = False
-    """Stopped by an update that did not finish, so that the run goes on if the stack still wants it."""
-    stuck: bool = False
-    """Queued for a reason that waiting is not likely to cure."""
+class InlineArchive(Record):
+    """What a job needs for its code where it can only carry text: the archive itself, or keys for its bucket."""
 
-    def or_recorded(self, recorded: Mapping[str, Any] | None) -> "Status":
-        """An end that was once seen stays true when the scheduler and the folder no longer show it."""
-        ended = recorded["state"] if recorded else None
-        forgotten = self.state is State.LOST and ended in (State.COMPLETED, State.FAILED)
-        bare = ended == State.COMPLETED and self.state in (State.SUSPENDED, State.COMPLETED) and not self.metrics
-        if recorded and (forgotten or bare):
-            metrics = recorded["metrics"] | ({"checkpoint": recorded["checkpoint"]} if recorded["checkpoint"] else {})
-            return Status(State(recorded["state"]), recorded["reason"], metrics)
-        return self
-
-    def dump(self) -> dict[str, Any]:
-        """For the state, where text that a run wrote does not belong: it could hold a secret."""
-        metrics = {key: value for key, value in self.metrics.items() if _is_numeric(value)}
-        checkpoint = str(self.metrics.get("checkpoint") or "")
-        return {"state": self.state.value, "reason": self.reason, "metrics": metrics, "checkpoint": checkpoint}
-
-    def summary(self) -> str:
-        return ": ".join(filter(None, [self.state, self.detail()]))
-
-    def detail(self) -> str:
-        """The run's progress, and the first line of the reason for its state."""
-        return "; ".join(filter(None, [self.progress(), self.reason.partition("\n")[0]]))
-
-    def progress(self) -> str:
-        """One line, such as `step 40/100, loss 2.31`."""
-        numbers = {key: value for key, value in self.metrics.items() if isinstance(value, int | float)}
-        parts = []
-        if "step" in numbers:
-            total = f"/{numbers.pop('steps')}" if "steps" in numbers else ""
-            parts.append(f"step {numbers.pop('step')}{total}")
-        shown = [key for key in ("loss", "accuracy") if key in numbers] or list(numbers)[:3]
-        return ", ".join(parts + [f"{key} {numbers[key]:.4g}" for key in shown])
-
-
-INTERRUPTED = Status(State.CANCELLED, "an update that did not finish had stopped it", withdrawn=True)
-
-
-def held_back(before: Mapping[str, Status]) -> Status | None:
-    """The status of a run that comes after these, unless all have completed."""
-    for name, status in before.items():
-        if status.state.unsuccessful:
-            return Status(State.CANCELLED, f"it does not start, since `{name}` {status.state.ending}")
-    waiting = [name for name, status in before.items() if status.state is not State.COMPLETED]
-    more = f" and {len(waiting) - 1} more" * (len(waiting) > 1)
-    return Status(State.QUEUED, f"waiting for `{waiting[0]}`{more}") if waiting else None
-
-
-def _is_numeric(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_is_numeric, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) or value in ("nan", "inf", "-inf")
+    content: str | None = field(default=None, repr=False, metadata=SECRET)
+    """Base64. It is marked as a secret so that no diff prints it."""
+    keys: Mapping[str, str] | None = field(default=None, repr=False, metadata=SECRET)
 
 
 @dataclass(frozen=True)
-class Occupant:
-    """The job that is live under a run's name."""
+class JobDefinition(Record):
+    """A run as the program wants it. These are the inputs of its `Job` resource, or on Kubernetes of its `Run`."""
 
+    connection: Connection = field(metadata=stored_as("site"))
+    stack: str
+    name: str
+    run: str
     fingerprint: str
+    output: str
+    nodes: int = 1
+    gpus: int = 0
+    spec: Mapping[str, Any] = field(default_factory=dict)
+    """What the run computes, in the user's terms. It is only shown: `fingerprint` decides whether it has changed."""
+    scheduling: Scheduling = Scheduling()
+    output_as_written: str = ""
+    frozen: bool = False
+    ledger: str = ""
+    """The id of the stack's ledger. Two stacks of the same name, with a state each, differ in this alone."""
+    format: int = STATE_FORMAT
+
+    request: str = ""
+    """What the target's renderer made, as JSON. It is never compared, since it also depends on the checkout's path and
+    on our own version."""
+    script: str | None = None
+    """The batch script or the DAG's file."""
+    secrets: Mapping[str, str] | None = field(default=None, repr=False)
+    inline_archive: InlineArchive | None = field(default=None, metadata=stored_as("extras"))
+    after: tuple[Handle, ...] | None = None
+    """The runs that must complete first, on a scheduler that holds the job back by itself."""
+    durable_folders: tuple[str, ...] = ()
+    """Where the nodes see only their mounts: those that they can write to."""
+    journal: JournalLocation | None = None
+
+    unreadable_code: str | None = field(default=None, metadata=stored_as("unshippable"))
+    """Why the code of a frozen run could not be read. That does no harm if the run has been submitted."""
+    blocker: str | None = None
+    """Why no job may be started from this definition. A job that is there already stays as it is."""
+    ignored_keys: tuple[str, ...] = ()
+    """The keys in the component's `ignore_changes` option."""
+
+    # The rest is only for declarative schedulers, where Pulumi creates the job from objects that we hand out.
+    launcher: str | None = None
+    """The name of the object that holds our runtime."""
+    kinds: tuple[str, ...] | None = None
+    """The kinds of the objects that the program declares for the job."""
+    needs: tuple[str, ...] | None = None
+    """The shared objects that the job uses, which Pulumi deletes once no run's definition names them."""
+    protected: bool | None = None
+
+    @property
+    def is_known(self) -> bool:
+        """Whether a preview knows enough to ask the scheduler about this job."""
+        return self.connection.is_known and self.unknown <= {"ledger", "inline_archive", "blocker", "journal"}
+
+    def handle(self, origin: str = "") -> Handle:
+        identity = self.connection, self.name, self.run, self.fingerprint, self.output, self.nodes, self.gpus
+        return Handle(*identity, origin, suspended=self.scheduling.suspend, revision=self.scheduling.revision)
+
+    def dump(self) -> Document:
+        if self.secrets is None:
+            return super().dump()
+        return super().dump() | {"secrets": {name: Secret(value) for name, value in self.secrets.items()}}
+
+
+@dataclass(frozen=True)
+class JobOutputs(Record):
+    """What Pulumi records about a job. A preview leaves out what it cannot know."""
+
+    handle: Handle | None = None
+    status: Status | None = None
+    claim: str | None = None
+    """A token of the resource that answers for the job. When another adopts it, deleting the first leaves it alone."""
+    objects: str | None = None
+    """On a declarative scheduler: the objects that Pulumi is to create, as JSON."""
+    used_ids: tuple[str, ...] | None = field(default=None, metadata=stored_as("names"))
+    """On a declarative scheduler: the ids of the run's latest jobs, none of which may be used again."""
+
+
+@dataclass(frozen=True)
+class RecordedJob:
+    """A job as Pulumi's state has it."""
+
+    definition: JobDefinition
+    handle: Handle
+    status: Status
+    claim: str
+    objects: str | None = None
+    used_ids: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What a scheduler is given in order to submit or change a job."""
+
+    definition: JobDefinition
+    handle: Handle
+    claim: str
+
+
+@dataclass(frozen=True)
+class JobMetadata:
+    """What we write on a job, so that it can be found and recognised without Pulumi's state.
+
+    It is stored as a list of the values in this order, since Volcengine has room for only 500 characters. A later
+    release may add to the end.
+    """
+
+    name: str
+    fingerprint: str
+    folder: str
+    """A digest of the output folder."""
     ledger: str
-    """Of the stack that submitted it. Two stacks of the same name, with a state each, differ in this alone."""
+    claim: str
+    submission: int = 0
+    """Counts the run's submissions, since a scheduler's clock is too coarse to order them."""
+    revision: str = ""
+    """That of the job's scheduling. It is empty on a scheduler that does not keep it, and then so is the budget."""
+    retries: int = 0
+    time_limit: str = ""
+    continuations: int = 0
+    nodes: int = 0
+    gpus: int = 0
+    output: str = ""
+    """Empty if it is too long to be written on a job."""
+    format: int = METADATA_FORMAT
 
+    @classmethod
+    def of(cls, handle: Handle, ledger: str, claim: str, budget: Budget, submission: int) -> Self:
+        output = handle.output if len(json.dumps(handle.output)) < 200 else ""
+        identity = handle.name, handle.fingerprint, digest(handle.output)[:8], ledger, claim, submission
+        limits = budget.retries, budget.time_limit, budget.continuations
+        return cls(*identity, handle.revision, *limits, handle.nodes, handle.gpus, output)
 
-class Client(ABC):
-    """Every method raises `Unreachable` if the scheduler does not answer, and may be repeated without harm."""
-
-    poll_seconds = 0.05
-    access: tuple[str, ...] = ()
-    """Keys of the site that say how the scheduler is reached. A change in them moves no run."""
-
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        self.site = site
-
-    @abstractmethod
-    def prepare(self) -> None:
-        """Called when a stack first uses this site."""
-
-    def origin(self) -> str:
-        """Which instance of the scheduler this client reaches, if the site does not say. The scheduler is not asked."""
-        return ""
-
-    @abstractmethod
-    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-        """Whether a running job must stop and resume for this change of scheduling."""
-
-    @abstractmethod
-    def remove(self, handle: Handle, claim: str) -> None:
-        """Stops the job, and returns when its resources are free."""
-
-    @abstractmethod
-    def observe(self, handle: Handle) -> Status: ...
-
-    @abstractmethod
-    def find(self, name: str) -> Handle | None:
-        """The job of that name, for a run that the state does not know yet."""
-
-    @abstractmethod
-    def occupant(self, name: str) -> Occupant | None: ...
-
-    @abstractmethod
-    def withdraw(self, name: str, ledger: str) -> None:
-        """Stops a run that has left the stack, and returns when its resources are free."""
-
-    @abstractmethod
-    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
-        """Removes whatever of the stack is still there, except the names in `keep`. Data is never removed."""
-
-    def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
-        """Reads the node's log from the output folder."""
-        path, position = records.log_path(handle.output, node), 0
-        while True:
-            more = follow and self.observe(handle).state.live
-            while chunk := self.read_log(handle, path, position):
-                position += len(chunk)
-                yield chunk
-            if chunk is None and not more:
-                raise TrainstackError(self.no_log(handle, path))
-            if not more:
-                return
-            time.sleep(max(0.25, self.poll_seconds))
-
-    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
-        """What the scheduler has kept of node 0's output, with the metrics that the launcher relays in it."""
-        return iter(())
-
-    def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
-        """The next part, or None if there is no such file."""
+    @classmethod
+    def parse(cls, text: str | None) -> Self | None:
+        """None for a job that is not ours."""
         try:
-            with path.open("rb") as stream:
-                stream.seek(start)
-                return stream.read(1 << 20)
-        except FileNotFoundError:
+            return cls(*json.loads(text or "")["trainstack"][: len(fields(cls))])
+        except (ValueError, KeyError, TypeError):
             return None
 
-    def no_log(self, handle: Handle, path: Path) -> str:
-        status = self.observe(handle)
-        last_lines = status.reason.splitlines()[1:]
-        return "\n".join([f"There is no log at {path}. The run is {status.summary().rstrip('.')}.", *last_lines])
+    def text(self) -> str:
+        return json.dumps({"trainstack": astuple(self)}, separators=(",", ":"))
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.retries, self.time_limit, self.continuations)
 
-def connect(site: Mapping[str, Any]) -> Client:
-    client: Client = load(site["kind"], "scheduler").CLIENT(site)
-    return client
-
-
-def place(site: Mapping[str, Any]) -> dict[str, Any]:
-    """Which scheduler a site is, apart from the way to it."""
-    return {key: value for key, value in site.items() if key not in connect(site).access}
-
-
-def evidence(handle: Handle) -> Status:
-    """What the output folder says of a job that no scheduler knows."""
-    return with_metrics(judge_records(records.read_records(handle.output, handle.fingerprint)), handle)
-
-
-def judge_records(found: Sequence[records.Record]) -> Status:
-    if records.is_completed(found):
-        return Status(State.COMPLETED)
-    if failure := records.first_failure(found):
-        return Status(State.FAILED, records.describe_failure(failure))
-    return Status(State.LOST, "the job is gone, and left no result in its output folder")
-
-
-def with_metrics(status: Status, handle: Handle) -> Status:
-    return replace(status, metrics=records.latest_metrics(handle.output, handle.fingerprint))
+    def is_for(self, handle: Handle) -> bool:
+        """Whether the job belongs to this version of the run."""
+        return (self.fingerprint, self.folder) == (handle.fingerprint, digest(handle.output)[:8])

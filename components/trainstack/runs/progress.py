@@ -1,4 +1,4 @@
-"""What a run has done so far, read through its client: its loss at each step, and how long its tries took."""
+"""What a run has done so far, read from its folder or its log: its loss at each step, and how long its tries took."""
 
 import ast
 import calendar
@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from trainstack.common.errors import TrainstackError
-from trainstack.runs.model import Client, Handle
+from trainstack.runs.model import Handle
+from trainstack.runs.scheduler import Scheduler
 from trainstack_trainer.node import records
 from trainstack_trainer.node.relay import MARK
 
@@ -67,40 +68,42 @@ def number(value: Any) -> float | None:
     return None
 
 
-def read_history(client: Client, handle: Handle) -> History:
+def read_history(scheduler: Scheduler[Any], handle: Handle) -> History:
     history = History()
     try:
-        if record := _record(client, handle):
+        if record := _record(scheduler, handle):
             history.source = Source.FOLDER
-            for line in _lines(_file(client, handle, records.metrics_path(handle.output), record.metrics_offset)):
+            for line in _lines(_file(scheduler, handle, records.metrics_path(handle.output), record.metrics_offset)):
                 history.add(_object(line))
-            _read_log(history, _file(client, handle, records.log_path(handle.output, 0)), handle.run)
+            _read_log(history, _file(scheduler, handle, records.log_path(handle.output, 0)), handle.run)
             # The log may have lost lines, or be gone. The record has the latest try.
             if history.tries and abs(history.tries[-1].started - record.started) < 1:
                 history.tries.pop()
             history.tries.append(Try(record.started, record.ended and record.ended - record.started))
         else:
-            _read_log(history, client.relayed_log(handle), handle.run)
+            _read_log(history, scheduler.relayed_log(handle), handle.run)
             history.source = Source.RELAY if history.tries or history.losses else Source.NONE
     except (TrainstackError, OSError) as error:
         history.trouble = str(error)
     return history
 
 
-def try_started(client: Client, handle: Handle) -> float | None:
+def try_started(scheduler: Scheduler[Any], handle: Handle) -> float | None:
     """When the try that is running began, if that can be found out."""
     with contextlib.suppress(TrainstackError, OSError):
-        if record := _record(client, handle):
+        if record := _record(scheduler, handle):
             return None if record.ended else record.started
-        tries = read_history(client, handle).tries
+        tries = read_history(scheduler, handle).tries
         return tries[-1].started if tries and tries[-1].seconds is None else None
     return None
 
 
-def _record(client: Client, handle: Handle) -> records.Record | None:
+def _record(scheduler: Scheduler[Any], handle: Handle) -> records.Record | None:
     with contextlib.suppress(OSError, TypeError):
-        stored = _object(client.read_log(handle, records.record_path(handle.output, handle.fingerprint, 0), 0) or b"")
-        return records.Record(**{key: stored[key] for key in stored.keys() & records.Record.__annotations__})
+        stored = _object(
+            scheduler.read_file(handle, records.record_path(handle.output, handle.fingerprint, 0), 0) or b""
+        )
+        return records.Record.load(stored)
     return None
 
 
@@ -119,8 +122,8 @@ def _read_log(history: History, chunks: Iterable[bytes], run: str) -> None:
             current.seconds = float(ended[1])
 
 
-def _file(client: Client, handle: Handle, path: Path, start: int = 0) -> Iterator[bytes]:
-    while chunk := client.read_log(handle, path, start):
+def _file(scheduler: Scheduler[Any], handle: Handle, path: Path, start: int = 0) -> Iterator[bytes]:
+    while chunk := scheduler.read_file(handle, path, start):
         start += len(chunk)
         yield chunk
 

@@ -49,6 +49,8 @@ class Late:
 
     stand_in: Any = None
     """The value with which the stack is planned until then."""
+    may_be_secret: bool = False
+    """For a setting of a target that only says how it is reached. It then stays a secret in Pulumi's state."""
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,9 @@ def stand_ins(model: type[BaseModel]) -> dict[str, Any]:
     """The model's keys that may be Outputs, each with its stand-in."""
     fields = model.model_fields.items()
     return {key: mark.stand_in for key, field in fields for mark in field.metadata if isinstance(mark, Late)}
+
+
+def secret_keys(model: type[BaseModel]) -> list[str]:
+    """The model's keys that may be secret Outputs."""
+    fields = model.model_fields.items()
+    return [key for key, field in fields for mark in field.metadata if isinstance(mark, Late) and mark.may_be_secret]

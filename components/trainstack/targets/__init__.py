@@ -1,15 +1,17 @@
-"""The places where runs can go. Each is a folder with these modules, of which only those in use are loaded:
+"""The places where runs can go. Each is one folder, whose `__init__.py` has its `PLUGIN`, and one line below."""
 
-target     its settings, checks and renderer: `TARGET`, a `trainstack.planning.target.Target`
-resources  the Pulumi resources of a queue and a run: `queue` and `job`, and `storage` if that needs any
-client     what talks to the scheduler: `CLIENT`, a `trainstack.runs.model.Client`
-handlers   what the provider does for its resource types: `HANDLERS`
-demand     what those resources ask for, for the policy pack: `demand`, and `capacity` if it has a Queue
-doctor     what `trainstack doctor` looks at: `checks`, of which one is named `scheduler`
-"""
-
+from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from trainstack.common.errors import Problem, TrainstackError, suggest
+from trainstack.planning.connection import Connection
+from trainstack.runs.scheduler import Scheduler
+from trainstack.targets.base import TargetPlugin
+
+if TYPE_CHECKING:
+    from trainstack.planning.target import Target
+    from trainstack.spec.base import Model
 
 TARGETS = {
     "local": "trainstack.targets.local",
@@ -20,14 +22,36 @@ TARGETS = {
     "airflow": "trainstack.targets.airflow",
 }
 
-# For each key that holds a scheduler's options, the module with its `RunOptions`, `QueueOptions` or `StorageOptions`.
-OPTIONS = {
-    "kubernetes": "trainstack.targets.kubernetes.options",
-    "volcengine": "trainstack.targets.volcengine.options",
-    "slurm": "trainstack.targets.slurm.options",
-    "airflow": "trainstack.targets.airflow.options",
-}
+
+def plugin(kind: str) -> TargetPlugin:
+    if kind not in TARGETS:
+        raise TrainstackError(f"This release of trainstack has no target `{kind}`. Upgrade trainstack.")
+    found: TargetPlugin = import_module(TARGETS[kind]).PLUGIN
+    return found
 
 
-def load(kind: str, module: str) -> Any:
-    return import_module(f"{TARGETS[kind]}.{module}")
+def option_models(section: str) -> "dict[str, type[Model]]":
+    """The targets' own keys in a `run`, a `queue` or a `storage`, each with the model of what it holds."""
+    declared = filter(None, (plugin(kind).options() for kind in TARGETS))
+    return {options.key: model for options in declared if (model := getattr(options, section))}
+
+
+def connect(connection: Connection) -> Scheduler[Any]:
+    """The scheduler that a connection leads to. It is not asked anything yet."""
+    return plugin(connection.kind).scheduler(connection)
+
+
+def parse_target(written: Any) -> "tuple[Target | None, list[Problem]]":
+    """Reads `target`, which may be missing or just a kind."""
+    from trainstack.planning.target import Target
+    from trainstack.spec.base import snake_case, value_of
+    from trainstack.spec.parsing import parse
+
+    if isinstance(written, Target):
+        return written, []
+    keys = written if isinstance(written, Mapping) else {"kind": written}
+    kind = str(value_of("kind", keys) or "local").lower()
+    if kind not in TARGETS:
+        return None, [Problem(("target", "kind"), f"unknown kind. {suggest(kind, TARGETS, 'kinds')}", kind)]
+    settings = {key: value for key, value in keys.items() if snake_case(key) != "kind"}
+    return parse(plugin(kind).settings(), {**settings, "kind": kind}, ("target",))

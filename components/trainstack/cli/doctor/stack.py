@@ -21,9 +21,8 @@ from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import DECLARES_NOTHING, StackPlan, plan_stack
 from trainstack.planning.stack_file import SECTIONS, Project
-from trainstack.planning.target import Target, parse_target
-from trainstack.runs.model import connect
-from trainstack.targets import TARGETS, load
+from trainstack.planning.target import Target
+from trainstack.targets import TARGETS, connect, parse_target, plugin
 
 _LIMITS = "policy/limits.json"
 _OURS = [(), *((section,) for section in SECTIONS)]
@@ -57,7 +56,7 @@ class ProjectChecks:
         if self._target is None:
             yield Check("scheduler", self._no_target, needs=("stack file",))
             return
-        yield from load(self._target.kind, "doctor").checks(self._target, self._plan)
+        yield from plugin(self._target.kind).checks(self._target, self._plan)
         if getattr(self._target, "code_store", None):
             yield Check("code store", lambda: libraries("`code_store`", "s3", "boto3"))
         if self._is_in_backend():
@@ -117,7 +116,7 @@ class ProjectChecks:
         target, faults = parse_target(config.get("target"))
         # What is left of a faulty target has defaults in place of the faults, and may name another scheduler.
         self._target = None if any(not fault.warning for fault in faults) else target
-        self._plan = plan_stack(config, Planner(Scope(project.name, name, project.root)))
+        self._plan = plan_stack(config, Planner(Scope(project.name, name, project.root)), parse_target)
         problems = [*pitfalls, *self._plan.problems]
         if self._has_own_program():  # It may declare runs itself, and read keys of its own.
             problems = [each for each in problems if each is not DECLARES_NOTHING and each.path[:1] in _OURS]
@@ -139,8 +138,8 @@ class ProjectChecks:
     def _state(self) -> str:
         """Queries one deployed run on each scheduler in the state, which may differ from the stack file's."""
         runs = deployed_runs(self._name)
-        for run in {json.dumps(run.handle.site, sort_keys=True): run for run in runs.values()}.values():
-            connect(run.handle.site).occupant(run.handle.name)
+        for run in {json.dumps(run.handle.connection.values, sort_keys=True): run for run in runs.values()}.values():
+            connect(run.handle.connection).jobs(run.handle.name)
             run.status()
         return f"{count(len(runs), 'run')} deployed"
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from trainstack.cli.figures import Pace, metric_text, steps_text, time_left, total_steps
 from trainstack.cli.state import Run
 from trainstack.common.errors import TrainstackError, Unreachable
-from trainstack.common.units import format_duration, parse_duration
-from trainstack.runs.model import State, Status, connect
+from trainstack.common.poll import OutageTimer
 from trainstack.runs.progress import number, try_started
+from trainstack.runs.status import State, Status
+from trainstack.targets import connect
 
 _RELOAD_SECONDS = 10
-_OUTAGE_SECONDS = 300
+OUTAGE_SECONDS = 300
 _EMPTY_SECONDS = 20
 _START_SECONDS = 120
 
@@ -29,6 +30,8 @@ class Row:
 
 
 class Watched:
+    """One run of the table, with what is needed to estimate the time that it has left."""
+
     def __init__(self, run: Run, status: Status) -> None:
         self.run, self.status = run, status
         self._pace = Pace()
@@ -47,13 +50,17 @@ class Watched:
             return
         if step is not None:
             self._pace.see(now, step)
-        if self._limit() and run.handle.output and now >= self._next_ask:
-            self._started = try_started(connect(run.handle.site), run.handle)
+        if self.run.scheduling.limit_seconds and run.handle.output and now >= self._next_ask:
+            self._started = try_started(connect(run.handle.connection), run.handle)
             self._next_ask = now + (_START_SECONDS if self._started else _RELOAD_SECONDS)
 
     def row(self, name: str, now: float) -> Row:
         metrics, left = self.status.metrics, ""
-        step, total, limit = number(metrics.get("step")), total_steps(self.run, metrics), self._limit()
+        step, total, limit = (
+            number(metrics.get("step")),
+            total_steps(self.run, metrics),
+            self.run.scheduling.limit_seconds,
+        )
         if self.status.state is State.RUNNING:
             by_limit = limit - (now - (self._started or now)) if limit else None
             left = time_left(self._pace.seconds_to(total, now) if total else None, by_limit)
@@ -62,16 +69,15 @@ class Watched:
         steps, loss = steps_text(self.run, metrics), metric_text(metrics, "loss")
         return Row(name, self.status.state, steps, done, loss, left, reason)
 
-    def _limit(self) -> int | None:
-        limit = self.run.inputs.get("scheduling", {}).get("time_limit")
-        return parse_duration(limit) if isinstance(limit, str) else None
-
 
 class Board:
+    """The rows of `status --watch`. `over` turns true once every run has ended."""
+
     def __init__(self, load: Callable[[], dict[str, Run]], clock: Callable[[], float]) -> None:
         self._load, self._clock = load, clock
         self._runs = load()
-        self._began = self._loaded = self._answered = clock()
+        self._began = self._loaded = clock()
+        self._outage_timer = OutageTimer(OUTAGE_SECONDS, clock)
         self._watched: dict[str, Watched] = {}
         self._outage = ""
         self.over = False
@@ -83,12 +89,11 @@ class Board:
             if was_live and not self._any_live():  # An `up` may just have added or replaced a run.
                 self._refresh(reload=True)
         except Unreachable as error:
-            if self._clock() - self._answered > _OUTAGE_SECONDS:
-                waited = format_duration(_OUTAGE_SECONDS)
-                raise Unreachable(f"Gave up watching after {waited} without an answer. {error}") from None
+            self._outage_timer.unanswered(error)
             self._outage = str(error)
             return
-        self._outage, self._answered = "", self._clock()
+        self._outage = ""
+        self._outage_timer.answered()
         self.over = not self._any_live() if self._runs else self._loaded - self._began >= _EMPTY_SECONDS
 
     def rows(self) -> list[Row]:

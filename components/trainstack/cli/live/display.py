@@ -9,7 +9,7 @@ from typing import TextIO
 
 from trainstack.cli.live.board import Row
 from trainstack.common.table import clip, printable, table
-from trainstack.runs.model import State
+from trainstack.runs.status import State
 
 _BAR = 10
 _URGENCY = (State.RUNNING, State.FAILED, State.LOST, State.CANCELLED, State.QUEUED, State.SUSPENDED, State.COMPLETED)

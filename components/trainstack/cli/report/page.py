@@ -10,8 +10,8 @@ from trainstack.cli.report.results import Result
 from trainstack.cli.report.section import gpu_hours, section
 from trainstack.cli.report.settings import differing, settings
 from trainstack.common.errors import count
-from trainstack.runs.model import State
 from trainstack.runs.progress import Source
+from trainstack.runs.status import State
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

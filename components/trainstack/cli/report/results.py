@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from trainstack.cli.report.chart import thinned
 from trainstack.cli.state import Run
 from trainstack.common.errors import count
-from trainstack.runs.model import State, Status, connect
 from trainstack.runs.progress import History, Source, number, read_history
+from trainstack.runs.status import State, Status
+from trainstack.targets import connect
 
 _KEPT_POINTS = 600
 
@@ -34,7 +35,7 @@ class Result:
 
 def gather(name: str, run: Run) -> Result:
     status = run.status()
-    history = read_history(connect(run.handle.site), run.handle) if run.handle.output else History()
+    history = read_history(connect(run.handle.connection), run.handle) if run.handle.output else History()
     return summarise(name, run, status, history, time.time())
 
 

@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from argparse import Namespace
-from importlib import import_module
 from pathlib import Path
 
 from trainstack.cli.schema.models import NULL, Schema, any_spelling, schema_of
@@ -14,7 +13,7 @@ from trainstack.spec.base import Model
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-from trainstack.targets import OPTIONS, TARGETS, load
+from trainstack.targets import TARGETS, option_models, plugin
 
 FILE_NAME = "stack.schema.json"
 _SPECS: dict[str, type[Model]] = {"Run": RunSpec, "Queue": QueueSpec, "Storage": StorageSpec}
@@ -89,12 +88,11 @@ def _target() -> Schema:
 
 
 def _definitions() -> Schema:
-    found = {kind: schema_of(load(kind, "target").TARGET, kind, instead={"kind": {}}) for kind in TARGETS}
+    found = {kind: schema_of(plugin(kind).settings(), kind, instead={"kind": {}}) for kind in TARGETS}
     for name, spec in _SPECS.items():
         swept, references = spec is RunSpec, {}
-        for key, module in OPTIONS.items():
-            if model := getattr(import_module(module), f"{name}Options", None):
-                found[f"{name}.{key}"] = schema_of(model, f"{name}.{key}", swept=swept)
-                references[key] = _reference(f"{name}.{key}")
+        for key, model in option_models(name.lower()).items():
+            found[f"{name}.{key}"] = schema_of(model, f"{name}.{key}", swept=swept)
+            references[key] = _reference(f"{name}.{key}")
         found[name] = schema_of(spec, name, swept=swept, instead=references)
     return found

@@ -1,50 +1,53 @@
 """Airflow's REST API. Credentials are read from the environment for each process, and kept nowhere."""
 
 import functools
-import http.client
 import json
 import os
 import threading
-import time
-import urllib.error
 import urllib.request
 from collections.abc import Collection, Iterator
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
+
+import urllib3
 
 from trainstack.common.errors import TrainstackError, Unreachable, shorten
 
 _LOGIN = "Export AIRFLOW_USERNAME and AIRFLOW_PASSWORD, or AIRFLOW_TOKEN."
-_PAUSES_SECONDS = (0.5, 1, 2)
+# Every request of ours can be repeated. A 500 may be no more than a deadlock with Airflow's own scheduler.
+_RETRIES = urllib3.Retry(
+    total=4,
+    connect=1,
+    read=1,
+    other=0,
+    allowed_methods=None,
+    status_forcelist=(429, *range(500, 600)),
+    backoff_factor=0.25,
+    raise_on_status=False,
+)
+
 _tokens: dict[str, str] = {}
 _LOGGING_IN = threading.Lock()
-_CONNECTIONS = threading.Semaphore(8)
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would hand the token to wherever it is sent."""
-
-    def redirect_request(self, *_: Any) -> None:
-        return None
 
 
 def path(*parts: object) -> str:
     return "/".join(quote(str(part), safe="") for part in parts)
 
 
-def _exchange(request: urllib.request.Request) -> tuple[int, bytes]:
-    with _CONNECTIONS:
-        try:
-            reply = _opener().open(request, timeout=120)
-        except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
-            return reply.status, reply.read()
-
-
 @functools.cache
-def _opener() -> urllib.request.OpenerDirector:
-    return urllib.request.build_opener(_NoRedirects)
+def _pool(url: str) -> urllib3.PoolManager:
+    """At most eight connections, which are kept open. The usual proxy variables apply."""
+    address = urllib3.util.parse_url(url)
+    proxy = (
+        None
+        if urllib.request.proxy_bypass(address.netloc or "")
+        else urllib.request.getproxies().get(str(address.scheme))
+    )
+    if proxy is None:
+        return urllib3.PoolManager(maxsize=8, block=True)
+    via = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+    headers = urllib3.make_headers(proxy_basic_auth=via.auth and unquote(via.auth))
+    return urllib3.ProxyManager(via.url, proxy_headers=headers, maxsize=8, block=True)
 
 
 class Api:
@@ -52,14 +55,14 @@ class Api:
         self._url = url
 
     def call(self, method: str, route: str, body: Any = None, allow: Collection[int] = (), **query: Any) -> Any:
-        """None for a status in `allow`."""
-        address = f"/api/v2/{route}{'?' * bool(query)}{urlencode(query)}"
+        """The reply, or None for a status in `allow`."""
+        address = f"/api/v2/{route}?{urlencode(query)}" if query else f"/api/v2/{route}"
         status, reply = self._send(method, address, body, self._token())
-        if status in (401, 403) and _tokens.pop(self._url, "") != "":  # It may have expired.
+        if status in (401, 403) and _tokens.pop(self._url, "") != "":  # The token may have expired.
             status, reply = self._send(method, address, body, self._token())
         if status < 300 or status in allow:
             return reply if status < 300 else None
-        # A reply can repeat what was sent.
+        # A reply can repeat what was sent, and a Variable may hold secrets.
         detail = "" if route.startswith("variables") else shorten(str(reply.get("detail", "")), 500)
         if status == 401:
             raise Unreachable(f"Airflow at {self._url} does not accept the token. {_LOGIN}")
@@ -67,6 +70,7 @@ class Api:
         raise TrainstackError(f"Airflow answers {method} {route} with {status}: {detail.rstrip('.')}.{fix}")
 
     def items(self, route: str, key: str, **query: Any) -> Iterator[Any]:
+        """The items under `key` on every page of a list."""
         offset = 0
         while True:
             page = self.call("GET", route, limit=100, offset=offset, **query)
@@ -74,6 +78,11 @@ class Api:
             offset += len(page[key])
             if not page[key] or offset >= page["total_entries"]:
                 return
+
+    def set_variable(self, key: str, value: str) -> None:
+        variable = {"key": key, "value": value}
+        if self.call("POST", "variables", variable, allow=[409]) is None:
+            self.call("PATCH", path("variables", key), variable)
 
     def _token(self) -> str:
         if token := os.environ.get("AIRFLOW_TOKEN"):
@@ -90,20 +99,18 @@ class Api:
             return _tokens[self._url]
 
     def _send(self, method: str, address: str, body: Any, token: str) -> tuple[int, Any]:
-        headers = {"Accept": "application/json", "Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {token}"} if token else {}
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + address, data, headers, method=method)
+        """A redirect is not followed, so that the token and the password go nowhere else."""
+        headers = {"Accept": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         try:
-            status, text = _exchange(request)
-            for seconds in _PAUSES_SECONDS:
-                if status >= 500:  # Such as a deadlock with the scheduler. Every request of ours can be repeated.
-                    time.sleep(seconds)
-                    status, text = _exchange(request)
-            if status >= 500 or 300 <= status < 400:
-                raise OSError(f"status {status}")
-            return status, json.loads(text or "{}")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = "its reply is not JSON" if isinstance(error, ValueError) else getattr(error, "reason", error)
-            fix = "Check that `target.url` is the API server of Airflow 3, or try again later."
-            raise Unreachable(f"Airflow at {self._url} does not answer: {cause}. {fix}") from None
+            reply = _pool(self._url).request(
+                method, self._url + address, json=body, headers=headers, retries=_RETRIES, redirect=False, timeout=120
+            )
+            if reply.status < 300 or (400 <= reply.status < 500 and reply.status != 429):
+                return reply.status, json.loads(reply.data or "{}")
+            cause = f"status {reply.status}"
+        except urllib3.exceptions.HTTPError as error:
+            cause = str(getattr(error, "reason", None) or error).rpartition("): ")[2]
+        except ValueError:
+            cause = "its reply is not JSON"
+        fix = "Check that `target.url` is the API server of Airflow 3, or try again later."
+        raise Unreachable(f"Airflow at {self._url} does not answer: {cause}. {fix}")

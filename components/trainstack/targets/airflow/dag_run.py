@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainstack.common.errors import count
-from trainstack.runs.model import State, Status
+from trainstack.runs.status import State, Status
 from trainstack.targets.airflow.api import Api, path
 from trainstack_trainer.airflow.board import ENTRY_KEY, Entry, task_id
 from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
@@ -29,7 +29,11 @@ class DagRun:
             value = json.loads(value)
         return dict(value)
 
-    def explain(self, status: Status, nodes: int) -> Status:
+    def has_running_nodes(self) -> bool:
+        return any(name.startswith("node") and task["state"] == "running" for name, task in self.tasks().items())
+
+    def describe(self, status: Status, nodes: int) -> Status:
+        """Adds what the tasks say to the DAG run's own status."""
         first = self.entry(0)
         if status.state is State.RUNNING:
             status = self._progress(self.tasks(), first)
@@ -55,12 +59,12 @@ class DagRun:
         return Status(State.QUEUED, reasons.get(str(state), f"waiting for a worker of queue {leader.get('queue')}"))
 
     def _failure(self, entries: list[Entry]) -> Status:
-        found = [records.Record(**entry["record"]) for entry in entries if entry.get("record")]
+        found = [records.Record.load(entry["record"]) for entry in entries if entry.get("record")]
         if failure := records.first_failure(found):
             return Status(State.FAILED, records.describe_failure(failure))
-        errors = [f"node {node}: {entry['error']}" for node, entry in enumerate(entries) if "error" in entry]
-        if causes := [error for error in errors if not error.endswith((" is failed", " has stopped"))]:
-            return Status(State.FAILED, causes[0])
+        for node, entry in enumerate(entries):
+            if "error" in entry and not _follows_peer(entry):
+                return Status(State.FAILED, f"node {node}: {entry['error']}")
         failed = [name for name, task in sorted(self.tasks().items()) if task["state"] == "failed"]
         first = "prepare" if "prepare" in failed else next(iter(failed), "summary")
         return Status(State.FAILED, f"task {first} of DAG {self.dag_id} failed or was stopped; see its log in Airflow")
@@ -77,3 +81,8 @@ class DagRun:
             further = page.get("continuation_token")
             positions[number] = (further, 0) if further else (token, max(seen, len(lines)))
             yield from lines[seen:]
+
+
+def _follows_peer(entry: Entry) -> bool:
+    """Whether a node only gave up because of another. The tasks of release 0.1.0 say so only in their fixed words."""
+    return bool(entry.get("follows_peer", entry["error"].endswith((" is failed", " has stopped"))))

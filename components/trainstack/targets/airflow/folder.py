@@ -62,8 +62,14 @@ class Folder:
         with self.writing(path) as stream:
             stream.write(content)
 
-    def marks(self) -> dict[str, str]:
-        """By the ids of the DAGs, also of those that were never triggered."""
+    def restore_snapshot(self, dag_id: str, snapshot: str) -> None:
+        """Brings back a snapshot that has been replaced, from the link that a run has kept."""
+        own = self._files / dag_id / "code.tar.gz"
+        if own.exists() and not self.snapshot(snapshot).exists():
+            link_or_copy(own, self.snapshot(snapshot))
+
+    def job_metadata(self) -> dict[str, str]:
+        """What was written for each DAG's latest job, by the DAG's id. Some of those were never triggered."""
         self.require()
         found = {}
         for path in self._files.glob("*/marks.json"):

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
 from trainstack.common.names import PLACEHOLDER, PLACEHOLDER_NAME
+from trainstack.planning.connection import Connection
 from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import Late
 from trainstack.spec.values import Duration, JsonOptions, Name, Names
+from trainstack.targets.airflow.stored import AirflowConnection
 
 _OURS = {
     *("task_id", "dag", "pool", "pool_slots", "queue", "retries", "retry_delay", "execution_timeout", "owner"),
@@ -40,9 +42,8 @@ class Installation(Target):
     )
     parse_timeout: Duration = Field(timedelta(minutes=10), description="How long `up` waits for a DAG to be parsed.")
 
-    def site(self) -> dict[str, Any]:
-        seconds = self.parse_timeout.total_seconds()
-        return {"kind": self.kind, "url": self.url, "dags_folder": self.dags_folder, "parse_seconds": seconds}
+    def connection(self) -> Connection:
+        return Connection(AirflowConnection(self.url, self.dags_folder, self.parse_timeout.total_seconds()).dump())
 
     def conflicts(self) -> Iterator[Conflict]:
         if not self.dags_folder.startswith(("/", "~")):

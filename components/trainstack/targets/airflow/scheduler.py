@@ -1,95 +1,112 @@
 """Publishes, triggers and follows DAGs."""
 
+import base64
 import contextlib
+import gzip
 import json
+import shutil
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import TrainstackError, Unreachable, count
+from trainstack.common.names import digest
+from trainstack.common.poll import poll_until
 from trainstack.common.units import format_duration
-from trainstack.runs.model import INTERRUPTED, Handle, State, Status, evidence
+from trainstack.planning.connection import Connection, JournalLocation
+from trainstack.runs.journal import JournalStore
+from trainstack.runs.model import Handle, JobDefinition, JobMetadata, Scheduling, Submission
+from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
+from trainstack.runs.status import INTERRUPTED, Cause, State, Status, status_from_folder
 from trainstack.targets.airflow.api import Api, path
 from trainstack.targets.airflow.dag_run import DagRun
 from trainstack.targets.airflow.folder import Folder
-from trainstack.targets.remote import JobMetadata, Known, RemoteClient
-from trainstack.targets.submission import Submission
+from trainstack.targets.airflow.stored import AirflowConnection, AirflowRequest
 from trainstack_trainer.airflow.board import STOP_KEY, secrets_key
 
-_PREFIX = "trainstack-"
-_WITHDRAWN = "Stopped by trainstack"
-_STOP_SECONDS = 90
-_STALE_LOOKS = 12
-_STATES = {"queued": State.QUEUED, "running": State.RUNNING, "success": State.COMPLETED, "failed": State.FAILED}
+Job = SchedulerJob[DagRun]
+_RUN_ID_PREFIX = "trainstack-"
+_STOPPED_BY_US = "Stopped by trainstack"
+"""The last line of the note on a DAG run that we stopped. It is stored, so it must not be reworded."""
+_NODES_STOP_SECONDS = 90
+_STALE_SECONDS = 6
+_STATES = {
+    "queued": Status(State.QUEUED, "waiting for Airflow's scheduler; the DAG may be paused"),
+    "running": Status(State.RUNNING),
+    "success": Status(State.COMPLETED),
+    "failed": Status(State.FAILED),
+}
 
 
-class AirflowScheduler(RemoteClient):
-    poll_seconds = 1.0
-    access = ("dags_folder", "parse_seconds")
+def _needs_restart(before: Scheduling, after: Scheduling) -> bool:
+    """Only a DAG's tags and owner can change under a DAG run that is live."""
+    first, second = ({**each.options("airflow"), "tags": None, "owner": None} for each in (before, after))
+    return first != second or bool(before.differences(after) - {"airflow"})
 
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        super().__init__(site)
-        self.api, self.folder = Api(site["url"]), Folder(site["dags_folder"])
+
+class AirflowScheduler(Scheduler[DagRun]):
+    abilities = Abilities(_needs_restart, access_keys=("dags_folder", "parse_seconds"), updates_secrets=True)
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._settings = AirflowConnection.load(connection.values)
+        self.api, self.folder = Api(self._settings.url), Folder(self._settings.dags_folder)
 
     def prepare(self) -> None:
         self.folder.require()
         self.api.call("GET", "dags", limit=1)
 
-    def jobs(self, name: str) -> list[Known]:
-        """A DAG run's `conf` cannot be changed, so later marks are in its note."""
+    def list_jobs(self, name: str | None) -> list[Job]:
+        """A DAG run's `conf` cannot be changed, so metadata that we write later is in its note."""
         found = []
-        chosen = {"run_id_pattern": _PREFIX, "order_by": "id"} | ({"dag_id_pattern": name} if name else {})
-        for each in self.api.items("dags/~/dagRuns", "dag_runs", **chosen):
+        query = {"run_id_pattern": _RUN_ID_PREFIX, "order_by": "id"} | ({"dag_id_pattern": name} if name else {})
+        for each in self.api.items("dags/~/dagRuns", "dag_runs", **query):
             note = each["note"] or ""
-            marks = JobMetadata.parse(note.partition("\n")[0]) or JobMetadata.parse(json.dumps(each["conf"]))
-            if marks and name in ("", marks.name):
-                state, run = _STATES[each["state"]], DagRun(self.api, each["dag_id"], each["dag_run_id"])
-                status = Status(
-                    state, "waiting for Airflow's scheduler; the DAG may be paused" * (state is State.QUEUED)
-                )
-                if note.endswith(_WITHDRAWN) and state is not State.COMPLETED:
-                    status = replace(status, withdrawn=True) if state.live else INTERRUPTED
-                found.append(Known(run.route, marks, status, run))
+            metadata = JobMetadata.parse(note.partition("\n")[0]) or JobMetadata.parse(json.dumps(each["conf"]))
+            if metadata and name in (None, metadata.name):
+                status, run = _STATES[each["state"]], DagRun(self.api, each["dag_id"], each["dag_run_id"])
+                if note.endswith(_STOPPED_BY_US) and status.state is not State.COMPLETED:
+                    status = replace(status, cause=Cause.STOPPED_BY_UPDATE) if status.state.live else INTERRUPTED
+                found.append(SchedulerJob(run.route, metadata, status, run))
         return found
 
-    def evidence(self, handle: Handle) -> Status:
+    def read_folder(self, handle: Handle) -> Status:
         with contextlib.suppress(PermissionError):
-            return evidence(handle)
+            return status_from_folder(handle.output, handle.fingerprint)
         return Status(State.LOST, "its DAG run is gone, and its output folder cannot be read from here")
 
-    def explain(self, handle: Handle, known: Known) -> Status:
-        if not known.status.state.live and (found := self.evidence(handle)).state is State.COMPLETED:
-            return found
-        run: DagRun = known.details
-        return replace(run.explain(known.status, handle.nodes), withdrawn=known.status.withdrawn)
+    def describe(self, handle: Handle, job: Job) -> Status:
+        if not job.status.state.live and (folder := self.read_folder(handle)).state is State.COMPLETED:
+            return folder
+        return replace(job.native.describe(job.status, handle.nodes), cause=job.status.cause)
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
-        """Of every DAG run of this version, in order. Those that Airflow has forgotten are in the output folder."""
-        own = [known for known in self.jobs(handle.name) if known.marks.is_for(handle)]
+        """The logs of every DAG run of this version, in order. Those that Airflow has forgotten are in the folder."""
+        own = [job for job in self.jobs(handle.name) if job.metadata.is_for(handle)]
         if not own:
             yield from super().logs(handle, node, follow)
-        for known in own:
+        for job in own:
             positions: dict[int, tuple[str | None, int]] = {}
             while True:
-                more = follow and known is own[-1] and self.observe(handle).state.live
-                yield from (f"{line}\n".encode() for line in known.details.log(node, positions))
+                more = follow and job is own[-1] and self.observe(handle).state.live
+                yield from (f"{line}\n".encode() for line in job.native.log(node, positions))
                 if not more:
                     break
                 time.sleep(self.poll_seconds)
 
     def relayed_log(self, handle: Handle) -> Iterator[bytes]:
-        for known in self.jobs(handle.name):
-            if known.marks.is_for(handle):
-                yield from (f"{line}\n".encode() for line in known.details.log(0, {}, metrics=True))
+        for job in self.jobs(handle.name):
+            if job.metadata.is_for(handle):
+                yield from (f"{line}\n".encode() for line in job.native.log(0, {}, metrics=True))
 
-    def rehearse(self, job: Submission, warn: Callable[[str], None], previewing: bool) -> None:
-        request = json.loads(job.request)
-        name, slots = (request["settings"]["FIRST_NODE"].get(key) for key in ("pool", "pool_slots"))
+    def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
+        request = AirflowRequest.of(submission.definition)
+        name, slots = (request.settings["FIRST_NODE"].get(key) for key in ("pool", "pool_slots"))
         try:
             self.folder.require()
-            if name and not request["own_queue"]:
+            if name and not request.own_queue:
                 if not (pool := self.api.call("GET", path("pools", name), allow=[404])):
                     raise TrainstackError(f"Airflow has no pool {name}. Mend the queue's `existing`.")
                 if 0 <= pool["slots"] < slots:
@@ -100,110 +117,142 @@ class AirflowScheduler(RemoteClient):
                 raise
             warn(f"{error} Skipped: the check of the pools.")
 
-    def stage(self, job: Submission, marks: JobMetadata) -> None:
-        handle, request = job.handle, json.loads(job.request)
-        manifest = json.dumps(request["manifest"] | {"output": handle.output}, indent=1)
-        files = {"marks.json": marks.text().encode(), "manifest.json": manifest.encode(), "runtime.zip": runtime_zip()}
-        earlier = self._import_errors(handle.id)
-        with self.folder.publishing(handle.id, job.extras["script"], files, request["snapshot"]):
-            self._await_parsing(handle.id, request["settings"]["REVISION"], earlier)
-
-    def submit(self, job: Submission, marks: JobMetadata) -> None:
-        run = DagRun(self.api, job.handle.id, f"{_PREFIX}{job.handle.fingerprint[:12]}-{marks.turn}")
-        self._store_secrets(run, job.secrets)
-        body = {"dag_run_id": run.run_id, "logical_date": None, "conf": json.loads(marks.text())}
-        self.api.call("POST", path("dags", run.dag_id, "dagRuns"), body, allow=[409])  # 409: a killed `up` sent it.
+    def stage(self, submission: Submission, metadata: JobMetadata) -> None:
+        """Writes the DAG, and waits until Airflow has parsed it."""
+        handle, request = submission.handle, AirflowRequest.of(submission.definition)
+        files = {
+            "marks.json": metadata.text().encode(),
+            "manifest.json": json.dumps({**request.manifest, "output": handle.output}, indent=1).encode(),
+            "runtime.zip": runtime_zip(),
+        }
+        earlier_errors = self._import_errors(handle.id)
+        with self.folder.publishing(handle.id, submission.definition.script or "", files, request.snapshot):
+            if not poll_until(
+                lambda: self._is_parsed(handle.id, request.settings["REVISION"], earlier_errors),
+                seconds=self._settings.parse_seconds,
+                pause=self.poll_seconds,
+            ):
+                waited = format_duration(self._settings.parse_seconds)
+                fix = "Check that `target.dags_folder` is the one that it reads, or raise `target.parse_timeout`."
+                raise TrainstackError(f"Airflow has not parsed {self.folder.dag(handle.id)} after {waited}. {fix}")
 
     def _import_errors(self, dag_id: str) -> list[Any]:
         found = self.api.items("importErrors", "import_errors", filename_pattern=dag_id)
         return [each for each in found if each["filename"].endswith(f"{dag_id}.py")]
 
-    def _await_parsing(self, dag_id: str, revision: str, earlier: list[Any]) -> None:
-        deadline = time.monotonic() + self.site["parse_seconds"]
-        while True:
-            dag = self.api.call("GET", path("dags", dag_id), allow=[404])
-            if dag and dag["description"] == revision and not (dag["is_stale"] or dag["has_import_errors"]):
-                return
-            if errors := [each for each in self._import_errors(dag_id) if each not in earlier]:
-                cause = errors[0]["stack_trace"].strip()[-1500:]
-                raise TrainstackError(f"Airflow cannot import the run's DAG. See `trainstack render`.\n{cause}")
-            if self.api.call("GET", "monitor/health").get("dag_processor", {}).get("status") == "unhealthy":
-                raise TrainstackError("Airflow's DAG processor is not running, so no DAG is read. Have it started.")
-            if time.monotonic() > deadline:
-                waited = format_duration(self.site["parse_seconds"])
-                fix = "Check that `target.dags_folder` is the one that it reads, or raise `target.parse_timeout`."
-                raise TrainstackError(f"Airflow has not parsed {self.folder.dag(dag_id)} after {waited}. {fix}")
-            time.sleep(self.poll_seconds)
+    def _is_parsed(self, dag_id: str, revision: str, earlier_errors: list[Any]) -> bool:
+        """Raises if it never will be."""
+        dag = self.api.call("GET", path("dags", dag_id), allow=[404])
+        if dag and dag["description"] == revision and not (dag["is_stale"] or dag["has_import_errors"]):
+            return True
+        if errors := [each for each in self._import_errors(dag_id) if each not in earlier_errors]:
+            cause = errors[0]["stack_trace"].strip()[-1500:]
+            raise TrainstackError(f"Airflow cannot import the run's DAG. See `trainstack render`.\n{cause}")
+        if self.api.call("GET", "monitor/health").get("dag_processor", {}).get("status") == "unhealthy":
+            raise TrainstackError("Airflow's DAG processor is not running, so no DAG is read. Have it started.")
+        return False
 
-    def _store_secrets(self, run: DagRun, secrets: Mapping[str, str]) -> None:
+    def submit(self, submission: Submission, metadata: JobMetadata) -> None:
+        handle = submission.handle
+        run = DagRun(self.api, handle.id, f"{_RUN_ID_PREFIX}{handle.fingerprint[:12]}-{metadata.submission}")
+        self._store_secrets(run, submission.definition.secrets)
+        body = {"dag_run_id": run.run_id, "logical_date": None, "conf": json.loads(metadata.text())}
+        self.api.call("POST", path("dags", run.dag_id, "dagRuns"), body, allow=[409])  # 409: a killed `up` sent it.
+
+    def _store_secrets(self, run: DagRun, secrets: Mapping[str, str] | None) -> None:
         if secrets:
-            variable = {"key": secrets_key(run.dag_id, run.run_id), "value": json.dumps(dict(secrets))}
-            if self.api.call("POST", "variables", variable, allow=[409]) is None:
-                self.api.call("PATCH", path("variables", variable["key"]), variable)
+            self.api.set_variable(secrets_key(run.dag_id, run.run_id), json.dumps(dict(secrets)))
 
-    def apply(self, job: Submission, previous: Submission | None) -> None:
-        super().apply(job, previous)
-        if previous and previous.secrets != job.secrets:
-            for known in self.jobs(job.handle.name):
-                if known.status.state.live:
-                    self._store_secrets(known.details, job.secrets)
-
-    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-        unlabelled = [{**each, "airflow": each["airflow"] | {"tags": None, "owner": None}} for each in (before, after)]
-        return super().restarts(*unlabelled)
-
-    def change(self, known: Known, job: Submission, marks: JobMetadata) -> bool:
-        if marks.revision != known.marks.revision:
-            self.stage(job, marks)
-        self._note(known, marks.text())
+    def update(self, job: Job, submission: Submission, metadata: JobMetadata) -> bool:
+        if metadata.revision != job.metadata.revision:
+            self.stage(submission, metadata)
+        self._store_secrets(job.native, submission.definition.secrets)
+        self._set_note(job, metadata.text())
         return True
 
-    def _note(self, known: Known, text: str) -> None:
-        self.api.call("PATCH", known.id, {"note": text}, allow=[404], update_mask="note")
+    def _set_note(self, job: Job, text: str) -> None:
+        self.api.call("PATCH", job.id, {"note": text}, allow=[404], update_mask="note")
 
-    def cancel(self, known: Known) -> None:
-        """The nodes are asked first, since Airflow gives a task 5 s to end, and does not tell when it has."""
-        run: DagRun = known.details
-        self._note(known, f"{known.marks.text()}\n{_WITHDRAWN}")
+    def cancel(self, job: Job) -> None:
+        """The nodes are asked to stop first, since Airflow gives a task 5 s to end, and does not tell when it has."""
+        run = job.native
+        self._set_note(job, f"{job.metadata.text()}\n{_STOPPED_BY_US}")
         flag = f"{run.route}/taskInstances/prepare/xcomEntries/{STOP_KEY}"
         self.api.call("PATCH", flag, {"value": STOP_KEY}, allow=[404])
-        deadline = time.monotonic() + _STOP_SECONDS
-        while time.monotonic() < deadline and any(
-            name.startswith("node") and task["state"] == "running" for name, task in run.tasks().items()
-        ):
-            time.sleep(self.poll_seconds / 2)
+        poll_until(lambda: not run.has_running_nodes(), seconds=_NODES_STOP_SECONDS, pause=self.poll_seconds / 2)
         self.api.call("PATCH", run.route, {"state": "failed"}, allow=[404], update_mask="state")
         self.api.call("DELETE", path("variables", secrets_key(run.dag_id, run.run_id)), allow=[403, 404])
 
-    def forget(self, known: Known) -> None:
-        self.api.call("DELETE", known.id, allow=[404])
-        self._remove_if_unused(known.details.dag_id)
+    def forget(self, job: Job) -> None:
+        self.api.call("DELETE", job.id, allow=[404])
+        self._remove_dag_if_unused(job.native.dag_id)
 
-    def _remove_if_unused(self, dag_id: str) -> None:
-        runs = self.api.call("GET", path("dags", dag_id, "dagRuns"), allow=[404], run_id_pattern=_PREFIX, limit=1)
-        if not (runs and runs["dag_runs"]):
-            self.folder.remove(dag_id)
-            self._delete_once_stale(dag_id)
-            with contextlib.suppress(TrainstackError):  # A role that may not list them cannot have made any.
-                for each in list(self.api.items("variables", "variables", variable_key_pattern=f"{dag_id}.")):
-                    if each["key"].startswith(f"{dag_id}.{_PREFIX}"):
-                        self.api.call("DELETE", path("variables", each["key"]), allow=[404])
+    def _remove_dag_if_unused(self, dag_id: str) -> None:
+        runs = self.api.call(
+            "GET", path("dags", dag_id, "dagRuns"), allow=[404], run_id_pattern=_RUN_ID_PREFIX, limit=1
+        )
+        if runs and runs["dag_runs"]:
+            return
+        self.folder.remove(dag_id)
+        poll_until(lambda: self._delete_if_stale(dag_id), seconds=_STALE_SECONDS, pause=self.poll_seconds / 2)
+        with contextlib.suppress(TrainstackError):  # A role that may not list Variables cannot have made any.
+            for each in list(self.api.items("variables", "variables", variable_key_pattern=f"{dag_id}.")):
+                if each["key"].startswith(f"{dag_id}.{_RUN_ID_PREFIX}"):
+                    self.api.call("DELETE", path("variables", each["key"]), allow=[404])
 
-    def _delete_once_stale(self, dag_id: str) -> None:
-        """The DAG processor crashes if a row goes while it marks it as stale. One that is left is hidden soon after."""
-        for _ in range(_STALE_LOOKS):
-            if not (dag := self.api.call("GET", path("dags", dag_id), allow=[404])):
-                return
-            if dag["is_stale"]:
-                self.api.call("DELETE", path("dags", dag_id), allow=[404, 409])
-                return
-            time.sleep(self.poll_seconds / 2)
+    def _delete_if_stale(self, dag_id: str) -> bool:
+        """Whether the DAG is gone from Airflow's database. One that we leave there is hidden soon after.
 
-    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
+        The DAG processor crashes if a DAG's row is deleted while it is marking that DAG as stale.
+        """
+        dag = self.api.call("GET", path("dags", dag_id), allow=[404])
+        if dag and dag["is_stale"]:
+            self.api.call("DELETE", path("dags", dag_id), allow=[404, 409])
+        return not dag or dag["is_stale"]
+
+    def clear_stack(
+        self, stack_id: str, ledger: str, keep: Collection[str], keep_archives: Collection[str] = ()
+    ) -> None:
         super().clear_stack(stack_id, ledger, keep)
-        for dag_id, text in self.folder.marks().items():
-            if (marks := JobMetadata.parse(text)) and marks.ledger == ledger and marks.name not in keep:
-                self._remove_if_unused(dag_id)
+        for dag_id, text in self.folder.job_metadata().items():
+            if (metadata := JobMetadata.parse(text)) and metadata.ledger == ledger and metadata.name not in keep:
+                self._remove_dag_if_unused(dag_id)
+
+    def journal_stores(self, stack_id: str, location: JournalLocation | None) -> Sequence[JournalStore]:
+        return [_VariableStore(self.api, stack_id)]
+
+    def archive_of(self, definition: JobDefinition) -> str | None:
+        return AirflowRequest.of(definition).snapshot or None
+
+    def store_archive(self, address: str, stream: IO[bytes]) -> str:
+        with self.folder.writing(self.folder.snapshot(address)) as stored:
+            shutil.copyfileobj(stream, stored)
+        return ""
+
+    def restore_archive(self, definition: JobDefinition) -> None:
+        if address := self.archive_of(definition):
+            self.folder.restore_snapshot(definition.handle().id, address)
+
+    def discard_archive(self, address: str) -> None:
+        self.folder.snapshot(address).unlink(missing_ok=True)
 
 
-CLIENT = AirflowScheduler
+class _VariableStore(JournalStore):
+    """The journal in Airflow's Variables.
+
+    The API masks a Variable whose key holds a word such as `token`, and the values under such keys in its JSON. So the
+    keys are made of digests, and the values are compressed and in base64.
+    """
+
+    def __init__(self, api: Api, stack_id: str) -> None:
+        self._api, self._prefix = api, f"trainstack.journal.{digest(stack_id)[:12]}."
+
+    def read(self, name: str | None) -> Iterable[str]:
+        prefix = self._prefix + (f"{digest(name)[:12]}." if name else "")
+        for each in self._api.items("variables", "variables", variable_key_pattern=prefix):
+            with contextlib.suppress(ValueError, OSError, EOFError):  # Someone has edited it.
+                yield gzip.decompress(base64.b64decode(each["value"] or "")).decode()
+
+    def write(self, name: str, key: str, text: str) -> None:
+        value = base64.b64encode(gzip.compress(text.encode())).decode()
+        self._api.set_variable(f"{self._prefix}{digest(name)[:12]}.{key}", value)

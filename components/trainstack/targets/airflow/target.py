@@ -1,30 +1,40 @@
 """What `kind: airflow` sends, and what it cannot run."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
+from trainstack.archives.location import ArchiveLocation
+from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem
+from trainstack.common.names import Scope
+from trainstack.common.records import Document
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
-from trainstack.planning.target import HostTarget
-from trainstack.spec.parsing import parse
+from trainstack.planning.target import HostTarget, RenderedJob
+from trainstack.spec.parsing import options, parse
 from trainstack.targets.airflow import dag
 from trainstack.targets.airflow.options import Installation, RunOptions
+from trainstack.targets.airflow.stored import AirflowRequest
 
 
 class AirflowTarget(Installation, HostTarget):
     kind: Literal["airflow"] = "airflow"
 
-    def job_request(self, run: RunPlan) -> dict[str, Any]:
+    def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
+        return ArchiveLocation(run.snapshot_name, in_store=False)
+
+    def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
         told = manifest(run, variables=OWN_VARIABLES, code={"archive": "code.tar.gz"})
-        # Airflow counts the retries. Its own time-out would leave the workers no time to save.
+        # Airflow counts the retries. The launcher keeps the time limit, as Airflow's would leave no time to save.
         limits = {"seconds": run.limit_seconds, "retries": 2**31}
-        return {
-            "manifest": told | {"limits": limits, "relay_metrics": True},
-            "snapshot": run.snapshot_name,
-            "settings": dag.settings(self, run),
-            "own_queue": run.in_own_queue,
-        }
+        told = told | {"limits": limits, "relay_metrics": True}
+        request = AirflowRequest(told, run.snapshot_name, dag.settings(self, run), run.in_own_queue)
+        chosen = options(RunOptions, run.spec.airflow).model_dump(mode="json", exclude_defaults=True)
+        scheduling = {"airflow": self.model_dump(include={"worker_queue"}, exclude_none=True) | chosen}
+        return RenderedJob(request.dump(), scheduling, dag.script(self, run))
+
+    def render_queue(self, queue: QueuePlan) -> Document:
+        return {"name": queue.name, "gpus": int(self.capacity(queue).total)}
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         if len(queue.spec.gpus_by_type) > 1:
@@ -49,6 +59,3 @@ class AirflowTarget(Installation, HostTarget):
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
         return "\n".join(f"# {run.id}.py, which writes to {run.output!a}\n{dag.script(self, run)}" for run in runs)
-
-
-TARGET = AirflowTarget

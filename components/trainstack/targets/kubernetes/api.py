@@ -4,12 +4,15 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainstack.common.errors import TrainstackError, Unreachable, missing_extra
 from trainstack.common.files import absolute, find_project_file
+from trainstack.common.records import Record
+from trainstack.planning.connection import is_file_content
 from trainstack.targets.kubernetes.names import Object
 
 _LOADING = threading.Lock()
@@ -32,9 +35,19 @@ def path_of(api_version: str, plural: str, namespace: str | None = None, name: s
     return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
 
 
+@dataclass(frozen=True)
+class KubernetesConnection(Record):
+    kind: str
+    namespace: str
+    context: str
+    """Empty for the kubeconfig's current one."""
+    kubeconfig: str = field(repr=False)
+    """A path or the file's content. It is empty for the user's usual one."""
+
+
 class Api:
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        self._settings = site["kubeconfig"], site["context"], site["kind"]
+    def __init__(self, connection: KubernetesConnection) -> None:
+        self._settings = connection.kubeconfig, connection.context, connection.kind
 
     @property
     def client(self) -> Any:
@@ -83,6 +96,15 @@ class Api:
         except HTTPError as error:
             raise _no_answer(self.client.configuration.host, error) from None
 
+    def lines(self, path: str, **query: Any) -> Iterator[bytes]:
+        """The lines of a reply that may go on for as long as a pod runs."""
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield from self.send("GET", path, patient=True, **query)
+        except (HTTPError, OSError) as error:
+            raise _no_answer(self.client.configuration.host, f"the stream was cut ({type(error).__name__})") from None
+
     def get(self, path: str, **query: Any) -> Object:
         """Empty if there is no such object."""
         found: Object = json.loads(self.read("GET", path, **query) or b"{}")
@@ -121,13 +143,22 @@ def _translate(code: int, body: bytes | str, host: str) -> TrainstackError:
 def _load(kubeconfig: str, context: str, extra: str) -> Any:
     """A client, or the reason why there is none."""
     try:
+        import yaml
         from kubernetes import client, config
     except ImportError:
         raise missing_extra("This target", extra) from None
-    project = find_project_file(Path.cwd())
-    path = str(absolute(kubeconfig, project.parent if project else Path.cwd())) if kubeconfig else None
     settings = client.Configuration()
     settings.connection_pool_maxsize, settings.retries = 64, 2
+    if is_file_content(kubeconfig):
+        try:
+            config.load_kube_config_from_dict(yaml.safe_load(kubeconfig), context or None, settings, False)
+        except Exception as error:  # The message of a malformed file could quote its credentials.
+            return (
+                f"`target.kubeconfig` is not a usable kubeconfig ({type(error).__name__}). Check it and its `context`."
+            )
+        return client.ApiClient(settings)
+    project = find_project_file(Path.cwd())
+    path = str(absolute(kubeconfig, project.parent if project else Path.cwd())) if kubeconfig else None
     try:
         config.load_kube_config(path or os.environ.get("KUBECONFIG"), context or None, settings, persist_config=False)
     except Exception as error:  # A malformed file raises whatever its reader happens to meet.

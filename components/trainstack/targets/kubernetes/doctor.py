@@ -18,7 +18,7 @@ _PLUGIN = "pulumi-resource-kubernetes"
 
 def cluster_checks(client: KubernetesScheduler, *own_libraries: str) -> Iterator[Check]:
     needed = ("kubernetes", "pulumi-kubernetes", *own_libraries)
-    yield Check("libraries", lambda: libraries("This target", client.site["kind"], *needed))
+    yield Check("libraries", lambda: libraries("This target", client.connection.kind, *needed))
     yield Check("plugin", _plugin, needs=("libraries",))
     yield Check("scheduler", lambda: _server(client), needs=("libraries",))
     yield Check("namespace", lambda: _namespace(client), needs=("scheduler",))

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 
 from trainstack.common.errors import TrainstackError, suggest
+from trainstack.runs.scheduler import Warn
 from trainstack.targets.kubernetes.api import Forbidden, Refused, path_of
 from trainstack.targets.kubernetes.names import Object, is_gpu, parse_quantity, quantity
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
-
-Warn = Callable[[str], None]
-"""Shows a warning, once however many runs give rise to it."""
 
 
 @contextlib.contextmanager

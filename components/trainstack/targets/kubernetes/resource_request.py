@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from trainstack.planning.credentials import exposed
 from trainstack.planning.resource_request import ResourceRequest, with_manifest
+from trainstack.runs.model import JobDefinition
 from trainstack.targets.kubernetes.names import CONTAINER, Object, is_gpu, parse_quantity
 
 _TYPE_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "amd.com/gpu.product-name")
@@ -62,19 +63,19 @@ def _side_doors(pod: Object, containers: list[Object]) -> Iterator[str]:
             yield "a privileged container can use all of a node's GPUs"
 
 
-def run_resources(run: Mapping[str, Any]) -> ResourceRequest:
-    """Of a run's own resource, whose request holds the pod with its patch applied."""
-    request, scheduling = json.loads(run["request"]), run["scheduling"]
+def resource_request(job: JobDefinition) -> ResourceRequest:
+    """What a run asks for. Its request holds the pod with the user's patch applied."""
+    request, scheduling = json.loads(job.request), job.scheduling
     one, manifest = pod_resources(request["pod"]), request["manifest"]
     whole = replace(
         one,
         gpus=max(one.gpus, _own_name(request)) * manifest["nodes"],
-        gpu_type=one.gpu_type or scheduling.get("gpu_type"),
-        queue=scheduling.get("queue"),
+        gpu_type=one.gpu_type or scheduling.gpu_type,
+        queue=scheduling.queue,
         seconds=request["time_limit"],
         retries=request["retries"],
-        priority=one.priority or scheduling.get("priority"),
-        durable=_is_durable(request["pod"], run["output"]),
+        priority=one.priority or scheduling.priority,
+        durable=_is_durable(request["pod"], job.output),
     )
     return with_manifest(whole, manifest)
 

@@ -1,22 +1,30 @@
-"""Looks into a cluster, and clears away what Pulumi does not know of. Creating is left to pulumi-kubernetes."""
+"""Looks into a cluster, and clears away what Pulumi does not know of. Creating a job is left to pulumi-kubernetes."""
 
 import contextlib
 import json
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from trainstack.common.errors import TrainstackError, Unreachable, count
-from trainstack.runs.model import INTERRUPTED, Client, Handle, Occupant, State, Status
+from trainstack.common.poll import poll_until
+from trainstack.planning.connection import Connection, JournalLocation
+from trainstack.runs.journal import JournalStore
+from trainstack.runs.model import Handle, JobDefinition, JobMetadata, Submission
+from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
+from trainstack.runs.status import INTERRUPTED, State, Status
 from trainstack.targets.kubernetes import pods
-from trainstack.targets.kubernetes.api import Api, Forbidden, Refused, path_of
+from trainstack.targets.kubernetes.api import Api, Forbidden, KubernetesConnection, Refused, path_of
 from trainstack.targets.kubernetes.names import (
     CONTAINER,
     FINGERPRINT,
     JOB,
+    JOURNAL,
+    JOURNAL_RUN,
     LEDGER,
+    NEEDS_CLAIM,
     QUEUE,
     RUN,
     STACK,
@@ -24,35 +32,49 @@ from trainstack.targets.kubernetes.names import (
     WITHDRAWN,
     Object,
     cluster_wide,
+    metadata,
 )
+from trainstack.targets.kubernetes.objects import Generation
 from trainstack_trainer.node import records
 from trainstack_trainer.node.relay import MARK, relayed
 
+Job = SchedulerJob[Object]
 Kind = tuple[str, str]
 """An API version and a plural."""
 
 CONFIG_MAPS, SECRETS, PODS = ("v1", "configmaps"), ("v1", "secrets"), ("v1", "pods")
-_STOP_SECONDS = 300
 
 
-class KubernetesScheduler(Client):
+class KubernetesScheduler(Scheduler[Object]):
+    abilities = Abilities(
+        lambda before, after: before != after, access_keys=("context", "kubeconfig"), declarative=True
+    )
     poll_seconds = 0.4
-    access = ("context", "kubeconfig")
+    stop_seconds = 300
     job_kinds: ClassVar[Sequence[Kind]]
     """The job's own kind first, then those of the other objects that each generation has."""
     queue_kinds: ClassVar[Sequence[tuple[Kind, bool]]]
     """In the order of deletion, each with whether it is namespaced."""
 
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        super().__init__(site)
-        self.api, self.namespace = Api(site), site["namespace"]
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        settings = KubernetesConnection.load(connection.values)
+        self.api, self.namespace = Api(settings), settings.namespace
 
     @abstractmethod
-    def judge(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
-        """The state of a job that is there, without metrics."""
+    def job_objects(self, generation: Generation) -> list[Object]:
+        """A job's objects in the order in which they are made, so with the job itself last."""
+
+    @abstractmethod
+    def preflight(self, generation: Generation, warn: Warn) -> None:
+        """Raises if the cluster could never run the job."""
 
     @abstractmethod
     def is_live(self, job: Object) -> bool: ...
+
+    @abstractmethod
+    def describe_job(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
+        """The status of a job that is there, without metrics."""
 
     def path(self, kind: Kind, name: str | None = None) -> str:
         return path_of(*kind, self.namespace, name)
@@ -65,20 +87,41 @@ class KubernetesScheduler(Client):
             return str(self.api.client.configuration.host)
         return ""
 
-    def restarts(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-        return before != after
+    # Looking
 
-    def find(self, name: str) -> Handle | None:
-        """A run's own resource is recorded before its job is sent, so the state knows every one."""
-        return None
+    def list_jobs(self, name: str | None) -> list[Job]:
+        """A list only tells whether a job is live. Why it has ended, or still waits, is left to `describe`."""
+        found = []
+        for job in self.api.items(self.path(self.job_kinds[0]), {RUN: name} if name else None):
+            if (labels := _labels(job)).keys() >= {RUN, FINGERPRINT} and "deletionTimestamp" not in job["metadata"]:
+                ledger = labels.get(LEDGER, "")
+                status = Status(State.RUNNING if self.is_live(job) else State.LOST)
+                written = JobMetadata(labels[RUN], labels[FINGERPRINT], folder="", ledger=ledger, claim=ledger)
+                found.append(SchedulerJob(job["metadata"]["name"], written, status, job))
+        return found
 
-    def observe(self, handle: Handle) -> Status:
-        job = self.api.get(self.path(self.job_kinds[0], handle.id))
-        if not job or "deletionTimestamp" in job["metadata"]:
-            return self._absent(handle)
+    def newest_job(self, handle: Handle, jobs: Sequence[Job]) -> Job | None:
+        return next((job for job in jobs if job.id == handle.id), None)
+
+    def read_folder(self, handle: Handle) -> Status:
+        """The folder is on a volume that only pods can read."""
+        return Status(State.LOST, f"its job {handle.id} is no longer in namespace {self.namespace}")
+
+    def describe(self, handle: Handle, job: Job) -> Status:
         found = self.api.items(self.path(PODS), {JOB: handle.id})
-        status, first = self.judge(handle, job, found), pods.newest_by_rank(found).get(0)
+        status, first = self.describe_job(handle, job.native, found), pods.newest_by_rank(found).get(0)
         return replace(status, metrics=self._metrics(first)) if first else status
+
+    def describe_absent(self, handle: Handle, others: Sequence[Job]) -> Status:
+        """A job's ConfigMap outlives it, and shows whether it was we who deleted the job."""
+        config = self.api.get(self.path(CONFIG_MAPS, handle.id))
+        return (
+            INTERRUPTED if WITHDRAWN in config.get("metadata", {}).get("annotations", {}) else self.read_folder(handle)
+        )
+
+    def is_elsewhere(self, handle: Handle) -> bool:
+        """A cluster that still has the job's ConfigMap is the same one, under whatever address."""
+        return super().is_elsewhere(handle) and not self.api.get(self.path(CONFIG_MAPS, handle.id))
 
     def starting(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
         """The state of a job that has been let in and has not ended."""
@@ -113,17 +156,6 @@ class KubernetesScheduler(Client):
     def _mount_trouble(self, pod: Object) -> tuple[str, bool] | None:
         message = self.warning(pod["metadata"]["name"])
         return (message, "MountVolume" in message) if "Volume" in message or "sandbox" in message else None
-
-    def _absent(self, handle: Handle) -> Status:
-        if handle.suspended:
-            return Status(State.SUSPENDED)
-        config = self.api.get(self.path(CONFIG_MAPS, handle.id))
-        if WITHDRAWN in config.get("metadata", {}).get("annotations", {}):
-            return INTERRUPTED
-        if not config and handle.origin not in ("", self.origin()):
-            fix = "Choose that cluster's context. If it has only moved, forget the run with `pulumi state delete`."
-            raise Unreachable(f"Run `{handle.run}` went to {handle.origin}, and this is {self.origin()}. {fix}")
-        return Status(State.LOST, f"its job {handle.id} is no longer in namespace {self.namespace}")
 
     def _metrics(self, pod: Object) -> Mapping[str, Any]:
         """From the pod, since the output folder is on a volume that only pods can read."""
@@ -164,38 +196,74 @@ class KubernetesScheduler(Client):
             yield self.api.read("GET", self._log_path(pod), container=CONTAINER) or b""
 
     def pod_log(self, handle: Handle, pod: Object, follow: bool) -> Iterator[bytes]:
-        yield from self.api.send(
-            "GET", self._log_path(pod), patient=True, container=CONTAINER, follow=str(follow).lower()
-        )
+        return self.api.lines(self._log_path(pod), container=CONTAINER, follow=str(follow).lower())
 
-    def occupant(self, name: str) -> Occupant | None:
-        live = filter(self.is_live, self.api.items(self.path(self.job_kinds[0]), {RUN: name}))
-        return next((Occupant(_labels(job)[FINGERPRINT], _labels(job).get(LEDGER, "")) for job in live), None)
+    # Making way for a job, and clearing away
 
-    def remove(self, handle: Handle, claim: str) -> None:
-        if not self.api.items(self.path(CONFIG_MAPS), {RUN: handle.name}):
-            self.observe(handle)  # Raises if the job is on another cluster.
-        self._clear({RUN: handle.name}, claim)
+    def _generation(self, submission: Submission) -> Generation:
+        definition, handle = submission.definition, submission.handle
+        ledger = "" if "ledger" in definition.unknown else definition.ledger
+        return Generation(json.loads(definition.request), handle.id, handle.output, definition.launcher or "", ledger)
 
-    def withdraw(self, name: str, ledger: str) -> None:
+    def render_objects(self, submission: Submission) -> str:
+        return json.dumps(self.job_objects(self._generation(submission)))
+
+    def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
+        try:
+            self.preflight(self._generation(submission), warn)
+        except Unreachable as error:
+            warn(f"{error} Skipped: the checks of its controllers' versions, its queues and its claims.")
+
+    def submit(self, submission: Submission, metadata: JobMetadata) -> None:
+        """Deletes the run's earlier jobs, which have ended. Their pods are gone before Pulumi sends the new one."""
+        for job in self.jobs(metadata.name):
+            if job.id != submission.handle.id:
+                self.cancel(job)
+        self._await_none(PODS, {RUN: metadata.name}, lambda pod: _labels(pod)[JOB] != submission.handle.id)
+
+    def cancel(self, job: Job) -> None:
+        """A job can only be stopped by deleting it."""
+        self.api.read("PATCH", self.path(CONFIG_MAPS, job.id), {"metadata": {"annotations": {WITHDRAWN: "true"}}})
+        self.forget(job)
+
+    def stop(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """A job that has ended is left, so that its result is still there if the stack wants the run back."""
-        self.stop_jobs(name, lambda job: _labels(job).get(LEDGER) == ledger and self.is_live(job))
+        live = [job for job in jobs if job.status.state.live]
+        for job in live:
+            self.cancel(job)
+        for job in live:
+            self._await_none(PODS, {JOB: job.id}, lambda _: True)
+        return [job for job in jobs if not job.status.state.live]
 
-    def stop_jobs(self, name: str, chosen: Callable[[Object], bool]) -> None:
-        """Deletes jobs of a run, and waits until it has no pods but those of the others."""
-        stay = set()
-        for job in self.api.items(self.path(self.job_kinds[0]), {RUN: name}):
-            job_name = job["metadata"]["name"]
-            if chosen(job):
-                self.api.read(
-                    "PATCH", self.path(CONFIG_MAPS, job_name), {"metadata": {"annotations": {WITHDRAWN: "true"}}}
-                )
-                self.api.delete(self.path(self.job_kinds[0], job_name))
-            else:
-                stay.add(job_name)
-        self._await_none(PODS, {RUN: name}, lambda pod: _labels(pod)[JOB] not in stay)
+    def forget(self, job: Job) -> None:
+        self.api.delete(self.path(self.job_kinds[0], job.id))
 
-    def _clear(self, labels: Mapping[str, str], ledger: str, keep: Collection[str] = ()) -> set[str]:
+    def release_unneeded(self, handle: Handle, needs: Collection[str]) -> None:
+        """Deletes a job's pods that have ended, since even those keep a volume claim from being deleted."""
+        if any(need.startswith(NEEDS_CLAIM) for need in needs):
+            for pod in filter(pods.has_ended, self.api.items(self.path(PODS), {JOB: handle.id})):
+                self.api.delete(self.path(PODS, pod["metadata"]["name"]))
+
+    def remove(self, handle: Handle, ledger: str, claim: str) -> None:
+        self._delete_generations({RUN: handle.name}, claim)
+
+    def clear_stack(
+        self, stack_id: str, ledger: str, keep: Collection[str], keep_archives: Collection[str] = ()
+    ) -> None:
+        labels = {STACK: cluster_wide(stack_id, self.namespace)}
+        if self._delete_generations(labels, ledger, keep) and not keep:
+            return  # Another stack of the same name is at work, and the rest may be its own.
+        # With anything kept, what may be shared with it stays too.
+        for kind, namespaced in [(CONFIG_MAPS, True), (SECRETS, True), *self.queue_kinds]:
+            path = self.path(kind) if namespaced else path_of(*kind)
+            with contextlib.suppress(Forbidden):  # Whoever may not list these has not made any.
+                for described in (each["metadata"] for each in self.api.items(path, labels)):
+                    owner = described["labels"].get(RUN) or described["labels"].get(QUEUE)
+                    is_kept = owner in keep if owner else bool(keep) or described["name"] in keep_archives
+                    if not is_kept:
+                        self.api.delete(f"{path}/{described['name']}")
+
+    def _delete_generations(self, labels: Mapping[str, str], ledger: str, keep: Collection[str] = ()) -> set[str]:
         """Deletes the ledger's jobs with their objects, except the runs in `keep`. Returns the jobs that are left."""
         left = set()
         for kind in (*self.job_kinds, CONFIG_MAPS):
@@ -209,36 +277,50 @@ class KubernetesScheduler(Client):
             self._await_none(kind, labels, lambda each: _labels(each).get(JOB) not in left)
         return left
 
-    def release_claims(self, handle: Handle) -> None:
-        """Deletes a job's pods that have ended. Even those keep a claim from being deleted."""
-        for pod in filter(pods.has_ended, self.api.items(self.path(PODS), {JOB: handle.id})):
-            self.api.delete(self.path(PODS, pod["metadata"]["name"]))
+    def _await_none(self, kind: Kind, labels: Mapping[str, str], matches: Callable[[Object], bool]) -> None:
+        def remaining() -> list[str]:
+            return [each["metadata"]["name"] for each in self.api.items(self.path(kind), labels) if matches(each)]
 
-    def files_in_use(self, stack_id: str) -> set[str]:
-        """The shared ConfigMaps and the keys in the bucket that the stack's jobs name."""
+        if not poll_until(lambda: not remaining(), seconds=self.stop_seconds, pause=0.2) and (left := remaining()):
+            fix = "Its node or its controller may be down. Mend that, or delete it by force, and try again."
+            raise TrainstackError(f"{kind[1]}/{left[0]} is still there after {self.stop_seconds} s. {fix}")
+
+    # The journal and the archives
+
+    def journal_stores(self, stack_id: str, location: JournalLocation | None) -> Sequence[JournalStore]:
+        return [_ConfigMapStore(self.api, self.path(CONFIG_MAPS), stack_id)]
+
+    def archive_of(self, definition: JobDefinition) -> str | None:
+        """The name of a ConfigMap, or a key in the bucket."""
+        code = json.loads(definition.request)["code"]
+        return code["address"] if code else None
+
+    def discard_archive(self, address: str) -> None:
+        if "/" not in address:  # Else it is in a bucket.
+            self.api.delete(self.path(CONFIG_MAPS, address))
+
+    def archives_in_use(self, stack_id: str, ledger: str) -> Collection[str]:
         found = self.api.items(self.path(CONFIG_MAPS), {STACK: cluster_wide(stack_id, self.namespace)})
         return {name for each in found for name in json.loads(each["metadata"].get("annotations", {}).get(USES, "[]"))}
 
-    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
-        labels = {STACK: cluster_wide(stack_id, self.namespace)}
-        if self._clear(labels, ledger, keep) and not keep:
-            return  # Another stack of the same name is at work, and the rest may be its own.
-        # With anything kept, what may be shared with it stays too.
-        for kind, namespaced in [(CONFIG_MAPS, True), (SECRETS, True), *self.queue_kinds]:
-            path = self.path(kind) if namespaced else path_of(*kind)
-            with contextlib.suppress(Forbidden):  # Whoever may not list these has not made any.
-                for described in (each["metadata"] for each in self.api.items(path, labels)):
-                    owner = described["labels"].get(RUN) or described["labels"].get(QUEUE)
-                    if owner not in keep if owner else not keep:
-                        self.api.delete(f"{path}/{described['name']}")
 
-    def _await_none(self, kind: Kind, labels: Mapping[str, str], matches: Callable[[Object], bool]) -> None:
-        deadline = time.monotonic() + _STOP_SECONDS
-        while left := [each["metadata"]["name"] for each in self.api.items(self.path(kind), labels) if matches(each)]:
-            if time.monotonic() > deadline:
-                fix = "Its node or its controller may be down. Mend that, or delete it by force, and try again."
-                raise TrainstackError(f"{kind[1]}/{left[0]} is still there after {_STOP_SECONDS} s. {fix}")
-            time.sleep(0.2)
+class _ConfigMapStore(JournalStore):
+    """The journal, with a ConfigMap for each entry. They lack the stack's label, so that `destroy` leaves them."""
+
+    _FILE = "entry.json"
+
+    def __init__(self, api: Api, path: str, stack_id: str) -> None:
+        self._api, self._path, self._stack_id = api, path, stack_id
+
+    def read(self, name: str | None) -> Iterable[str]:
+        labels = {JOURNAL: self._stack_id} | ({JOURNAL_RUN: name} if name else {})
+        return [each.get("data", {}).get(self._FILE, "") for each in self._api.items(self._path, labels)]
+
+    def write(self, name: str, key: str, text: str) -> None:
+        described = metadata(f"{name}-journal-{key}", None, {JOURNAL: self._stack_id, JOURNAL_RUN: name})
+        entry = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": described, "data": {self._FILE: text}}
+        if self._api.read("PATCH", f"{self._path}/{described['name']}", entry) is None:
+            self._api.read("POST", self._path, entry)
 
 
 def _labels(document: Object) -> dict[str, str]:

@@ -1,15 +1,17 @@
 """The settings that every target on Kubernetes has."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from trainstack.archives.location import ArchiveTransport
 from trainstack.common.names import PLACEHOLDER, PLACEHOLDER_NAME
+from trainstack.planning.connection import Connection
 from trainstack.planning.target import Target
 from trainstack.spec.code_store import CodeStore
 from trainstack.spec.roles import Late
 from trainstack.spec.values import Name
+from trainstack.targets.kubernetes.api import KubernetesConnection
 from trainstack.targets.kubernetes.options import Key, Nodes, ObjectName
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
@@ -21,20 +23,21 @@ class Cluster(Target):
     context: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
         None, description="Of the kubeconfig. Default: its current one."
     )
-    kubeconfig: Annotated[Name | None, Late(PLACEHOLDER)] = Field(
-        None, description="Its path. Default: KUBECONFIG, else ~/.kube/config."
+    kubeconfig: Annotated[Name | None, Late(PLACEHOLDER, may_be_secret=True)] = Field(
+        None, repr=False, description="Its path, or in a program its content. Default: KUBECONFIG, else ~/.kube/config."
     )
     scheduler: Literal["kueue", "volcano"] = Field("kueue", description="kubeflow: what queues its TrainJobs.")
     gpu_resource: Key = Field("nvidia.com/gpu", description="The resource name of a GPU.")
     gpu_types: dict[Name, Nodes] = Field({}, description="For each `gpu_type`, the nodes that have it.")
     code_store: CodeStore | None = Field(None, description="A bucket for snapshots that do not fit a ConfigMap.")
 
-    def site(self) -> dict[str, Any]:
-        access = {"context": self.context or "", "kubeconfig": self.kubeconfig or ""}
-        return {"kind": self.kind, "namespace": self.namespace, **access}
+    def connection(self) -> Connection:
+        return Connection(
+            KubernetesConnection(self.kind, self.namespace, self.context or "", self.kubeconfig or "").dump()
+        )
 
-    def has_secrets(self) -> bool:
-        return bool(self.code_store and self.code_store.secret_key)
+    def bucket(self) -> CodeStore | None:
+        return self.code_store
 
     @property
     def transport(self) -> ArchiveTransport:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import yaml
 
-from trainstack.archives.location import archive
+from trainstack.archives.location import ArchiveLocation, archive
+from trainstack.archives.run_files import Code
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import Problem
-from trainstack.common.names import slug
+from trainstack.common.names import Scope, slug
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.resource_request import Capacity
-from trainstack.planning.target import ContainerTarget
+from trainstack.planning.target import ContainerTarget, RenderedJob
 from trainstack.planning.texts import texts
 from trainstack.spec.base import Conflict
 from trainstack.spec.parsing import options, parse
@@ -31,6 +32,8 @@ _MAX_MANIFEST_BYTES = 900 * 1024
 
 
 class KubernetesTarget(Cluster, ContainerTarget):
+    declarative = True
+
     @property
     @abstractmethod
     def queueing(self) -> Queueing: ...
@@ -61,6 +64,12 @@ class KubernetesTarget(Cluster, ContainerTarget):
 
     def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return self.queueing.borrowable(queue, others)
+
+    def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
+        return self.transport.locate(run.stack_id, code)
+
+    def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
+        return RenderedJob(self.job_request(run), self.scheduling(run))
 
     def scheduling(self, run: RunPlan) -> Object:
         return pod.scheduling(self, run) | self.queueing.placement(run)

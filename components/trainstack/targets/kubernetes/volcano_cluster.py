@@ -4,10 +4,11 @@ import contextlib
 from decimal import Decimal
 
 from trainstack.common.errors import TrainstackError
-from trainstack.runs.model import State, Status
+from trainstack.runs.scheduler import Warn
+from trainstack.runs.status import State, Status
 from trainstack.targets.kubernetes.api import Forbidden, path_of
 from trainstack.targets.kubernetes.names import Object, parse_quantity
-from trainstack.targets.kubernetes.preflight import Warn, check_room, if_allowed, require
+from trainstack.targets.kubernetes.preflight import check_room, if_allowed, require
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 
 SCHEDULING = "scheduling.volcano.sh/v1beta1"

@@ -8,6 +8,7 @@ from trainstack.common.checks import Check, libraries
 from trainstack.common.errors import TrainstackError, count
 from trainstack.planning.stack import StackPlan
 from trainstack.spec.run import RunSpec
+from trainstack.targets.local.spool import LocalConnection
 from trainstack.targets.local.target import LocalTarget
 from trainstack_trainer.node.devices import real_gpus
 
@@ -24,7 +25,7 @@ def _needs_our_torch(spec: RunSpec) -> bool:
 
 
 def _scheduler(target: LocalTarget) -> str:
-    spool = Path(target.site()["spool"])
+    spool = Path(LocalConnection.load(target.connection().values).spool)
     nearest = next(path for path in (spool, *spool.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise TrainstackError(f"Nothing can be written in {nearest}. Set TRAINSTACK_HOME to a folder of your own.")

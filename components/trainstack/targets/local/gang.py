@@ -17,7 +17,7 @@ from trainstack_trainer.node.processes import kill_children
 
 class Gang:
     def __init__(self, job: JobFolder, grant: Grant, restart: int, alive: int) -> None:
-        self._manifest = job.request()["manifest"]
+        self._manifest = job.require_job().manifest
         self._restart = restart
         self._first_exit: tuple[int, int] | None = None
         write_json(job.path / "manifest.json", self._manifest)

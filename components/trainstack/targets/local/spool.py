@@ -1,4 +1,4 @@
-"""The local scheduler's files.
+"""The local scheduler's files, which together are called its spool.
 
 queues/NAME.json       a queue's capacity
 snapshots/STACK/       archives of code
@@ -9,49 +9,131 @@ jobs/NAME/stop         asks the supervisor to stop the job. It is empty, so that
 """
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainstack.common.errors import Unreachable
 from trainstack.common.files import read_json, write_json
-from trainstack.common.formats import SPOOL_FORMAT, refuse_newer
+from trainstack.common.records import Document, Record, refuse_newer, stored_as
+from trainstack.runs.model import Handle, Scheduling
 from trainstack_trainer.node.locks import is_locked, locked
 
-Document = dict[str, Any]
-
-# States that only the spool knows, beside those of `State`.
-SUBMITTING = "submitting"
-WITHDRAWN = "withdrawn"
+SPOOL_FORMAT = 1
+R = TypeVar("R", bound=Record)
 
 
-def _read(path: Path) -> Document:
-    document: Document = read_json(path) or {}
-    refuse_newer(document, SPOOL_FORMAT, str(path))
-    return document
+@dataclass(frozen=True)
+class LocalConnection(Record):
+    spool: str
+    kind: str = "local"
 
 
-def _write(path: Path, document: Document) -> None:
-    write_json(path, document | {"format": SPOOL_FORMAT})
+@dataclass(frozen=True, kw_only=True)
+class LocalRequest(Record):
+    """A job as the renderer gives it."""
+
+    queue: str | None = None
+    priority: int
+    gpus: int
+    cpus: float
+    memory: int
+    emulate_gpus: int
+    manifest: Mapping[str, Any]
+
+    def dump(self) -> Document:
+        """`queue` is always there, since supervisors that an earlier release started read these files too."""
+        return {"queue": None} | super().dump()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpooledJob(LocalRequest):
+    """A job that has been submitted."""
+
+    handle: Handle
+    ledger: str
+    claim: str
+    host: str
+    scheduling: Scheduling
+    submitted: float
+
+
+class Phase(StrEnum):
+    """A job's state in the spool. All but the first two are also states of a run."""
+
+    SUBMITTING = "submitting"
+    WITHDRAWN = "withdrawn"
+    """An update has stopped it."""
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class Progress(Record):
+    phase: Phase = field(default=Phase.SUBMITTING, metadata=stored_as("state"))
+    reason: str = ""
+    tries: int = 0
+    failures: int = 0
+    """The tries that have failed since the job was last submitted."""
+    waits_for_devices: bool = field(default=False, metadata=stored_as("for_devices"))
+    token: str | None = field(default=None, metadata=stored_as("mark"))
+    """A random value in the environment of all the job's processes, by which they can be found."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpooledQueue(Record):
+    name: str
+    key: str
+    """Its name in its own stack."""
+    gpus: int
+    gpu_type: str | None = None
+    cpus: float | None = None
+    memory: int | None = None
+    ledger: str = ""
+    claim: str = ""
+
+    def dump(self) -> Document:
+        return dict.fromkeys(("gpu_type", "cpus", "memory")) | super().dump()
+
+
+def _read(record: type[R], path: Path) -> R | None:
+    if not (document := read_json(path)):
+        return None
+    refuse_newer(document.get("format", SPOOL_FORMAT), SPOOL_FORMAT, str(path))
+    return record.load(document)
+
+
+def _write(path: Path, record: Record) -> None:
+    write_json(path, record.dump() | {"format": SPOOL_FORMAT})
 
 
 @dataclass(frozen=True)
 class JobFolder:
     path: Path
 
-    def request(self) -> Document:
-        """Empty if there is no such job."""
-        return _read(self.path / "request.json")
+    def job(self) -> SpooledJob | None:
+        return _read(SpooledJob, self.path / "request.json")
 
-    def set_request(self, request: Document) -> None:
-        _write(self.path / "request.json", request)
+    def require_job(self) -> SpooledJob:
+        if (job := self.job()) is None:
+            raise Unreachable(f"The job's files in {self.path} are gone.")
+        return job
 
-    def status(self) -> Document:
-        return {"state": SUBMITTING, "reason": "", "tries": 0, "failures": 0} | _read(self.path / "status.json")
+    def set_job(self, job: SpooledJob) -> None:
+        _write(self.path / "request.json", job)
 
-    def set_status(self, **changes: Any) -> None:
-        _write(self.path / "status.json", self.status() | changes)
+    def progress(self) -> Progress:
+        return _read(Progress, self.path / "status.json") or Progress()
+
+    def set_progress(self, progress: Progress) -> None:
+        _write(self.path / "status.json", progress)
 
     def is_alive(self) -> bool:
         return is_locked(self.path / "alive")
@@ -74,10 +156,10 @@ class Spool:
                 "that has it. If it is gone for good, create it empty: unfinished runs are then lost."
             )
 
-    def job(self, name: str) -> JobFolder:
+    def folder(self, name: str) -> JobFolder:
         return JobFolder(self.path / "jobs" / name)
 
-    def jobs(self) -> list[JobFolder]:
+    def folders(self) -> list[JobFolder]:
         return [JobFolder(path) for path in self._list("jobs")]
 
     def lock(self, name: str) -> AbstractContextManager[int]:
@@ -88,19 +170,19 @@ class Spool:
         (self.path / "locks").mkdir(exist_ok=True)
         return self.path / "locks" / name
 
-    def queues(self) -> list[Document]:
-        return [queue for path in self._list("queues") if (queue := _read(path))]
+    def queues(self) -> list[SpooledQueue]:
+        return [queue for path in self._list("queues") if (queue := _read(SpooledQueue, path))]
 
-    def queue(self, name: str) -> Document:
+    def queue(self, name: str) -> SpooledQueue | None:
         """By the scheduler's name, or by the key that it has in its own stack if no other queue has that key."""
-        if "/" not in name and (exact := _read(self._queue_path(name[:200]))):
+        if "/" not in name and (exact := _read(SpooledQueue, self._queue_path(name[:200]))):
             return exact
-        matches = [queue for queue in self.queues() if queue["key"] == name]
-        return matches[0] if len(matches) == 1 else {}
+        matches = [queue for queue in self.queues() if queue.key == name]
+        return matches[0] if len(matches) == 1 else None
 
-    def set_queue(self, queue: Document) -> None:
+    def set_queue(self, queue: SpooledQueue) -> None:
         self.require()
-        _write(self._queue_path(queue["name"]), queue)
+        _write(self._queue_path(queue.name), queue)
 
     def remove_queue(self, name: str) -> None:
         self._queue_path(name).unlink(missing_ok=True)

@@ -5,21 +5,24 @@ import select
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from trainstack.common.errors import TrainstackError
+from trainstack.runs.status import timed_out
 from trainstack.targets.local.admission import Grant, admit
 from trainstack.targets.local.gang import Gang
-from trainstack.targets.local.spool import WITHDRAWN, JobFolder, Spool
-from trainstack.targets.submission import time_limit
+from trainstack.targets.local.spool import JobFolder, Phase, Spool
 from trainstack_trainer.node.processes import become_subreaper, kill_children
 
 _TICK_SECONDS = 0.25
+Ending = tuple[Phase, str]
+"""How a job has ended, and why."""
 
 
 class Supervisor:
-    def __init__(self, spool: Spool, job: JobFolder, alive: int) -> None:
-        self._spool, self._job, self._alive = spool, job, alive
+    def __init__(self, spool: Spool, folder: JobFolder, alive: int) -> None:
+        self._spool, self._folder, self._alive = spool, folder, alive
         self._signalled = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
@@ -31,29 +34,30 @@ class Supervisor:
     def run(self) -> None:
         try:
             grant = self._wait_for_room()
-            state, reason = self._train(grant) if grant else self._stop_request() or ("cancelled", "")
+            phase, reason = self._train(grant) if grant else self._stop_request() or (Phase.CANCELLED, "")
         except (TrainstackError, OSError) as error:
             kill_children()
-            state, reason = "failed", f"the local scheduler could not go on: {error}"
-        self._job.set_status(state=state, reason=reason)
+            phase, reason = Phase.FAILED, f"the local scheduler could not go on: {error}"
+        self._folder.set_progress(replace(self._folder.progress(), phase=phase, reason=reason))
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def _stop_request(self) -> tuple[str, str] | None:
-        """The state and reason to record, if the job is to stop."""
+    def _stop_request(self) -> Ending | None:
+        """The ending to record, if the job has been told to stop."""
         if self._signalled:
-            return "cancelled", "its supervisor was told to stop"
-        return (WITHDRAWN, "") if self._job.is_told_to_stop() else None
+            return Phase.CANCELLED, "its supervisor was told to stop"
+        return (Phase.WITHDRAWN, "") if self._folder.is_told_to_stop() else None
 
     def _wait_for_room(self) -> Grant | None:
         told = None
         while not self._stop_request():
-            answer = admit(self._spool, self._job)
+            answer = admit(self._spool, self._folder)
             if isinstance(answer, Grant):
                 return answer
             if answer != told:
-                self._job.set_status(state="queued", reason=answer.reason, for_devices=answer.for_devices)
+                waiting = replace(self._folder.progress(), phase=Phase.QUEUED, reason=answer.reason)
+                self._folder.set_progress(replace(waiting, waits_for_devices=answer.waits_for_devices))
                 told = answer
             _report_started()
             # Each look reads every job, so those far back in the line look less often.
@@ -62,52 +66,55 @@ class Supervisor:
                 time.sleep(0.2)
         return None
 
-    def _train(self, grant: Grant) -> tuple[str, str]:
+    def _train(self, grant: Grant) -> Ending:
         """A retry keeps the job's GPUs and its room in the queue."""
         while True:
-            status = self._job.status()
-            self._job.set_status(tries=status["tries"] + 1)
+            restart = self._folder.progress().tries
+            self._folder.set_progress(replace(self._folder.progress(), tries=restart + 1))
             _report_started()
-            gang = Gang(self._job, grant, status["tries"], self._alive)
+            gang = Gang(self._folder, grant, restart, self._alive)
             interruption = self._watch(gang)
             gang.stop()
             failure = gang.failure()
             if failure is None:
-                return "completed", ""
+                return Phase.COMPLETED, ""
             if interruption:
                 return interruption
-            failures, retries = status["failures"] + 1, self._job.request()["scheduling"]["retries"]
-            self._job.set_status(failures=failures, reason=f"retry {failures} of {retries}, after {failure}")
+            progress, retries = self._folder.progress(), self._folder.require_job().scheduling.retries
+            failures = progress.failures + 1
+            reason = f"retry {failures} of {retries}, after {failure}"
+            self._folder.set_progress(replace(progress, failures=failures, reason=reason))
             if failures > retries:
-                return "failed", failure
+                return Phase.FAILED, failure
 
-    def _watch(self, gang: Gang) -> tuple[str, str] | None:
-        started, next_look, scheduling = time.monotonic(), 0.0, self._job.request()["scheduling"]
+    def _watch(self, gang: Gang) -> Ending | None:
+        started, next_look, scheduling = time.monotonic(), 0.0, self._folder.require_job().scheduling
         while not gang.is_over():
             if request := self._stop_request():
                 return request
             if (elapsed := time.monotonic() - started) >= next_look:
                 # `up` may change the limit. A spool that is away for a while stops no run.
-                scheduling, next_look = self._job.request().get("scheduling") or scheduling, elapsed + 0.5
-                if elapsed >= time_limit(scheduling):
-                    return "failed", f"it reached its time limit of {scheduling['time_limit']}"
+                job, next_look = self._folder.job(), elapsed + 0.5
+                scheduling = job.scheduling if job else scheduling
+                if scheduling.limit_seconds and elapsed >= scheduling.limit_seconds:
+                    return Phase.FAILED, timed_out(scheduling.time_limit).reason
             if select.select([self._woken], [], [], _TICK_SECONDS)[0]:
                 os.read(self._woken, 4096)
         return None
 
 
 def _report_started() -> None:
-    """The provider waits for our standard output to close."""
+    """Closes our standard output, which tells the provider that the job has its first status."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
 
 
 def main() -> None:
     spool, name, alive = Spool(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
-    if os.fork():  # Pulumi ends its plugins' children.
+    if os.fork():  # Detach, since Pulumi ends its plugins' children.
         os._exit(0)
     become_subreaper()
-    Supervisor(spool, spool.job(name), alive).run()
+    Supervisor(spool, spool.folder(name), alive).run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The settings of `kind: local`, and what it cannot run."""
+"""The settings of `kind: local`, what it sends, and what it cannot run."""
 
 import json
 import os
@@ -7,34 +7,58 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trainstack.archives.location import ArchiveLocation
+from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem, count, suggest
 from trainstack.common.files import home
-from trainstack.planning.fit import capacity_errors
+from trainstack.common.names import Scope, digest
+from trainstack.common.records import Document
+from trainstack.planning.connection import Connection
+from trainstack.planning.fit import capacity_errors, cpu_count
+from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.resource_request import Capacity
-from trainstack.planning.target import HostTarget, Target
+from trainstack.planning.target import HostTarget, RenderedJob, Target
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.values import Bytes, Count
-from trainstack.targets.local.render import job_request, queue_request
-from trainstack.targets.local.spool import Spool
+from trainstack.targets.local.spool import LocalConnection, LocalRequest, Spool
 from trainstack_trainer.node.devices import real_gpus
 
 MAX_PROCESSES = 256
 
 
 class LocalTarget(HostTarget):
+    inspects_this_machine = True
+
     kind: Literal["local"] = "local"
     emulate_gpus: Annotated[Count, Field(le=4096)] = Field(
         0, description="Pretend to have this many GPUs, and run their ranks on the CPU."
     )
 
-    def site(self) -> dict[str, Any]:
-        return {"kind": self.kind, "spool": str(_spool().path)}
+    def connection(self) -> Connection:
+        return Connection(LocalConnection(str(_spool().path)).dump())
+
+    def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
+        return ArchiveLocation(_archive_address(run, code), in_store=False)
+
+    def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
+        emulated = self.emulate_gpus if run.spec.gpu_count else 0
+        return RenderedJob(_job_request(run, emulated).dump(), {"emulate_gpus": emulated} if emulated else {})
+
+    def render_queue(self, queue: QueuePlan) -> Document:
+        gpu_type, gpus = next(iter(queue.spec.gpus_by_type.items()))
+        capacity = {"gpus": gpus, "gpu_type": gpu_type, "cpus": queue.spec.cpus}
+        return {
+            "name": queue.name,
+            "key": queue.key,
+            **capacity,
+            "memory": queue.spec.memory and int(queue.spec.memory),
+        }
 
     def capacity(self, queue: QueuePlan) -> Capacity:
         """A local queue has one type, and holds its runs to it."""
@@ -45,9 +69,9 @@ class LocalTarget(HostTarget):
             yield Problem(("gpus",), "a local queue holds one type of GPU. Make a queue for each.")
         if queue.spec.existing and not _spool().queue(queue.name):
             known = _spool().queues()
-            alike = [each["name"] for each in known if each["key"] == queue.name]
+            alike = [each.name for each in known if each.key == queue.name]
             cause = "several stacks have a queue of that key." if alike else "this machine has no such queue."
-            names = alike or [each[field] for each in known for field in ("key", "name")]
+            names = alike or [name for each in known for name in (each.key, each.name)]
             yield Problem(("existing",), f"{cause} {suggest('' if alike else queue.name, names, 'queues')}", queue.name)
 
     def check_storage(self, storage: StoragePlan) -> Iterator[Problem]:
@@ -70,10 +94,9 @@ class LocalTarget(HostTarget):
         if run.spec.world_size > MAX_PROCESSES:
             yield Problem((), f"it has {run.spec.world_size} ranks, and one machine runs {MAX_PROCESSES}. Use fewer.")
         if run.queue and run.queue.spec.existing and (found := _spool().queue(run.queue.name)):
-            capacity = {key: found[key] for key in ("gpus", "gpu_type", "cpus")}
-            yield from capacity_errors(
-                run.spec, QueueSpec(**capacity, memory=found["memory"] and Bytes(found["memory"]))
-            )
+            memory = Bytes(found.memory) if found.memory else None
+            queue = QueueSpec(gpus=found.gpus, gpu_type=found.gpu_type, cpus=found.cpus, memory=memory)
+            yield from capacity_errors(run.spec, queue)
 
     def _check_gpus(self, run: RunPlan) -> Iterator[Problem]:
         wanted = run.spec.gpu_count
@@ -90,13 +113,32 @@ class LocalTarget(HostTarget):
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
         document = {
-            "queues": {queue.key: queue_request(queue) for queue in queues if not queue.spec.existing},
+            "queues": {queue.key: self.render_queue(queue) for queue in queues if not queue.spec.existing},
             "runs": {
-                run.key: {"id": run.id, "scheduling": run.scheduling(), **job_request(run, self.emulate_gpus)}
+                run.key: {"id": run.id, "scheduling": run.scheduling(), **_job_request(run, self.emulate_gpus).dump()}
                 for run in runs
             },
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+def _job_request(run: RunPlan, emulate_gpus: int) -> LocalRequest:
+    code = run.run_files.code
+    location = {"archive": _archive_address(run, code) if code else ""}
+    return LocalRequest(
+        queue=run.queue.name if run.queue else None,
+        priority=run.priority if isinstance(run.priority, int) else 0,
+        gpus=run.spec.gpu_count,
+        cpus=cpu_count(run.spec),
+        memory=run.spec.node_count * (run.spec.memory_per_node or 0),
+        emulate_gpus=emulate_gpus,
+        manifest=manifest(run, variables=OWN_VARIABLES, code=location, real_gpus=not emulate_gpus),
+    )
+
+
+def _archive_address(run: RunPlan, code: Code) -> str:
+    """A path in the spool. Two folders with the same files have an archive each, so that either can be deleted."""
+    return f"snapshots/{run.stack_id}/{digest(code.label)[:8]}-{code.digest[:32]}.tar.gz"
 
 
 def _spool() -> Spool:
@@ -133,6 +175,3 @@ def _check_folders(run: RunPlan) -> Iterator[Problem]:
     for mount in run.mounts:
         if mount.spec.read_only and output.is_relative_to(mount.mount):
             yield Problem(("output",), f"storage `{mount.key}` is read-only. Choose another folder.", spec.output)
-
-
-TARGET = LocalTarget

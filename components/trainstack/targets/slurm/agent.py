@@ -22,6 +22,7 @@ from typing import IO, Any
 
 from trainstack_trainer.node import records
 
+REGISTRY_FORMAT = 1
 _SILENT = ("Unable to contact slurm", "timed out", "Connection refused", "Problem talking to the database")
 
 
@@ -60,8 +61,12 @@ def user() -> str:
     return getpass.getuser()
 
 
+def _home() -> Path:
+    return Path(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack"))
+
+
 def _registry() -> Path:
-    return Path(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack"), "slurm")
+    return _home() / "slurm"
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -105,10 +110,14 @@ def _history(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 def survey() -> dict[str, Any]:
     """All of the user's jobs, with one `squeue` and at most one `sacct`."""
-    entries = []
+    entries, newer = [], {}
     for path in sorted(_registry().glob("[!.]*.json")):
         with contextlib.suppress(FileNotFoundError):
-            entries.append(json.loads(path.read_bytes()))
+            entry = json.loads(path.read_bytes())
+            if entry.get("format", REGISTRY_FORMAT) > REGISTRY_FORMAT:
+                newer[path.stem] = entry["format"]
+            else:
+                entries.append(entry)
     queue = _queue()
     for entry in entries:
         entry["job"] = next((job for job in queue if _is_job_of(job, entry)), None)
@@ -121,7 +130,7 @@ def survey() -> dict[str, Any]:
     for entry in entries:
         if entry["job"] and owners[entry["job"]["id"]] is not entry:
             entry["job"] = None
-        entry["found"] = evidence(entry["output"], entry["fingerprint"])
+        entry["found"] = read_folder(entry["output"], entry["fingerprint"])
         with contextlib.suppress(OSError, ValueError):
             entry["stopped_after"] = int(Path(entry["files"], f"stopped-{entry.get('id')}").read_text())
         if entry["job"] and entry["job"]["state"] == "FAILED":
@@ -129,6 +138,7 @@ def survey() -> dict[str, Any]:
     return {
         "entries": entries,
         "strays": [job for job in queue if job["id"] not in owners and "trainstack" in job["comment"]],
+        "newer": newer,
     }
 
 
@@ -153,9 +163,13 @@ def _last_lines(log: Path) -> list[str]:
         return []
 
 
-def evidence(output: str, fingerprint: str) -> dict[str, Any]:
-    found = [dataclasses.asdict(record) for record in records.read_records(output, fingerprint)]
-    return {"records": found, "metrics": records.latest_metrics(output, fingerprint)}
+def read_folder(output: str, fingerprint: str) -> dict[str, Any]:
+    """What a run's nodes have left in its output folder. One folder that cannot be read must not fail a survey."""
+    try:
+        found = [dataclasses.asdict(record) for record in records.read_records(output, fingerprint)]
+        return {"records": found, "metrics": records.latest_metrics(output, fingerprint)}
+    except OSError as error:
+        return {"error": str(error)}
 
 
 def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str, secrets: dict[str, str]) -> Any:
@@ -171,8 +185,8 @@ def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str,
         for name, content in files.items():
             _write(folder / name, base64.b64decode(content))
         Path(entry["output"], ".trainstack-output").touch()
-        if archive and not (folder / "code.tar.gz").exists():
-            _link(archive, folder / "code.tar.gz")
+        if archive:
+            link_archive(archive, str(folder))
         note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False})
         given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": entry["marks"]}
         words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items()), *entry["flags"]]
@@ -188,13 +202,17 @@ def _log(folder: Path) -> str:
     return f"{str(folder).replace(special, special * 2)}/slurm-%j.log"
 
 
-def _link(source: str, destination: Path) -> None:
-    """The job keeps its own link, since the stack may replace the snapshot while the job waits."""
+def link_archive(archive: str, folder: str) -> None:
+    """Gives a job its own link to its archive, since the stack may replace the snapshot while the job waits."""
+    own = Path(folder, "code.tar.gz")
+    if own.exists():
+        return
+    own.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.link(source, destination)
+        os.link(archive, own)
     except OSError:
-        with open(source, "rb") as stream:
-            store(str(destination), stream)
+        with open(archive, "rb") as stream:
+            store(str(own), stream)
 
 
 def store(path: str, stream: IO[bytes], size: int | None = None) -> None:
@@ -225,3 +243,13 @@ def read(path: str, start: int) -> str | None:
             return base64.b64encode(file.read(4 << 20)).decode()
     except FileNotFoundError:
         return None
+
+
+def read_journal(stack: str, name: str | None) -> list[str]:
+    return [path.read_text() for path in (_home() / "journal" / stack).glob(f"{name or '*'}/*.json")]
+
+
+def write_journal(stack: str, name: str, key: str, text: str) -> None:
+    folder = _home() / "journal" / stack
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _write(folder / name / f"{key}.json", text.encode())

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from trainstack.common.checks import Caution, Check
 from trainstack.common.errors import TrainstackError, suggest
 from trainstack.planning.stack import StackPlan
-from trainstack.runs.model import connect
 from trainstack.targets.slurm.accounting import rows
+from trainstack.targets.slurm.scheduler import SlurmScheduler
 from trainstack.targets.slurm.shell import Shell
 from trainstack.targets.slurm.target import SlurmTarget
 
@@ -15,7 +15,7 @@ _OLDEST_TESTED = "22.05"
 
 
 def checks(target: SlurmTarget, stack: StackPlan) -> Iterator[Check]:
-    shell = Shell(target.site())
+    shell = Shell(target.connection())
     makes_queues = any(not queue.spec.existing for queue in stack.queues.values())
     yield Check("login", lambda: f"{shell.call('user')} on {target.host or 'this machine'}")
     yield Check("version", lambda: _version(shell), needs=("login",))
@@ -33,7 +33,7 @@ def _version(shell: Shell) -> str:
 
 
 def _controller(target: SlurmTarget, shell: Shell) -> str:
-    connect(target.site()).prepare()
+    SlurmScheduler(target.connection()).prepare()
     partitions = shell.run("sinfo", "--noheader", "--all", "--format=%R")[1].split()
     for name in (target.partition or "").split(","):
         if name and name not in partitions:

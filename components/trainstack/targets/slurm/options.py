@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from trainstack.common.names import PLACEHOLDER, PLACEHOLDER_NAME
+from trainstack.planning.connection import Connection
 from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import Late
 from trainstack.spec.values import Count, Duration, Name, Names, Text
+from trainstack.targets.slurm.shell import SlurmConnection
 
 # sbatch takes any unambiguous start of an option's name, so a directive must not be the start of one of these either.
 _OURS = (
@@ -49,8 +51,8 @@ class Cluster(Target, Placement):
         "gres", description="How GPUs are asked for: `gres` or `gpus-per-node`."
     )
 
-    def site(self) -> dict[str, Any]:
-        return {"kind": self.kind, "host": self.host or "", "ssh_config": self.ssh_config or "", "python": self.python}
+    def connection(self) -> Connection:
+        return Connection(SlurmConnection(self.host or "", self.ssh_config or "", self.python).dump())
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.host and not (self.root or "").startswith("/"):

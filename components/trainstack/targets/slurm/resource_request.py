@@ -3,16 +3,31 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+from trainstack.common.records import Record
 from trainstack.common.units import parse_duration
 from trainstack.planning.resource_request import (
-    ANY_TYPE,
-    Capacity,
     ResourceRequest,
     with_manifest,
     with_visible_devices,
 )
+from trainstack.runs.model import JobDefinition
+
+
+@dataclass(frozen=True)
+class SlurmRequest(Record):
+    """What a job needs beside its script."""
+
+    manifest: Mapping[str, Any]
+    own_queue: str | None = None
+    """`qos` or `account` if the stack makes the run's queue, which may then not be there yet."""
+    continuations: int = 0
+
+    @classmethod
+    def of(cls, job: JobDefinition) -> Self:
+        return cls.load(json.loads(job.request))
 
 
 def script_directives(script: str) -> dict[str, str]:
@@ -31,21 +46,17 @@ def gpus_of(asked: Mapping[str, str]) -> tuple[int, str | None]:
     return max(totals), types[0] if len(set(types)) == 1 else None
 
 
-def resources(job: Mapping[str, Any]) -> ResourceRequest:
-    request, asked = json.loads(job["request"]), script_directives(job["script"])
+def resource_request(job: JobDefinition) -> ResourceRequest:
+    request, asked = SlurmRequest.of(job), script_directives(job.script or "")
     (gpus, gpu_type), vague = gpus_of(asked), sorted(asked.keys() & {"gpus-per-socket", "tres-per-task"})
     whole = ResourceRequest(
         gpus=gpus,
         uncountable=f"it asks through --{vague[0]}" if vague else "",
         gpu_type=gpu_type,
-        queue=job["scheduling"].get("queue"),
+        queue=job.scheduling.queue,
         seconds=parse_duration(asked["time"]) if "time" in asked else None,
-        retries=job["scheduling"]["retries"] + request["continuations"],
+        retries=job.scheduling.retries + request.continuations,
         priority="--priority" if "priority" in asked else -int(asked.get("nice", 0)) or None,
-        images=[job["spec"]["image"]] if "image" in job["spec"] else [],
+        images=[job.spec["image"]] if "image" in job.spec else [],
     )
-    return with_visible_devices(with_manifest(whole, request["manifest"]), request["manifest"])
-
-
-def capacity(queue: Mapping[str, Any]) -> Capacity:
-    return Capacity({ANY_TYPE: queue["gpus"]})
+    return with_visible_devices(with_manifest(whole, request.manifest), request.manifest)

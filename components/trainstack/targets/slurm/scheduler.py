@@ -3,273 +3,313 @@
 import base64
 import json
 import math
+import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import TrainstackError, Unreachable
-from trainstack.common.units import parse_duration
-from trainstack.runs.model import INTERRUPTED, Handle, State, Status, held_back, judge_records
-from trainstack.targets.remote import JobMetadata, Known, RemoteClient, latest
-from trainstack.targets.slurm import dependencies
+from trainstack.common.records import refuse_newer
+from trainstack.planning.connection import Connection, JournalLocation
+from trainstack.runs.journal import JournalStore
+from trainstack.runs.model import Budget, Handle, JobDefinition, JobMetadata, Submission
+from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
+from trainstack.runs.status import Cause, State, Status, held_back
+from trainstack.targets.slurm.agent import REGISTRY_FORMAT
 from trainstack.targets.slurm.limits import check_limits
-from trainstack.targets.slurm.resource_request import script_directives
+from trainstack.targets.slurm.registry import Dependency, Entry, FolderContent, Survey, job_status
+from trainstack.targets.slurm.resource_request import SlurmRequest, script_directives
 from trainstack.targets.slurm.shell import Shell
-from trainstack.targets.submission import Submission, time_limit
-from trainstack_trainer.node.records import Record
 
-_FRESH_SECONDS = 1.0
-_UNSAVED_SECONDS = 6.0
-"""The controller saves its state up to five seconds after a change, and a crash before that undoes the change."""
-_LAUNCH_FAILED = "launch failed requeued held"
-_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED")
-_FAILED = {
-    "FAILED": "",
-    "OUT_OF_MEMORY": "it ran out of memory",
-    "NODE_FAIL": "a node failed",
-    "BOOT_FAIL": "",
-    "DEADLINE": "",
-}
-_HOPELESS = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(QOS|Account)|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
-)
-_WORDS = {"GRES": "its GPU limit is in use", "Resources": "no nodes are free", "Priority": "other jobs come first"}
-
-_surveys: dict[str, tuple[float, float, dict[str, Any]]] = {}
-_cancelled_at: dict[str, float] = {}
-_own = threading.local()
-_rehearsed: set[tuple[str, str]] = set()
-_REHEARSING = threading.Lock()
-_SURVEYING = threading.Lock()
+Job = SchedulerJob[Entry]
 
 
-class SlurmScheduler(RemoteClient):
-    poll_seconds = 1.0
-    access = ("host", "ssh_config", "python")
-    in_place = ("priority", "time_limit", "retries")
-    cancel_again_seconds = _UNSAVED_SECONDS
+@dataclass
+class _Cluster:
+    """What all threads of this process share about one cluster."""
 
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        super().__init__(site)
-        self.shell = Shell(site)
+    survey: Survey | None = None
+    jobs: dict[str, list[Job]] = field(default_factory=dict)
+    """Those of the survey, by the names of their runs."""
+    survey_began: float = -math.inf
+    survey_ended: float = -math.inf
+    surveying: threading.Lock = field(default_factory=threading.Lock)
+    last_cancelled: float | None = None
+    tested_scripts: set[str] = field(default_factory=set)
+    testing: threading.Lock = field(default_factory=threading.Lock)
+    per_thread: threading.local = field(default_factory=threading.local)
+
+
+_clusters: dict[str, _Cluster] = {}
+
+
+class SlurmScheduler(Scheduler[Entry]):
+    abilities = Abilities(
+        needs_restart=lambda before, after: bool(before.differences(after) - {"priority", "time_limit", "retries"}),
+        access_keys=("host", "ssh_config", "python"),
+        continuations=lambda scheduling: int(scheduling.options("slurm").get("continuations", 0)),
+    )
+    survey_seconds = 1.0
+    """How long one survey serves."""
+    cancel_again_seconds = 6.0
+    """The controller saves its state up to five seconds after a change, and a crash before that undoes the change."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.shell = Shell(connection)
+        self._cluster = _clusters.setdefault(self.shell.host, _Cluster())
 
     def prepare(self) -> None:
         self._survey()
 
     def origin(self) -> str:
-        return str(self.site["host"])
+        return self.shell.host
 
-    def _survey(self) -> dict[str, Any]:
-        """One look serves every run, so that a large stack does not flood the controller."""
-        with _SURVEYING:
-            began, ended, found = _surveys.get(self.site["host"], (-math.inf, -math.inf, {}))
-            if began < getattr(_own, "changed_at", -math.inf) or time.monotonic() - ended > _FRESH_SECONDS:
-                began, found = time.monotonic(), self.shell.call("survey")
-                _surveys[self.site["host"]] = began, time.monotonic(), found
-            return found
+    def _survey(self) -> Survey:
+        """One survey serves every run, so that a large stack does not flood the controller."""
+        cluster = self._cluster
+        with cluster.surveying:
+            is_outdated = cluster.survey_began < getattr(cluster.per_thread, "changed_at", -math.inf)
+            if cluster.survey is None or is_outdated or time.monotonic() - cluster.survey_ended > self.survey_seconds:
+                began, survey = time.monotonic(), Survey.load(self.shell.call("survey"))
+                cluster.survey, cluster.jobs = survey, _jobs_by_name(survey)
+                cluster.survey_began, cluster.survey_ended = began, time.monotonic()
+            return cluster.survey
 
-    def _changed(self) -> None:
-        """A look that began before this moment will not do for this thread. Others are busy with other runs."""
-        _own.changed_at = time.monotonic()
+    def _invalidate_survey(self) -> None:
+        """Makes this thread's next look a new one. Other threads are busy with other runs, and may use the old."""
+        self._cluster.per_thread.changed_at = time.monotonic()
 
-    def jobs(self, name: str) -> list[Known]:
+    def list_jobs(self, name: str | None) -> list[Job]:
         survey = self._survey()
-        strays = [{"marks": job["comment"], "job": job, "id": job["id"]} for job in survey["strays"]]
-        marked = (
-            (JobMetadata.parse(entry["marks"]), entry)
-            for entry in [*survey["entries"], *strays]
-            if name in entry["marks"]
-        )
-        return [
-            Known((entry["job"] or entry).get("id") or "", marks, _status(entry, marks), entry)
-            for marks, entry in marked
-            if marks and name in ("", marks.name)
-        ]
+        if name is None:
+            return [job for jobs in self._cluster.jobs.values() for job in jobs]
+        for key, version in survey.newer.items():
+            if key.startswith(f"{name}-"):
+                refuse_newer(version, REGISTRY_FORMAT, f"The note {key}.json on the login node")
+        return list(self._cluster.jobs.get(name, ()))
 
-    def evidence(self, handle: Handle) -> Status:
-        wanted = handle.output, handle.fingerprint
-        seen = (
-            entry["found"] for entry in self._survey()["entries"] if (entry["output"], entry["fingerprint"]) == wanted
-        )
-        found = next(seen, None) or self.shell.call("evidence", output=handle.output, fingerprint=handle.fingerprint)
-        return replace(judge_records([Record(**record) for record in found["records"]]), metrics=found["metrics"])
+    def read_folder(self, handle: Handle) -> Status:
+        for entry in (job.native for job in self.list_jobs(handle.name)):
+            if (entry.output, entry.fingerprint) == (handle.output, handle.fingerprint):
+                return entry.folder.status()
+        content = self.shell.call("read_folder", output=handle.output, fingerprint=handle.fingerprint)
+        return FolderContent.load(content).status()
 
-    def explain(self, handle: Handle, known: Known) -> Status:
-        status = super().explain(handle, known)
-        entry = known.details
-        unstarted = status.state in (State.QUEUED, State.CANCELLED, State.LOST) and not status.withdrawn
-        if unstarted and entry.get("after") and not entry["found"]["records"]:
-            status = dependencies.explain(status, entry["after"], self._look)
-        return self.evidence(handle) if status.state is State.LOST and not status.withdrawn else status
+    def describe(self, handle: Handle, job: Job) -> Status:
+        status, entry = super().describe(handle, job), job.native
+        may_not_have_started = status.state in (State.QUEUED, State.CANCELLED, State.LOST) and not status.needs_new_job
+        if may_not_have_started and entry.after and not entry.folder.node_records:
+            status = self._with_dependencies(status, entry.after)
+        return self.read_folder(handle) if status.state is State.LOST and not status.needs_new_job else status
 
-    def _look(self, handle: Handle) -> tuple[Status, str]:
-        known = latest(self.jobs(handle.name), handle)
-        return self.observe(handle), known.id if known else ""
-
-    def _links(self, job: Submission) -> list[dependencies.Link]:
-        if job.extras.get("after"):
-            self._changed()  # Other threads have submitted those.
-        handles = [Handle.load(each) for each in job.extras.get("after", [])]
-        seen = [(handle, *self._look(handle)) for handle in handles]
-        held = held_back({handle.run: status for handle, status, _ in seen})
+    def _with_dependencies(self, status: Status, dependencies: Iterable[Dependency]) -> Status:
+        """Slurm's dependencies are on jobs, so a run must be submitted again whenever one before it is."""
+        seen = [(each, self.look(each.handle)) for each in dependencies if each.id]
+        held = held_back({each.handle.run: sighting.status for each, sighting in seen})
         if held and held.state is State.CANCELLED:
-            raise TrainstackError(f"Run `{job.handle.run}` is not submitted: {held.reason}. Mend that run first.")
-        return [{"handle": asdict(handle), "id": number * status.state.live} for handle, status, number in seen]
+            return held
+        for each, sighting in seen:
+            job_id = sighting.job.id if sighting.job else ""
+            if job_id != each.id and (job_id or sighting.status.state.live):
+                reason = "a run that it comes after was submitted anew"
+                return replace(status, reason=reason, cause=Cause.STALE_DEPENDENCY)
+        return held if held and status.state is State.QUEUED else status
 
-    def read_log(self, handle: Handle, path: Path, start: int) -> bytes | None:
-        chunk = self.shell.call("read", path=str(path), start=start)
-        return None if chunk is None else base64.b64decode(chunk)
+    def _dependencies(self, definition: JobDefinition) -> list[Dependency]:
+        if not definition.after:
+            return []
+        self._invalidate_survey()  # Other threads have submitted those runs.
+        seen = [(handle, self.look(handle)) for handle in definition.after]
+        held = held_back({handle.run: sighting.status for handle, sighting in seen})
+        if held and held.state is State.CANCELLED:
+            raise TrainstackError(f"Run `{definition.run}` is not submitted: {held.reason}. Mend that run first.")
+        return [Dependency(handle, each.job.id if each.job and each.status.state.live else "") for handle, each in seen]
 
-    def rehearse(self, job: Submission, warn: Callable[[str], None], previewing: bool) -> None:
-        request, script = json.loads(job.request), job.extras["script"]
-        if previewing and (own := request["own_queue"]):
-            # The same update may create or enlarge it, and planning has compared the run with its size.
-            script = "".join(
-                line for line in script.splitlines(keepends=True) if not line.startswith(f"#SBATCH --{own}=")
-            )
+    def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
+        definition = submission.definition
+        script, own_queue = definition.script or "", SlurmRequest.of(definition).own_queue
+        if previewing and own_queue:
+            # The same update may create or enlarge the queue, and planning has compared the run with its size.
+            script = re.sub(rf"^#SBATCH --{own_queue}=.*\n", "", script, flags=re.MULTILINE)
         try:
-            with _REHEARSING:  # The points of a sweep have the same script.
-                if (self.site["host"], script) not in _rehearsed:
+            with self._cluster.testing:  # The points of a sweep have the same script.
+                if script not in self._cluster.tested_scripts:
                     code, _, errors = self.shell.run("sbatch", "--test-only", script=script)
                     if code:
                         raise _refusal(errors)
-                    check_limits(self.shell, script_directives(script), request["own_queue"])
-                    _rehearsed.add((self.site["host"], script))
-            if previewing and any(_would_extend(known, job) for known in self.jobs(job.handle.name)):
+                    check_limits(self.shell, script_directives(script), own_queue)
+                    self._cluster.tested_scripts.add(script)
+            if previewing and any(_would_extend(job, submission) for job in self.jobs(definition.name)):
                 warn("Only Slurm's operators may give a running job more time. For others it stops, and queues again.")
         except Unreachable as error:
             if not previewing:
                 raise
             warn(f"{error} Skipped: `sbatch --test-only`, and the check of the limits.")
 
-    def submit(self, job: Submission, marks: JobMetadata) -> None:
-        handle, request = job.handle, json.loads(job.request)
-        folder, manifest = f"{handle.output}/slurm/{handle.id}", request["manifest"] | {"output": handle.output}
-        archive = manifest["code"] and manifest["code"]["archive"]
-        manifest["code"] = manifest["code"] and manifest["code"] | {"archive": f"{folder}/code.tar.gz"}
-        texts = {
-            "job.sbatch": job.extras["script"],
-            "manifest.json": json.dumps(manifest, indent=1),
-            "retries": str(marks.retries),
+    def stage(self, submission: Submission, metadata: JobMetadata) -> None:
+        """`submit` would take the job its own link to the archive too, but only after the old job has stopped."""
+        if any(job.status.state.live for job in self.jobs(metadata.name)):
+            self._link_archive(submission.definition)
+
+    def _link_archive(self, definition: JobDefinition) -> None:
+        if archive := self.archive_of(definition):
+            self.shell.call("link_archive", archive=archive, folder=_job_folder(definition.handle()))
+
+    def submit(self, submission: Submission, metadata: JobMetadata) -> None:
+        definition, handle = submission.definition, submission.handle
+        folder, archive = _job_folder(handle), self.archive_of(definition)
+        manifest = {**SlurmRequest.of(definition).manifest, "output": handle.output}
+        if archive:
+            manifest["code"] = manifest["code"] | {"archive": f"{folder}/code.tar.gz"}
+        files = {
+            "runtime.zip": runtime_zip(),
+            "job.sbatch": (definition.script or "").encode(),
+            "manifest.json": json.dumps(manifest, indent=1).encode(),
+            "retries": str(metadata.retries).encode(),
         }
-        files = {"runtime.zip": runtime_zip(), **{name: text.encode() for name, text in texts.items()}}
-        entry = {"format": 1, "run": handle.name, "name": handle.id, "marks": marks.text(), "files": folder}
-        entry |= {"output": handle.output, "fingerprint": handle.fingerprint, "queue": job.scheduling.get("queue")}
-        entry |= {"after": (links := self._links(job)), "flags": dependencies.flags(links)}
-        packed = {name: base64.b64encode(content).decode() for name, content in files.items()}
+        dependencies = self._dependencies(definition)
+        ids = [each.id for each in dependencies if each.id]
+        entry = {
+            "format": REGISTRY_FORMAT,
+            "run": handle.name,
+            "name": handle.id,
+            "marks": metadata.text(),
+            "files": folder,
+            "output": handle.output,
+            "fingerprint": handle.fingerprint,
+            "queue": definition.scheduling.queue,
+            "after": [each.dump() for each in dependencies],
+            "flags": [f"--dependency=afterok:{':'.join(ids)}", "--kill-on-invalid-dep=yes"] if ids else [],
+        }
         try:
             code, _, errors = self.shell.call(
-                "submit", key=_key(marks), entry=entry, files=packed, archive=archive or "", secrets=dict(job.secrets)
+                "submit",
+                key=_entry_key(metadata),
+                entry=entry,
+                files={name: base64.b64encode(content).decode() for name, content in files.items()},
+                archive=archive or "",
+                secrets=dict(definition.secrets or {}),
             )
         except Unreachable:
             # `sbatch` can time out after the job was accepted.
-            self._changed()
-            if any(known.marks == marks and known.id for known in self.jobs(marks.name)):
+            self._invalidate_survey()
+            if any(job.metadata == metadata and job.id for job in self.jobs(metadata.name)):
                 return
             raise
-        self._changed()
-        if code and "dependency" in errors and self._links(job) != links:
-            self.submit(job, marks)  # One of those has ended in the meantime, and Slurm has forgotten it.
+        self._invalidate_survey()
+        if code and ids and self._dependencies(definition) != dependencies:
+            self.submit(
+                submission, metadata
+            )  # One of those jobs has ended in the meantime, and Slurm has forgotten it.
         elif code:
             raise _refusal(errors)
 
-    def change(self, known: Known, job: Submission, marks: JobMetadata) -> bool:
+    def update(self, job: Job, submission: Submission, metadata: JobMetadata) -> bool:
         """Slurm lets a user lower a time limit or a priority, but only an administrator raise it."""
-        if "files" not in known.details:
+        folder, script = job.native.files, submission.definition.script or ""
+        if folder is None:
             return False
-        if marks.revision != known.marks.revision:
-            asked, folder = script_directives(job.extras["script"]), known.details["files"]
-            limit = [f"TimeLimit={asked.get('time', 'UNLIMITED')}"] * (marks.time_limit != known.marks.time_limit)
-            nice = [f"Nice={asked.get('nice', 0)}"] * (known.status.state is State.QUEUED)
-            if limit + nice and self.shell.run("scontrol", "update", f"JobId={known.id}", *limit, *nice)[0]:
+        if metadata.revision != job.metadata.revision:
+            asked, settings = script_directives(script), []
+            if metadata.time_limit != job.metadata.time_limit:
+                settings.append(f"TimeLimit={asked.get('time', 'UNLIMITED')}")
+            if job.status.state is State.QUEUED:
+                settings.append(f"Nice={asked.get('nice', 0)}")
+            if settings and self.shell.run("scontrol", "update", f"JobId={job.id}", *settings)[0]:
                 return False
-            self.shell.call("write", path=f"{folder}/retries", text=str(marks.retries))
-            self.shell.call("write", path=f"{folder}/job.sbatch", text=job.extras["script"])
-        self.shell.call("note", key=_key(marks), changes={"marks": marks.text(), "id": known.id})
-        self._changed()
+            self.shell.call("write", path=f"{folder}/retries", text=str(metadata.retries))
+            self.shell.call("write", path=f"{folder}/job.sbatch", text=script)
+        self.shell.call("note", key=_entry_key(metadata), changes={"marks": metadata.text(), "id": job.id})
+        self._invalidate_survey()
         return True
 
-    def cancel(self, known: Known) -> None:
-        if "files" in known.details:
-            self.shell.call("note", key=_key(known.marks), changes={"withdrawn": True, "id": known.id})
-        self.shell.run("scancel", known.id)
-        _cancelled_at[self.site["host"]] = time.monotonic()
-        self._changed()
+    def cancel(self, job: Job) -> None:
+        if job.native.files:
+            self.shell.call("note", key=_entry_key(job.metadata), changes={"withdrawn": True, "id": job.id})
+        self.shell.run("scancel", job.id)
+        self._cluster.last_cancelled = time.monotonic()
+        self._invalidate_survey()
 
-    def clear_stack(self, stack_id: str, ledger: str, keep: Collection[str]) -> None:
-        """Nobody looks after this, so it looks once more when the controller can no longer forget a cancellation."""
-        self._changed()
+    def forget(self, job: Job) -> None:
+        self.shell.call("note", key=_entry_key(job.metadata), changes=None)
+        self._invalidate_survey()
+
+    def clear_stack(
+        self, stack_id: str, ledger: str, keep: Collection[str], keep_archives: Collection[str] = ()
+    ) -> None:
+        """Nothing comes after this, so it looks once more when the controller can no longer forget a cancellation."""
+        self._invalidate_survey()
         super().clear_stack(stack_id, ledger, keep)
-        if (cancelled_at := _cancelled_at.pop(self.site["host"], None)) is not None:
-            time.sleep(max(0, cancelled_at + _UNSAVED_SECONDS - time.monotonic()))
-            self.clear_stack(stack_id, ledger, keep)
+        if (cancelled := self._cluster.last_cancelled) is not None:
+            self._cluster.last_cancelled = None
+            time.sleep(max(0, cancelled + self.cancel_again_seconds - time.monotonic()))
+            self.clear_stack(stack_id, ledger, keep, keep_archives)
 
-    def forget(self, known: Known) -> None:
-        self.shell.call("note", key=_key(known.marks), changes=None)
-        self._changed()
+    def read_file(self, handle: Handle, path: Path, start: int) -> bytes | None:
+        chunk = self.shell.call("read", path=str(path), start=start)
+        return None if chunk is None else base64.b64decode(chunk)
 
-    def empty_queue(self, name: str, ledger: str) -> None:
-        """Of the stack's jobs that a killed `up` never recorded, since the ledger comes too late for those."""
-        inside = [
-            known for known in self.jobs("") if known.details.get("queue") == name and known.marks.ledger == ledger
-        ]
-        self._clear([known for known in inside if known.status.state.live])
+    def journal_stores(self, stack_id: str, location: JournalLocation | None) -> Sequence[JournalStore]:
+        """On the login node itself, this machine's store is the one that ssh would reach."""
+        return [_LoginNodeStore(self.shell, stack_id)] if self.shell.host else []
+
+    def archive_of(self, definition: JobDefinition) -> str | None:
+        code = SlurmRequest.of(definition).manifest["code"]
+        return code["archive"] if code else None
+
+    def store_archive(self, address: str, stream: IO[bytes]) -> str:
+        self.shell.call("store", stream, path=address, size=os.fstat(stream.fileno()).st_size)
+        return ""
+
+    def discard_archive(self, address: str) -> None:
+        self.shell.call("write", path=address, text=None)
 
 
-def _key(marks: JobMetadata) -> str:
-    return f"{marks.name}-{marks.fingerprint[:8]}-{marks.turn}"
+class _LoginNodeStore(JournalStore):
+    def __init__(self, shell: Shell, stack_id: str) -> None:
+        self._shell, self._stack_id = shell, stack_id
+
+    def read(self, name: str | None) -> Iterable[str]:
+        return list(self._shell.call("read_journal", stack=self._stack_id, name=name))
+
+    def write(self, name: str, key: str, text: str) -> None:
+        self._shell.call("write_journal", stack=self._stack_id, name=name, key=key, text=text)
 
 
-def _would_extend(known: Known, job: Submission) -> bool:
-    running = known.status.state is State.RUNNING and known.marks.is_for(job.handle)
-    return running and bool(had := known.marks.time_limit) and time_limit(job.scheduling) > parse_duration(had)
+def _jobs_by_name(survey: Survey) -> dict[str, list[Job]]:
+    jobs: dict[str, list[Job]] = {}
+    for entry in (*survey.entries, *(Entry(job.comment, job.id, job) for job in survey.strays)):
+        if metadata := JobMetadata.parse(entry.metadata):
+            job_id = entry.job.id if entry.job else entry.id or ""
+            jobs.setdefault(metadata.name, []).append(
+                SchedulerJob(job_id, metadata, job_status(entry, metadata), entry)
+            )
+    return jobs
+
+
+def _job_folder(handle: Handle) -> str:
+    return f"{handle.output}/slurm/{handle.id}"
+
+
+def _entry_key(metadata: JobMetadata) -> str:
+    return f"{metadata.name}-{metadata.fingerprint[:8]}-{metadata.submission}"
+
+
+def _would_extend(job: Job, submission: Submission) -> bool:
+    """Whether the submission gives a running job more time."""
+    wanted, had = (
+        Budget(0, limit, 0) for limit in (submission.definition.scheduling.time_limit, job.metadata.time_limit)
+    )
+    return job.status.state is State.RUNNING and job.metadata.is_for(submission.handle) and wanted.exceeds(had)
 
 
 def _refusal(errors: str) -> TrainstackError:
     said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in errors.splitlines())
     lister = "sacctmgr show associations" if re.search("qos|account", said, re.IGNORECASE) else "sinfo"
     return TrainstackError(f"Slurm refuses the job: {said}. Compare `trainstack render` with what `{lister}` shows.")
-
-
-def _status(entry: Mapping[str, Any], marks: JobMetadata) -> Status:
-    """A controller that crashes may bring back a job that we cancelled, or hold one for good. `up` replaces both."""
-    status = _reported(entry, marks)
-    if status.state.live and entry.get("withdrawn"):
-        return replace(status, withdrawn=True)
-    if status.state is State.QUEUED and _LAUNCH_FAILED in status.reason.replace("_", " "):
-        return replace(status, reason=f"{status.reason}; `pulumi up` submits it anew", withdrawn=True, stuck=True)
-    return status
-
-
-def _reported(entry: Mapping[str, Any], marks: JobMetadata) -> Status:
-    job = entry["job"]
-    state, number = (job["state"].split()[0], job["id"]) if job else ("", entry.get("id"))
-    if state in _WAITING:
-        reason = job.get("reason", state)
-        words = next((f" ({text})" for sign, text in _WORDS.items() if reason.endswith(sign)), "")
-        return Status(
-            State.QUEUED, f"job {number} is {state.lower()}: {reason}{words}", stuck=bool(_HOPELESS.fullmatch(reason))
-        )
-    if state == "COMPLETED":
-        return Status(State.COMPLETED)
-    if state and state not in (*_FAILED, "TIMEOUT", "CANCELLED", "PREEMPTED", "REVOKED"):
-        return Status(State.RUNNING)
-    if entry.get("withdrawn") or not number:
-        return INTERRUPTED
-    # Without accounting, the script's own note tells a time limit from other ends.
-    overdue = marks.time_limit and entry.get("stopped_after", -1) >= parse_duration(marks.time_limit) - 5
-    if state == "TIMEOUT" or (overdue and not state):
-        return Status(State.FAILED, f"it reached its time limit of {marks.time_limit or 'the partition'}")
-    if state in _FAILED:
-        last_lines = entry.get("last_lines", [])
-        cause = _FAILED[state] or next(reversed(last_lines), f"see its log on the cluster, in {entry.get('files')}")
-        return Status(State.FAILED, "\n    ".join([f"job {number} ended as {state}: {cause}", *last_lines]))
-    return Status(State.CANCELLED, f"job {number} was {job['state'].lower()}") if state else Status(State.LOST)
-
-
-CLIENT = SlurmScheduler

@@ -12,12 +12,15 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.files import absolute, find_project_file
+from trainstack.common.records import Record
+from trainstack.planning.connection import Connection
 from trainstack.targets.slurm import agent
 
 _REPLY = "trainstack reply: "
@@ -41,12 +44,22 @@ _FIRST = threading.Lock()
 _connected: set[tuple[str, ...]] = set()
 
 
+@dataclass(frozen=True)
+class SlurmConnection(Record):
+    host: str
+    """Empty on a login node."""
+    ssh_config: str
+    python: str
+    kind: str = "slurm"
+
+
 class Shell:
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        self._host, self._config, self._python = site["host"], site["ssh_config"], site["python"]
+    def __init__(self, connection: Connection) -> None:
+        settings = SlurmConnection.load(connection.values)
+        self.host, self._config, self._python = settings.host, settings.ssh_config, settings.python
 
     def call(self, function: str, stream: IO[bytes] | None = None, **arguments: Any) -> Any:
-        if self._host:
+        if self.host:
             reply = self._remotely(function, stream, arguments)
         else:
             try:
@@ -54,10 +67,10 @@ class Shell:
             except agent.NoAnswer as error:
                 reply = {"silent": str(error)}
         if "silent" in reply:
-            fix = "Try again later." if self._host else "Use a login node, or name one in `target.host`."
+            fix = "Try again later." if self.host else "Use a login node, or name one in `target.host`."
             raise Unreachable(f"Slurm does not answer: {reply['silent'].rstrip('.')}. {fix}")
         if "error" in reply:
-            raise TrainstackError(f"On {self._host}: {reply['error']}")
+            raise TrainstackError(f"On {self.host}: {reply['error']}")
         return reply["result"]
 
     def run(self, *words: str, script: str = "") -> tuple[int, str, str]:
@@ -66,7 +79,7 @@ class Shell:
 
     def _remotely(self, function: str, stream: IO[bytes] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """All but one fixed line goes through standard input, which no shell reads and no process list shows."""
-        ssh = _ssh(self._host, self._config)
+        ssh = _ssh(self.host, self._config)
         # A login shell, since many clusters put Slurm on PATH only in a profile.
         command = f"exec bash -lc {shlex.quote(f'exec {shlex.quote(self._python)} -c {shlex.quote(_ONE_LINE)}')}"
         call = {"function": function, "arguments": arguments, "code": len(_code()), "stream": stream is not None}
@@ -84,11 +97,11 @@ class Shell:
             errors.seek(0)
             cause = (errors.read().decode(errors="replace").strip().splitlines() or [f"code {done.returncode}"])[-1]
         fix = (
-            f"`ssh {self._host}` must work without a prompt"
+            f"`ssh {self.host}` must work without a prompt"
             if done.returncode == 255
             else "`target.python` must be Python 3.9 or later there"
         )
-        raise Unreachable(f"{self._host} does not answer: {cause.rstrip('.')}. {fix}.")
+        raise Unreachable(f"{self.host} does not answer: {cause.rstrip('.')}. {fix}.")
 
 
 _ONE_LINE = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"

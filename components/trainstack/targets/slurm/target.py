@@ -3,20 +3,24 @@
 import math
 import posixpath
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
+from trainstack.archives.location import ArchiveLocation
+from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem
 from trainstack.common.names import Scope
+from trainstack.common.records import Document
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
-from trainstack.planning.target import HostTarget, host_path
+from trainstack.planning.target import HostTarget, RenderedJob, host_path
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.storage import StorageSpec
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
-from trainstack.targets.slurm.resource_request import gpus_of
+from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of
 from trainstack.targets.slurm.script import directives, script
 
 _REQUEUE_SECONDS = 10
+_SCHEDULING_SETTINGS = {"partition", "account", "qos", "container", "gpu_flag"}
 _VARIABLES = OWN_VARIABLES | {"node_rank": "SLURM_NODEID"}
 
 
@@ -31,7 +35,7 @@ class SlurmTarget(Cluster, HostTarget):
     def mount_point(self, storage: StorageSpec, scope: Scope) -> str:
         return (self.container and storage.mount) or super().mount_point(storage, scope)
 
-    def queue_request(self, queue: QueuePlan) -> dict[str, Any]:
+    def render_queue(self, queue: QueuePlan) -> Document:
         spec, chosen = queue.spec, options(QueueOptions, queue.spec.slurm)
         limits = {
             "cpus": spec.cpus and math.ceil(spec.cpus),
@@ -39,19 +43,19 @@ class SlurmTarget(Cluster, HostTarget):
         }
         return {"name": queue.name, "gpus": int(self.capacity(queue).total), **limits, **chosen.model_dump(mode="json")}
 
-    def snapshot_address(self, run: RunPlan, scope: Scope) -> str:
-        return run.snapshot_name and f"{self.output_root((), scope)}/.snapshots/{run.snapshot_name}"
+    def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
+        return ArchiveLocation(f"{self.output_root((), scope)}/.snapshots/{run.snapshot_name}", in_store=False)
 
-    def job_request(self, run: RunPlan, scope: Scope) -> dict[str, Any]:
-        chosen = options(RunOptions, run.spec.slurm)
-        told = manifest(run, variables=_VARIABLES, code={"archive": self.snapshot_address(run, scope)})
+    def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
+        chosen, code = options(RunOptions, run.spec.slurm), run.run_files.code
+        archive = self.locate_archive(run, code, scope).address if code else ""
+        told = manifest(run, variables=_VARIABLES, code={"archive": archive})
         if chosen.continuations:
             told["stop_grace_seconds"] = max(1, chosen.warning_seconds - _REQUEUE_SECONDS)
-        return {
-            "manifest": told,
-            "own_queue": options(QueueOptions, run.queue.spec.slurm).kind if run.queue and run.in_own_queue else None,
-            "continuations": chosen.continuations,
-        }
+        own_queue = options(QueueOptions, run.queue.spec.slurm).kind if run.queue and run.in_own_queue else None
+        settings = self.model_dump(include=_SCHEDULING_SETTINGS, exclude_defaults=True)
+        scheduling = {"slurm": settings | chosen.model_dump(mode="json", exclude_defaults=True)}
+        return RenderedJob(SlurmRequest(told, own_queue, chosen.continuations).dump(), scheduling, script(self, run))
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         yield from parse(QueueOptions, queue.spec.slurm, ("slurm",))[1]
@@ -109,6 +113,3 @@ class SlurmTarget(Cluster, HostTarget):
         return "\n".join(
             script(self, run).replace("\n", f"\n# {run.id}, which writes to {run.output!a}\n", 1) for run in runs
         )
-
-
-TARGET = SlurmTarget

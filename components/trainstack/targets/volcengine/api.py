@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from trainstack.common.errors import TrainstackError, Unreachable, missing_extra, suggest
-
-Document = dict[str, Any]
+from trainstack.common.records import Document
 
 _SERVICES = {
     "ml": ("volcenginesdkmlplatform20240701", "MLPLATFORM20240701Api"),
@@ -95,8 +94,8 @@ def _build(models: Any, kind: str, value: Any) -> Any:
 
 
 class Api:
-    def __init__(self, site: Mapping[str, Any]) -> None:
-        self._region, self._endpoint = site["region"], site["endpoint"]
+    def __init__(self, region: str, endpoint: str) -> None:
+        self._region, self._endpoint = region, endpoint
 
     def call(self, action: str, body: Mapping[str, Any], service: str = "ml", *, once: bool = False) -> Document:
         """A throttled request is sent again. So is one without an answer, unless it must be done only `once`."""

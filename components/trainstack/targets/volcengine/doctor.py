@@ -12,7 +12,7 @@ _SDK = ("volcenginesdk-mlplatform20240701", "volcenginesdk-vepfs")
 
 
 def checks(target: VolcengineTarget, stack: StackPlan) -> Iterator[Check]:
-    client = VolcengineScheduler(target.site())
+    client = VolcengineScheduler(target.connection())
     yield Check("libraries", lambda: libraries("This target", "volcengine", *_SDK))
     yield Check("scheduler", lambda: _service(client, target), needs=("libraries",))
     named = [target.queue, *(queue.spec.existing for queue in stack.queues.values())]

@@ -1,18 +1,20 @@
 """The target's settings, and the `volcengine:` keys of a run, a queue and a storage."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from trainstack.archives.location import ArchiveTransport
 from trainstack.common.names import PLACEHOLDER_NAME
+from trainstack.planning.connection import Connection
 from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.code_store import CodeStore
 from trainstack.spec.roles import Late
 from trainstack.spec.values import Count, Name, Options, Positive, Size
 from trainstack.targets.volcengine.instances import KNOWN, Instance
+from trainstack.targets.volcengine.stored import VolcengineConnection
 
 _INLINE_BYTES = 200 * 1024
 
@@ -47,11 +49,11 @@ class Platform(Target):
     )
     code_store: CodeStore | None = Field(None, description="A bucket, such as on TOS, for snapshots of over 200 KiB.")
 
-    def site(self) -> dict[str, Any]:
-        return {"kind": self.kind, "region": self.region, "endpoint": self.endpoint or "", "paths": self.local_paths}
+    def connection(self) -> Connection:
+        return Connection(VolcengineConnection(self.region, self.endpoint or "", self.local_paths).dump())
 
-    def has_secrets(self) -> bool:
-        return bool(self.code_store and self.code_store.secret_key)
+    def bucket(self) -> CodeStore | None:
+        return self.code_store
 
     @property
     def transport(self) -> ArchiveTransport:

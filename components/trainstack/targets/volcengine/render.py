@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainstack.archives.runtime import ARCHIVE
+from trainstack.common.records import Document
 from trainstack.planning.manifest import manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options
 from trainstack.spec.run import RunSpec
 from trainstack.targets.volcengine import instances
-from trainstack.targets.volcengine.api import Document
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.payload import command
+from trainstack.targets.volcengine.stored import VolcengineRequest
 
 _VARIABLES = {"node_rank": "MLP_ROLE_INDEX", "master_addr": "MLP_WORKER_0_HOST", "master_port": "MLP_WORKER_0_PORT"}
 
@@ -29,7 +30,7 @@ def instance_type(platform: Platform, run: RunPlan) -> str | None:
     return _pick(platform.catalogue, run.gpu_type, spec, own_queue.get("instance_type", ""))
 
 
-def job_request(platform: Platform, run: RunPlan) -> Document:
+def job_request(platform: Platform, run: RunPlan) -> VolcengineRequest:
     chosen, code = options(RunOptions, run.spec.volcengine), run.run_files.code
     sent = platform.transport.locate(run.stack_id, code) if code else None
     port = {"master_port": "TRAINSTACK_MASTER_PORT"} if chosen.master_port else {}
@@ -37,15 +38,15 @@ def job_request(platform: Platform, run: RunPlan) -> Document:
     told = manifest(run, variables=variables, code=platform.transport.location(sent, ARCHIVE))
     body = _merged(_create_job(platform, run, chosen), chosen.request)
     types = [role.get("Resource", {}).get("InstanceTypeId") for role in roles(body)]
-    return {
-        "body": body,
-        "queue": run.queue.name if run.queue else platform.queue,
-        "own_queue": run.in_own_queue,
-        "manifest": told | {"secrets": sorted(run.spec.secrets.keys() - {chosen.registry_token})},
-        "registry": _present(username=chosen.registry_username, token=chosen.registry_token),
-        "types": {name: vars(known) for name in types if (known := platform.catalogue.get(name))},
-        "durable": [mount.mount for mount in run.mounts if not mount.spec.read_only],
-    }
+    return VolcengineRequest(
+        body=body,
+        queue=run.queue.name if run.queue else platform.queue,
+        own_queue=run.in_own_queue,
+        manifest=told | {"secrets": sorted(run.spec.secrets.keys() - {chosen.registry_token})},
+        registry=_present(username=chosen.registry_username, token=chosen.registry_token),
+        types={name: vars(known) for name in types if (known := platform.catalogue.get(name))},
+        durable=tuple(mount.mount for mount in run.mounts if not mount.spec.read_only),
+    )
 
 
 def roles(body: Document) -> list[Document]:

@@ -1,30 +1,65 @@
-"""What `kind: volcengine` cannot run, as far as that can be told offline."""
+"""What `kind: volcengine` sends, and what it cannot run, as far as that can be told offline."""
 
 import functools
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Literal
 
+from trainstack.archives.location import ArchiveLocation
+from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem, TrainstackError, count, suggest
+from trainstack.common.names import Scope
+from trainstack.common.records import Document
 from trainstack.common.units import format_size
+from trainstack.planning.connection import JournalLocation
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
-from trainstack.planning.target import ContainerTarget
+from trainstack.planning.target import ContainerTarget, RenderedJob, RenderedStorage
 from trainstack.spec.parsing import options, parse
 from trainstack.targets.volcengine.api import Api
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
-from trainstack.targets.volcengine.resource_request import gpus_of
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 _MAX_STORAGES = 10
 
 
 class VolcengineTarget(Platform, ContainerTarget):
+    carries_archive = True
+
     kind: Literal["volcengine"] = "volcengine"
+
+    def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
+        return self.transport.locate(run.stack_id, code)
+
+    def journal_location(self, run: RunPlan, scope: Scope) -> JournalLocation:
+        root, store = self.output_root(run.mounts, scope), self.code_store
+        mount = next((each for each in self.durable_folders(run) if PurePosixPath(root).is_relative_to(each)), None)
+        location = JournalLocation(f"{root}/.journal/{run.stack_id}", mount) if mount else JournalLocation()
+        if store is None:
+            return location
+        keys = store.model_dump(include={"access_key", "secret_key"}, exclude_none=True)
+        prefix = store.key(f"{self.region}/{run.stack_id}/journal")
+        return replace(location, bucket=store.location(), prefix=prefix, keys=keys or None)
+
+    def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
+        chosen = options(RunOptions, run.spec.volcengine).model_dump(mode="json", exclude_defaults=True)
+        implied = {"instance_type": instance_type(self, run), "zone": self.zone}
+        scheduling = {"volcengine": {key: value for key, value in implied.items() if value} | chosen}
+        queue = {"queue": self.queue} if self.queue and not run.queue else {}
+        return RenderedJob(job_request(self, run).dump(), {**scheduling, **queue})
+
+    def render_queue(self, queue: QueuePlan) -> Document:
+        return queue_request(self, queue)
+
+    def render_storage(self, storage: StoragePlan) -> RenderedStorage | None:
+        fileset = fileset_request(storage)
+        return RenderedStorage("Fileset", fileset) if fileset else None
 
     def price_per_hour(self, run: RunPlan) -> float | None:
         name = instance_type(self, run)
-        price = _prices(json.dumps(self.site())).get(name) if name else None
+        price = _prices(self.region, self.endpoint or "").get(name) if name else None
         return price and price * run.spec.node_count
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
@@ -108,7 +143,7 @@ class VolcengineTarget(Platform, ContainerTarget):
                 path, f"the run holds all {known.gpus} GPUs of each and uses {spec.node_gpus}.", name, warning=True
             )
         try:
-            held = gpus_of(job_request(self, run))[0]
+            held = job_request(self, run).gpus().total
         except (AttributeError, KeyError, TypeError):
             yield Problem(
                 ("volcengine", "request"), "this breaks the job's `Roles`. Each needs `Replicas` and `Resource`."
@@ -125,19 +160,16 @@ class VolcengineTarget(Platform, ContainerTarget):
         document = {
             "queues": {queue.key: queue_request(self, queue) for queue in queues if not queue.spec.existing},
             "filesets": {each.key: fileset for each in storage if (fileset := fileset_request(each))},
-            "runs": {run.key: {key: job_request(self, run)[key] for key in shown} for run in runs},
+            "runs": {run.key: {key: getattr(job_request(self, run), key) for key in shown} for run in runs},
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
 
 @functools.cache
-def _prices(site: str) -> dict[str, float | None]:
+def _prices(region: str, endpoint: str) -> dict[str, float | None]:
     """By instance type. A plan needs no credentials, and without them has no prices."""
     try:
-        listed = Api(json.loads(site)).call("ListInstanceTypes", {})
+        listed = Api(region, endpoint).call("ListInstanceTypes", {})
     except TrainstackError:
         return {}
     return {each["Id"]: each.get("PriceByHour") for each in listed.get("Items", [])}
-
-
-TARGET = VolcengineTarget

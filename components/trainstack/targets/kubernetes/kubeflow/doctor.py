@@ -6,14 +6,14 @@ from trainstack.common.checks import Check
 from trainstack.planning.stack import StackPlan
 from trainstack.targets.kubernetes.doctor import cluster_checks, volcano_serves
 from trainstack.targets.kubernetes.kubeflow.preflight import check_release
-from trainstack.targets.kubernetes.kubeflow.scheduler import CLIENT
+from trainstack.targets.kubernetes.kubeflow.scheduler import KubeflowScheduler
 from trainstack.targets.kubernetes.kubeflow.target import KubeflowTarget
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 
 
 def checks(target: KubeflowTarget, stack: StackPlan) -> Iterator[Check]:
-    client = CLIENT(target.site())
+    client = KubeflowScheduler(target.connection())
     yield from cluster_checks(client, "kubeflow")
     yield Check("Trainer", lambda: _release(client, TRAINER), needs=("scheduler",))
     if target.scheduler == "volcano":

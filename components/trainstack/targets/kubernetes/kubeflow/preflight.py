@@ -4,10 +4,11 @@ import math
 from decimal import Decimal
 
 from trainstack.common.errors import TrainstackError
+from trainstack.runs.scheduler import Warn
 from trainstack.targets.kubernetes.api import path_of
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
 from trainstack.targets.kubernetes.names import Object, parse_quantity
-from trainstack.targets.kubernetes.preflight import Warn, check_room, if_allowed, require
+from trainstack.targets.kubernetes.preflight import check_room, if_allowed, require
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 from trainstack.targets.kubernetes.volcano_cluster import check_gang
 

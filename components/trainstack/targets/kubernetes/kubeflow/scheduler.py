@@ -4,13 +4,19 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 
+from trainstack.common.errors import Unreachable
 from trainstack.common.units import format_duration
-from trainstack.runs.model import Handle, State, Status
+from trainstack.runs.model import Handle
+from trainstack.runs.scheduler import Warn
+from trainstack.runs.status import State, Status, timed_out
 from trainstack.targets.kubernetes import pods
 from trainstack.targets.kubernetes.api import Forbidden
-from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
+from trainstack.targets.kubernetes.kubeflow.preflight import check_references, check_release
+from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER, job_objects
 from trainstack.targets.kubernetes.names import Object
-from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
+from trainstack.targets.kubernetes.objects import Generation
+from trainstack.targets.kubernetes.preflight import check_strictly, check_surroundings
+from trainstack.targets.kubernetes.scheduler import PODS, KubernetesScheduler
 from trainstack.targets.kubernetes.volcano_cluster import QUEUE_KINDS, held_gang
 
 TRAINJOBS, RUNTIMES = (TRAINER, "trainjobs"), (TRAINER, "trainingruntimes")
@@ -36,17 +42,27 @@ class KubeflowScheduler(KubernetesScheduler):
         ),
     )
 
+    def job_objects(self, generation: Generation) -> list[Object]:
+        return job_objects(generation)
+
+    def preflight(self, generation: Generation, warn: Warn) -> None:
+        request, objects = generation.request, job_objects(generation)
+        check_surroundings(self, request, warn)
+        check_release(self, TRAINER)
+        check_references(self, request, warn)
+        if request["patched"]:
+            check_strictly(self, *((TRAINJOBS, objects[-1]) if request["runtime"] else (RUNTIMES, objects[0])))
+
     def is_live(self, job: Object) -> bool:
         return not _holding(job).keys() & {"Complete", "Failed"}
 
-    def judge(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
+    def describe_job(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
         conditions = _holding(job)
         if "Complete" in conditions:
             return Status(State.COMPLETED)
         if failed := conditions.get("Failed"):
             if failed.get("reason") == "DeadlineExceeded":
-                limit = format_duration(job["spec"]["activeDeadlineSeconds"])
-                return Status(State.FAILED, f"it reached its time limit of {limit}")
+                return timed_out(format_duration(job["spec"]["activeDeadlineSeconds"]))
             return Status(State.FAILED, pods.first_failure(job_pods) or str(failed.get("message") or failed["reason"]))
         if job["spec"].get("suspend"):
             return self._held(job)
@@ -91,8 +107,11 @@ class KubeflowScheduler(KubernetesScheduler):
             yield from super().pod_log(handle, pod, follow)
             return
         yield f"{first}\n".encode()
-        with contextlib.suppress(RuntimeError):  # The pod went away while it was followed.
+        try:
             yield from (f"{line}\n".encode() for line in lines)
+        except RuntimeError:  # The SDK raises this for whatever ends the stream early.
+            if self.api.get(self.path(PODS, pod["metadata"]["name"])):
+                raise Unreachable("The cluster cut the log's stream. Try again.") from None
 
 
 def _waiting(queue: str, workload: Object) -> Status:
@@ -106,6 +125,3 @@ def _waiting(queue: str, workload: Object) -> Status:
     start = f"{'preempted' if evicted['reason'] == 'Preempted' else 'evicted'}, and waiting" if evicted else "waiting"
     stuck = hopeless and not any(words in message for words in _CURABLE)
     return Status(State.QUEUED, f"{start} in queue {queue}: {message}", stuck=stuck)
-
-
-CLIENT = KubeflowScheduler

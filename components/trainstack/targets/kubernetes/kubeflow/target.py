@@ -53,6 +53,3 @@ def _check_named_runtime(run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
     if fixed := fixed | ({"imagePullPolicy"} if chosen.image_pull_policy else set()):
         message = f"a job cannot set {', '.join(sorted(fixed))} in a runtime that is not its own. Remove `runtime`."
         yield Problem(("kubernetes", "runtime"), message, chosen.runtime)
-
-
-TARGET = KubeflowTarget

@@ -11,6 +11,6 @@ from trainstack.targets.kubernetes.volcano.target import VolcanoTarget
 
 
 def checks(target: VolcanoTarget, stack: StackPlan) -> Iterator[Check]:
-    client = VolcanoScheduler(target.site())
+    client = VolcanoScheduler(target.connection())
     yield from cluster_checks(client)
     yield Check("Volcano", lambda: volcano_serves(client, BATCH), needs=("scheduler",))

@@ -36,6 +36,3 @@ class VolcanoTarget(KubernetesTarget):
         if runtime := options(RunOptions, run.spec.kubernetes).runtime:
             message = "Volcano has no runtimes, so it is not used." + ("" if run.spec.image else " Give an `image`.")
             yield Problem(("kubernetes", "runtime"), message, runtime, warning=bool(run.spec.image))
-
-
-TARGET = VolcanoTarget

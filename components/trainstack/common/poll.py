@@ -1,0 +1,40 @@
+"""Waiting for something outside this process."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from trainstack.common.errors import Unreachable
+from trainstack.common.units import format_duration
+
+T = TypeVar("T")
+
+
+def poll_until(probe: Callable[[], T], *, seconds: float, pause: float) -> T | None:
+    """The first true value that `probe` gives, or None if it has given none after `seconds`.
+
+    It is asked at least once.
+    """
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(pause)
+    return value
+
+
+class OutageTimer:
+    """Lets a long wait sit out a scheduler that stops answering for a while."""
+
+    def __init__(self, limit_seconds: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._limit_seconds, self._clock = limit_seconds, clock
+        self._answered_at = clock()
+
+    def answered(self) -> None:
+        self._answered_at = self._clock()
+
+    def unanswered(self, error: Unreachable) -> None:
+        """Raises once the outage has lasted too long."""
+        if self._clock() - self._answered_at > self._limit_seconds:
+            waited = format_duration(self._limit_seconds)
+            raise Unreachable(f"Gave up watching after {waited} without an answer. {error}") from None

@@ -1,0 +1,157 @@
+"""The Queue and Storage components: what runs are given to train with."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+import pulumi
+
+from trainstack.common.errors import Problem
+from trainstack.common.names import PLACEHOLDER_NAME
+from trainstack.components.declaration import Component, Declaration, given_keys
+from trainstack.components.deployment import Deployment
+from trainstack.components.late import Staged, split, staged_inputs
+from trainstack.components.problems import reported, validated
+from trainstack.components.resources import PluginResource
+from trainstack.components.target import DeclaredTarget
+from trainstack.planning.plan import QueuePlan, StoragePlan
+from trainstack.planning.target import Target
+from trainstack.runs.ledger import LedgerQueue
+from trainstack.spec.base import Model
+from trainstack.spec.queue import QueueSpec
+from trainstack.spec.roles import stand_ins
+from trainstack.spec.storage import StorageSpec
+
+if TYPE_CHECKING:
+    from trainstack.components.arguments import QueueArgs, StorageArgs, TargetArgs
+
+M = TypeVar("M", bound=Model)
+Plan = TypeVar("Plan")
+
+
+class DeclaredQueue(Declaration[QueuePlan]):
+    resources: list[pulumi.Resource]
+    """What must be there before a run in this queue is submitted."""
+
+    def declare(self) -> None:
+        plan, target = self.plan.early, self.target.early
+        self.deployment.queues[self.key], self.resources = self, []
+        if not plan.spec.existing:
+            entry = LedgerQueue(self.key, self.target_key, plan.name, target.capacity(plan), self.is_kept)
+            self.deployment.ledger.queues[self.deployment.planner.scope.name(target.owner, self.key)] = entry
+        if target.declarative:
+            from trainstack.components import kubernetes
+
+            self.resources = kubernetes.declare_queue(self)
+        elif not plan.spec.existing:
+            rendered = self.render(lambda target, plan: target.render_queue(plan))
+            inputs = staged_inputs(rendered, _keys_with_stand_ins(rendered.early))
+            inputs |= {"site": self.target.connection, "ledger": self.deployment.ledger.resource.mark}
+            self.resources = [PluginResource(f"{target.kind}:Queue", self.key, inputs, self.options())]
+
+
+class DeclaredStorage(Declaration[StoragePlan]):
+    resources: list[pulumi.Resource]
+    """What must be there before a run that mounts it is submitted."""
+
+    def declare(self) -> None:
+        target = self.target.early
+        self.deployment.storage[self.key], self.resources = self, []
+        if target.declarative:
+            from trainstack.components import kubernetes
+
+            self.resources = kubernetes.declare_storage(self)
+        elif early := target.render_storage(self.plan.early):
+            rendered = self.render(lambda target, plan: (target.render_storage(plan) or early).inputs)
+            inputs = staged_inputs(rendered, rendered.early.keys() - {"name"}) | {"site": self.target.connection}
+            options = self.options(retain_on_delete=True)
+            self.resources = [PluginResource(f"{target.kind}:{early.type}", self.key, inputs, options)]
+
+
+class Queue(Component):
+    """A share of a target's capacity. It takes the keys of `queues` in a stack file."""
+
+    name: pulumi.Output[str]
+    """The scheduler's name for the queue, which another stack can give as `existing`."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: QueueSpec | None = None,
+        *,
+        target: "TargetArgs | Target | str | None" = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keys: "Unpack[QueueArgs]",
+    ) -> None:
+        deployment = Deployment.current()
+        deployment.check_name("queues", name)
+        chosen = deployment.target(target)
+        plan = _plan(QueueSpec, ("queues", name), given_keys(spec, keys), chosen, deployment.planner.queue)
+        super().__init__("Queue", "queues", name, opts)
+        self._declared = DeclaredQueue(name, deployment, chosen, plan)
+        self._declared.attach(self, opts)
+        self._declared.declare()
+
+        self.name = _once_made(plan, self._declared.resources).apply(lambda known: known.name)
+        deployment.export("queues", name, {"name": self.name})
+        self.register_outputs({"name": self.name})
+
+
+class Storage(Component):
+    """Files that runs can mount. It takes the keys of `storage` in a stack file."""
+
+    name: pulumi.Output[str]
+    """On Kubernetes, the name of its claim, which another stack can give as `existing`."""
+    mount: pulumi.Output[str]
+    """Where a run that mounts it finds the files."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: StorageSpec | None = None,
+        *,
+        target: "TargetArgs | Target | str | None" = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keys: "Unpack[StorageArgs]",
+    ) -> None:
+        deployment = Deployment.current()
+        deployment.check_name("storage", name)
+        chosen = deployment.target(target)
+        plan = _plan(StorageSpec, ("storage", name), given_keys(spec, keys), chosen, deployment.planner.storage)
+        super().__init__("Storage", "storage", name, opts)
+        self._declared = DeclaredStorage(name, deployment, chosen, plan)
+        self._declared.attach(self, opts)
+        self._declared.declare()
+
+        self.mount = _once_made(plan, []).apply(lambda known: known.mount)
+        self.name = _once_made(plan, self._declared.resources).apply(lambda known: known.name)
+        if self._declared.resources:
+            deployment.export("storage", name, {"name": self.name, "mount": self.mount})
+        self.register_outputs({"name": self.name, "mount": self.mount})
+
+
+def _plan(
+    model: type[M],
+    path: tuple[str, str],
+    keys: Mapping[str, Any],
+    target: DeclaredTarget,
+    planner: Callable[[str, M, Target, bool], tuple[Plan, list[Problem]]],
+) -> Staged[Plan]:
+    """Plans now, and again when the Outputs are known. The target checks only the last plan."""
+
+    def plan(values: Mapping[str, Any], settings: Target, is_last: bool) -> Plan:
+        return reported(planner(path[1], validated(model, values, path), settings, is_last))
+
+    arguments = split(keys, stand_ins(model), path)
+    if arguments.late is None and target.settings.late is None:
+        return Staged(plan(arguments.early, target.early, True))
+    early, known = plan(arguments.early, target.early, False), pulumi.Output.all(arguments.final, target.settings.final)
+    return Staged(early, known.apply(lambda values: plan(values[0], values[1], True)))
+
+
+def _once_made(plan: Staged[Plan], resources: list[pulumi.Resource]) -> pulumi.Output[Plan]:
+    """The final plan, as an Output that depends on the resources."""
+    return pulumi.Output.all(plan.final, *(each.urn for each in resources)).apply(lambda known: known[0])
+
+
+def _keys_with_stand_ins(inputs: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in inputs.items() if PLACEHOLDER_NAME in str(value)]

@@ -1,0 +1,259 @@
+"""Declares a queue, a storage or a run on Kubernetes, as resources of pulumi-kubernetes.
+
+That library's Python classes are not used: they take a second to import, and cannot express an object without a `spec`.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping
+from importlib import metadata as installed
+from typing import TYPE_CHECKING, Any
+
+import pulumi
+
+from trainstack.common.errors import Problem, missing_extra
+from trainstack.common.files import absolute
+from trainstack.common.names import digest, resource_name
+from trainstack.components.declaration import Declaration
+from trainstack.components.job import Blocker, declare_run_resource, declare_snapshot, left_out
+from trainstack.components.late import Staged, staged_inputs
+from trainstack.components.problems import report
+from trainstack.components.resources import ArchiveResource, JobResource
+from trainstack.planning.connection import is_file_content
+from trainstack.planning.plan import RunPlan
+from trainstack.targets.kubernetes import pod
+from trainstack.targets.kubernetes.names import NEEDS_CLAIM, QUEUE, RUN, STACK, Object, cluster_wide, metadata
+from trainstack.targets.kubernetes.objects import Generation, encoded, file_map
+from trainstack.targets.kubernetes.target import KubernetesTarget
+from trainstack.targets.kubernetes.volumes import claim_name, storage_objects
+
+if TYPE_CHECKING:
+    from trainstack.components.capacity import DeclaredQueue, DeclaredStorage
+    from trainstack.components.declared import DeclaredRun
+
+
+def declare_queue(queue: "DeclaredQueue") -> list[pulumi.Resource]:
+    plan = queue.plan.early
+    parent = queue.deployment.queues[plan.parent.key].resources[:1] if plan.parent else []
+    made: list[pulumi.Resource] = []
+    for early, document in _documents(queue.render(lambda cluster, plan: cluster.queueing.queue_objects(plan))):
+        name = early["metadata"]["name"]
+        if QUEUE not in early["metadata"]["labels"]:
+            made.append(_declare_shared(queue, name, document, *made))
+        elif "value" in early:  # A PriorityClass, which cannot be given another value.
+            made.append(_declare(queue, name, document, queue.options(delete_before_replace=True)))
+        elif parent and "parent" in early["spec"]:
+            _reserve_name(queue, early)
+            below = document | {"metadata": _once_created(document["metadata"], parent[0])}
+            made.append(_declare(queue, queue.key, below, queue.options()))
+        else:
+            _reserve_name(queue, early)
+            immutable = ["spec.clusterQueue"] if "clusterQueue" in early["spec"] else None
+            options = queue.options(*made, replace_on_changes=immutable, delete_before_replace=bool(immutable))
+            made.append(_declare(queue, queue.key, document, options))
+    return made
+
+
+def declare_storage(storage: "DeclaredStorage") -> list[pulumi.Resource]:
+    kind = storage.plan.early.spec.kind
+    made: list[pulumi.Resource] = []
+    for early, document in _documents(storage.render(lambda cluster, plan: storage_objects(plan, cluster.namespace))):
+        if kind == "vepfs":
+            _reserve_name(storage, early)
+        # Deleting a claim may delete its volume. A vePFS claim only points at files that are elsewhere.
+        kept = {"retain_on_delete": True} if kind == "pvc" else {}
+        made.append(_declare(storage, storage.key, document, storage.options(*made, **kept)))
+    return made
+
+
+def _reserve_name(declared: Declaration[Any], document: Object) -> None:
+    """Lets the ledger refuse a new key for the same object, which Pulumi would adopt and then delete."""
+    if declared.plan.early.spec.kubernetes.get("name"):
+        place = "/".join(filter(None, [document["metadata"].get("namespace"), document["metadata"]["name"]]))
+        declared.deployment.ledger.names[f"{document['kind']} {place}"] = declared.key
+
+
+def declare_run(run: "DeclaredRun") -> tuple[JobResource, pulumi.Resource]:
+    """The run's own resource, and the job's object, whose creation submits it."""
+    cluster, plan = _cluster(run), run.plan.early
+    shape = _job_objects(cluster, plan)
+    launcher, launcher_map, launcher_blocker = _declare_launcher(run)
+    code, code_blockers = _declare_code(run)
+    priorities = _documents(run.target.settings.map(lambda known: _as_cluster(known).queueing.numbered_priority(plan)))
+    needed = [launcher_map, *code, *_declare_secrets(run)]
+    needed += [_declare_shared(run, early["metadata"]["name"], document) for early, document in priorities]
+    inputs = {
+        "launcher": launcher.address,
+        "kinds": [each["kind"] for each in shape],
+        "protected": run.is_protected,
+        "needs": _needs(cluster, plan),
+    }
+    own = declare_run_resource(run, "Run", inputs, needed, [*code_blockers, launcher_blocker])
+
+    if run.deployment.is_mocked:  # No provider outputs the objects.
+        documents = pulumi.Output.from_input(run.render(_job_objects).final)
+    else:
+        documents = own.objects.apply(json.loads)
+    last: pulumi.Resource = own
+    for index, expected in enumerate([] if plan.spec.suspend else shape):
+        document = {key: expected[key] if key in ("apiVersion", "kind") else documents[index][key] for key in expected}
+        is_job = index == len(shape) - 1
+        if is_job:
+            document["metadata"] = _once_created(document["metadata"], last)
+        # The run's own resource deletes the others, since a runtime cannot go while a job that Pulumi missed uses it.
+        last = _declare(run, run.key, document, run.options(last, deleted_with=None if is_job else own))
+    return own, last
+
+
+def _job_objects(cluster: KubernetesTarget, plan: RunPlan) -> list[Object]:
+    return cluster.job_objects(Generation(cluster.job_request(plan), plan.id, plan.output, ""))
+
+
+def _needs(cluster: KubernetesTarget, plan: RunPlan) -> list[str]:
+    """The objects of the run that Pulumi deletes once no run's definition names them."""
+    classes = [f"priority {plan.priority}" for _ in cluster.queueing.numbered_priority(plan)]
+    claims = [f"{NEEDS_CLAIM}{claim_name(mount)}" for mount in plan.mounts if mount.spec.kind == "vepfs"]
+    return [*(["`secrets`"] if plan.spec.secrets else []), *classes, *claims]
+
+
+def _declare_launcher(run: "DeclaredRun") -> tuple[ArchiveResource, pulumi.Resource, Blocker]:
+    deployment, plan = run.deployment, run.plan.early
+    versions: list[Any] = deployment.shared("versions of runs", list)
+    versions.append([plan.id, plan.scheduling(), _cluster(run).scheduling(plan)])
+
+    def declare(name: str) -> ArchiveResource:
+        # The ledger is registered at the program's end, when `versions` is whole.
+        inputs = {"stack": plan.stack_id, "runs": deployment.ledger.resource.urn.apply(lambda _: digest(versions)[:12])}
+        return ArchiveResource(f"{run.target.early.kind}:Launcher", name, inputs, pulumi.ResourceOptions())
+
+    launcher = run.once_per_target("launcher", "launcher", declare)
+    return launcher, *_declare_file_map(run, "trainstack launcher", "runtime.zip", launcher, "its launcher")
+
+
+def _declare_code(run: "DeclaredRun") -> tuple[list[pulumi.Resource], list[Blocker]]:
+    code, snapshot, store = run.plan.early.run_files.code, declare_snapshot(run), _cluster(run).code_store
+    if code is None or snapshot is None:
+        return [], []
+    if not (store and snapshot.location.early.in_store):
+        config_map, blocker = _declare_file_map(
+            run, f"code of {code.label}", "code.tar.gz", snapshot.resource, "its new code"
+        )
+        return [config_map], [snapshot.blocker, blocker]
+    made: list[pulumi.Resource] = [snapshot.resource]
+    if store.access_key:
+        values = {"AWS_ACCESS_KEY_ID": store.access_key, "AWS_SECRET_ACCESS_KEY": store.secret_key}
+        secret = _secret(run, pod.store_secret_name(_cluster(run), run.plan.early), values, {})
+        made.append(_declare_shared(run, "code store", secret))
+    return made, [snapshot.blocker]
+
+
+def _declare_file_map(
+    run: "DeclaredRun", name: str, file: str, archive: ArchiveResource, what: str
+) -> tuple[pulumi.Resource, Blocker]:
+    """A ConfigMap with an archive. Pulumi retains it, since older jobs may still need it. We delete it ourselves."""
+
+    def declare(unique: str) -> tuple[pulumi.Resource, Blocker]:
+        namespace, label = _namespace(run, lambda known: known), _stack_label(run)
+        document = file_map(archive.address, namespace, label, file, archive.content)
+        options = pulumi.ResourceOptions(depends_on=[run.deployment.ledger.resource], retain_on_delete=True)
+        made: Any = _declare(run, unique, document, options)
+        return made, left_out(made, made.metadata.apply(lambda known: (known or {}).get("name")), archive.address, what)
+
+    return run.once_per_target("ConfigMap", name, declare)
+
+
+def _declare_secrets(run: "DeclaredRun") -> list[pulumi.Resource]:
+    plan = run.plan.early
+    if not run.secrets:
+        return []
+    options = run.options(protect=False, ignore_changes=["data"] if plan.spec.frozen else None)
+    return [_declare(run, run.key, _secret(run, pod.secret_name(plan), run.secrets, {RUN: plan.name}), options)]
+
+
+def _secret(run: "DeclaredRun", name: str, values: Mapping[str, Any], labels: Mapping[str, str]) -> Object:
+    described = metadata(name, _namespace(run, lambda known: known), {STACK: _stack_label(run), **labels})
+    data = {
+        key: pulumi.Output.secret(value).apply(lambda text: encoded(str(text).encode()))
+        for key, value in values.items()
+    }
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": described, "data": data}
+
+
+def _namespace(run: "DeclaredRun", derive: Callable[[str], str]) -> Any:
+    """Some text that follows from the target's namespace. It is an Output if that is one."""
+    return run.target.settings.map(lambda known: derive(_as_cluster(known).namespace)).final
+
+
+def _stack_label(run: "DeclaredRun") -> Any:
+    return _namespace(run, lambda namespace: cluster_wide(run.plan.early.stack_id, namespace))
+
+
+def _as_cluster(settings: object) -> KubernetesTarget:
+    assert isinstance(settings, KubernetesTarget)
+    return settings
+
+
+def _cluster(declared: Declaration[Any]) -> KubernetesTarget:
+    return _as_cluster(declared.target.early)
+
+
+def _documents(objects: Staged[list[Object]]) -> list[tuple[Object, Object]]:
+    """Each object as it is with stand-ins, and as the inputs of its resource."""
+    staged = [
+        Staged(early, None if objects.late is None else objects.late[index])
+        for index, early in enumerate(objects.early)
+    ]
+    return [(each.early, staged_inputs(each, ("metadata", "spec"))) for each in staged]
+
+
+def _once_created(described: pulumi.Input[Object], earlier: Any) -> pulumi.Output[Object]:
+    """Keeps a preview from a dry run, which webhooks would refuse while a runtime or a queue is not there yet."""
+    return pulumi.Output.all(described, earlier.id).apply(lambda known: known[0])
+
+
+def _declare(
+    declared: Declaration[Any], name: str, document: Mapping[str, Any], options: pulumi.ResourceOptions
+) -> pulumi.CustomResource:
+    """The values of `document` may be Outputs, except its `apiVersion` and `kind`."""
+    group = document["apiVersion"] if "/" in document["apiVersion"] else f"core/{document['apiVersion']}"
+    provider = declared.once_per_target("kubernetes", "cluster", functools.partial(_declare_provider, declared))
+    options = pulumi.ResourceOptions.merge(options, pulumi.ResourceOptions(provider=provider))
+    return pulumi.CustomResource(f"kubernetes:{group}:{document['kind']}", resource_name(name), dict(document), options)
+
+
+def _declare_shared(
+    declared: Declaration[Any], name: str, document: Mapping[str, Any], *after: pulumi.Resource
+) -> pulumi.CustomResource:
+    """An object that belongs to the stack rather than to one component."""
+    options = pulumi.ResourceOptions(depends_on=[declared.deployment.ledger.resource, *after])
+    return declared.once_per_target(
+        document["kind"], name, lambda unique: _declare(declared, unique, document, options)
+    )
+
+
+def _declare_provider(declared: Declaration[Any], name: str) -> pulumi.ProviderResource:
+    kind, connection, root = _cluster(declared).kind, declared.target.connection, declared.deployment.planner.scope.root
+    try:
+        version = installed.version("pulumi-kubernetes")
+    except installed.PackageNotFoundError:
+        report([Problem(("target", "kind"), str(missing_extra("this target", kind)), kind)])
+
+    def from_here(kubeconfig: str) -> str | None:
+        """A relative path stays relative, so that it is the same in every checkout."""
+        if not kubeconfig or kubeconfig.startswith(("/", "~")) or is_file_content(kubeconfig):
+            return kubeconfig or None
+        return os.path.relpath(absolute(kubeconfig, root))
+
+    kubeconfig, context = connection["kubeconfig"], connection["context"]
+    settings = {
+        "kubeconfig": kubeconfig.apply(from_here) if isinstance(kubeconfig, pulumi.Output) else from_here(kubeconfig),
+        "context": None if isinstance(context, str) and not context else context,
+        # This lets the next `up` adopt what a killed one created, and a claim that `destroy` has kept.
+        "upsertExistingObjects": "true",
+        "enableSecretMutable": "true",
+        # Without this, a change of context replaces every object, which would start each job again.
+        "clusterIdentifier": "trainstack",
+    }
+    options = pulumi.ResourceOptions(version=version, depends_on=[declared.deployment.ledger.resource])
+    return pulumi.ProviderResource("kubernetes", name, settings, options)

@@ -1,0 +1,184 @@
+"""Declares runs between what they wait for and what waits for them. The runs of a sweep share both.
+
+A `Wait` makes `up` wait for runs. A `Gate` holds runs back until those that they come `after` have completed, where the
+scheduler cannot. A `Hold` comes before a gate, and stops the outdated jobs of the runs behind it.
+"""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+
+import pulumi
+
+from trainstack import targets
+from trainstack.common.errors import TrainstackError
+from trainstack.common.names import digest
+from trainstack.common.records import Document
+from trainstack.components import sdk
+from trainstack.components.declared import DeclaredRun
+from trainstack.components.job import declare_job
+from trainstack.components.resources import PluginResource, WaitResource
+from trainstack.components.tuning import MANY_RUNS, tune_for_many_runs
+from trainstack.runs.model import Handle
+
+Handles = list[Document]
+
+# Each dependency is stored with its job, so a sweep after a sweep can have too many for the scheduler to be given.
+_MOST_DEPENDENCIES = 10_000
+_SLOTS_KEPT_FREE = 2
+
+
+def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
+    """Declares the resources of a TrainingRun, or of all the points of a Sweep."""
+    deployment = runs[0].deployment
+    deployment.runs |= {run.key: run for run in runs}
+    slots = deployment.shared("slots", _Slots)
+    if len(deployment.runs) >= MANY_RUNS:
+        tune_for_many_runs()
+
+    can_chain = sum(len(run.upstream) for run in runs) <= _MOST_DEPENDENCIES
+    held: dict[tuple[str, ...], list[DeclaredRun]] = {}
+    for run in runs:
+        on_one_scheduler = all(other.target_key == run.target_key for other in run.upstream)
+        run.is_chained = can_chain and run.target.early.chains and on_one_scheduler
+        if run.upstream and not (run.is_chained or run.plan.early.spec.suspend):
+            held.setdefault(run.plan.early.spec.after, []).append(run)
+    for after, group in held.items():
+        gate = _declare_gate(name if len(held) == 1 else f"{name} {digest(after)[:8]}", group, slots)
+        for run in group:
+            run.gate = gate
+
+    for run in runs:
+        if run.target.early.declarative:
+            from trainstack.components import kubernetes
+
+            run.job, run.submit_resource = kubernetes.declare_run(run)
+        else:
+            run.job = run.submit_resource = declare_job(run)
+    slots.expect([run for run in runs if not run.awaits_values])
+
+    if waited := [run for run in runs if run.plan.early.spec.wait != "submitted"]:
+        wait = _declare_wait(name, waited, slots)
+        for run in waited:
+            run.wait = wait
+
+
+def _declare_wait(name: str, runs: Sequence[DeclaredRun], slots: "_Slots") -> WaitResource:
+    delay = functools.partial(slots.before_wait, slots.take())
+    jobs: pulumi.Output[Handles] = pulumi.Output.all(*(run.submitted_handle for run in runs)).apply(delay)
+    inputs = {"jobs": jobs, "until": [run.plan.early.spec.wait for run in runs]}
+    return WaitResource("index:Wait", name, inputs, _unprotected_child(runs[0]))
+
+
+def _declare_gate(name: str, runs: Sequence[DeclaredRun], slots: "_Slots") -> WaitResource:
+    has_slot, hold = slots.take(), _declare_hold(name, runs)
+    jobs: pulumi.Output[Handles] = pulumi.Output.all(runs[0].upstream_handles, hold.urn).apply(
+        lambda known: slots.before_gate(has_slot, known[0])
+    )
+    inputs = {"jobs": jobs, "run": runs[0].key if len(runs) == 1 else name}
+    return WaitResource("index:Gate", name, inputs, _unprotected_child(runs[0]))
+
+
+def _declare_hold(name: str, runs: Sequence[DeclaredRun]) -> PluginResource:
+    def identity(run: DeclaredRun) -> Document:
+        return {"site": run.target.connection, "name": run.plan.early.name}
+
+    stoppable, ledger = [run for run in runs if _follows_changes(run)], runs[0].deployment.ledger.resource
+    inputs = {
+        "jobs": runs[0].upstream_handles,
+        "versions": [
+            identity(run) | {"fingerprint": run.plan.map(lambda plan: plan.fingerprint).final} for run in stoppable
+        ],
+        # The ledger is registered at the program's end, when every later run has been declared.
+        "later": ledger.urn.apply(lambda _: [identity(run) for run in _all_downstream(stoppable)]),
+        "ledger": ledger.mark,
+    }
+    return PluginResource("index:Hold", name, inputs, _unprotected_child(runs[0]))
+
+
+def _unprotected_child(run: DeclaredRun) -> pulumi.ResourceOptions:
+    return pulumi.ResourceOptions(parent=run.component, protect=False)
+
+
+def _follows_changes(run: DeclaredRun) -> bool:
+    return not (run.plan.early.spec.frozen or run.is_kept)
+
+
+def _all_downstream(runs: Sequence[DeclaredRun]) -> list[DeclaredRun]:
+    """All the runs that become new runs when these do."""
+    found: dict[str, DeclaredRun] = {}
+    pending = list(runs)
+    while pending:
+        for run in pending.pop().downstream:
+            if run.key not in found and _follows_changes(run):
+                found[run.key] = run
+                pending.append(run)
+    return list(found.values())
+
+
+class _Submissions:
+    """Jobs that are yet to be registered with the engine."""
+
+    def __init__(self) -> None:
+        self._resources: list[pulumi.Resource] = []
+
+    def expect(self, runs: Sequence[DeclaredRun]) -> None:
+        """They count only once their component is registered. One that depends on another run's result is not yet."""
+        if runs:
+            runs[0].component.urn.apply(lambda _: self._resources.extend(run.submit_resource for run in runs))
+
+    @functools.cached_property
+    def done(self) -> asyncio.Future[None]:
+        async def drain() -> None:
+            while self._resources:
+                await sdk.value_of(self._resources.pop().urn)
+
+        return asyncio.ensure_future(drain())
+
+
+class _Slots:
+    """Keeps the waits from delaying a submission.
+
+    A resource that waits takes one of the engine's `--parallel` workers for as long as it does. So only the first few
+    waits and gates get one at once. The others are registered when they can no longer hold up a job.
+    """
+
+    def __init__(self) -> None:
+        self._before_gates, self._behind_gates = _Submissions(), _Submissions()
+        self._spare = sdk.parallelism() - _SLOTS_KEPT_FREE
+        self._looking = asyncio.Lock()
+
+    def expect(self, runs: Sequence[DeclaredRun]) -> None:
+        self._before_gates.expect([run for run in runs if not run.is_behind_a_gate])
+        self._behind_gates.expect([run for run in runs if run.is_behind_a_gate])
+
+    def take(self) -> bool:
+        """Whether a slot is spare."""
+        self._spare -= 1
+        return self._spare >= 0
+
+    async def before_wait(self, has_slot: bool, handles: Handles) -> Handles:
+        await self._before_gates.done
+        if not has_slot:
+            await self._behind_gates.done
+        return handles
+
+    async def before_gate(self, has_slot: bool, handles: Handles) -> Handles:
+        """A gate without a slot is registered only after the runs that it waits for have ended."""
+        await self._before_gates.done
+        while not (has_slot or pulumi.runtime.is_dry_run() or sdk.is_mocked()) and await self._are_under_way(handles):
+            await asyncio.sleep(1)
+        return handles
+
+    async def _are_under_way(self, handles: Handles) -> bool:
+        """Whatever is wrong is left for the gate to report."""
+
+        def look() -> bool:
+            states = [targets.connect(each.connection).observe(each).state for each in map(Handle.load, handles)]
+            return any(state.live for state in states) and not any(state.unsuccessful for state in states)
+
+        async with self._looking:
+            try:
+                return await asyncio.to_thread(look)
+            except TrainstackError:
+                return False

@@ -1,0 +1,107 @@
+"""Every use of a part of Pulumi's SDK that is not public.
+
+Each function has a test in `tests/unit/test_sdk.py` that fails if the SDK changes under it.
+"""
+
+import asyncio
+import contextlib
+import dis
+import sys
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import Any, TypeVar
+
+import pulumi
+from pulumi.runtime import mocks, settings
+
+T = TypeVar("T")
+
+
+def is_mocked() -> bool:
+    """Whether the program runs in a unit test, under `pulumi.runtime.set_mocks`."""
+    return isinstance(settings.get_monitor(), mocks.MockMonitor)
+
+
+def parallelism() -> int:
+    """How many resources the engine works on at once, which is `--parallel`."""
+    return settings.SETTINGS.parallel or 0
+
+
+def is_protected(resource: pulumi.Resource) -> bool:
+    """By its own option, or by a parent's."""
+    return bool(resource._protect)
+
+
+def has_export(name: str) -> bool:
+    stack: Any = pulumi.runtime.get_root_resource()
+    return name in stack.outputs
+
+
+async def value_of(output: pulumi.Output[T]) -> T | None:
+    """None if a preview does not know it. Unlike `apply`, this does not make the result depend on the Output."""
+    return await output.future()
+
+
+async def resources_of(output: pulumi.Output[Any]) -> set[pulumi.Resource]:
+    """The resources on which an Output depends. A preview knows them even where it does not know the value."""
+    return await output.resources()
+
+
+def when_program_ends(callback: Callable[[BaseException | None, bool], None]) -> None:
+    """Calls back with the exception that ended the program, if any, and with whether it surely ran to its end.
+
+    Pulumi has no hook for this, but registers the stack's outputs at just that moment, from a `finally`. The event
+    loop's next turn would be too early, since a blocking invoke turns the loop in the middle of a program.
+
+    Should a later SDK make that call where the exception cannot be seen, a crashed program would look like one that has
+    dropped its runs. So Python itself is asked too, whether the program's outermost frame has ended in a return.
+    """
+    stack = pulumi.runtime.get_root_resource()
+    if is_mocked() or not isinstance(stack, pulumi.ComponentResource):
+        asyncio.get_event_loop().call_soon(callback, None, True)
+        return
+    register, program = stack.register_outputs, _program_frame()
+
+    def end_and_register(outputs: Any) -> None:
+        failure = sys.exception()
+        callback(failure, failure is None and (program is None or _has_returned(program)))
+        register(outputs)
+
+    stack.register_outputs = end_and_register  # type: ignore[method-assign]
+
+
+def _program_frame() -> FrameType | None:
+    """The frame that the SDK called in order to run the program. None inside a task that the program has started."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_back and frame.f_back.f_globals.get("__name__") != "pulumi.runtime.stack":
+        frame = frame.f_back
+    return frame if frame and frame.f_back else None
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def speed_up_many_resources(outputs_of: Callable[[pulumi.Resource], Collection[str] | None]) -> None:
+    """Spares a program with thousands of resources some of the SDK's work on each. It changes nothing that is declared.
+
+    `outputs_of` gives the only properties of a resource that have to become Outputs, or None for all. Each step is
+    skipped where a release of the SDK has nothing of that name.
+    """
+    runtime: Any = pulumi.runtime
+    with contextlib.suppress(AttributeError):
+        # At the program's end the SDK waits for its calls, and then for its Outputs in quadratic time. It skips the
+        # first step if no call has started yet, so it is given one.
+        runtime.settings._get_rpc_manager().rpcs.append(asyncio.ensure_future(asyncio.sleep(0)))
+    with contextlib.suppress(AttributeError):
+        # The trace only tells Pulumi's console where in the program a resource is declared.
+        empty_trace = runtime.resource.source_pb2.StackTrace
+        runtime.resource._get_stack_trace = lambda *_, **__: empty_trace()
+    with contextlib.suppress(AttributeError):
+        transfer = runtime.rpc.transfer_properties
+
+        def transfer_outputs(resource: pulumi.Resource, properties: Any, *more: Any, **keywords: Any) -> Any:
+            chosen = outputs_of(resource)
+            return transfer(resource, properties if chosen is None else dict.fromkeys(chosen), *more, **keywords)
+
+        runtime.rpc.transfer_properties = transfer_outputs

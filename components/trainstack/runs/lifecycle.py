@@ -1,0 +1,365 @@
+"""The two pure steps that hold a run's lifecycle, for every target.
+
+`resolve` settles which run a definition stands for. `decide` then says what is to be done about it, and in which words.
+A preview prints that decision and `up` carries it out, so the two cannot differ.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from pathlib import PurePosixPath
+
+from trainstack.common.errors import TrainstackError
+from trainstack.common.records import UNKNOWN
+from trainstack.runs.changes import Change, changes
+from trainstack.runs.journal import JournalEntry
+from trainstack.runs.model import InlineArchive, JobDefinition, JobMetadata, RecordedJob, Scheduling
+from trainstack.runs.scheduler import Abilities
+from trainstack.runs.status import State, Status
+
+_IDENTITY = ("fingerprint", "output_as_written", "name")
+_SAME_RUN = ("scheduling", "secrets", "frozen", "site")
+_TERMS_OF_KEY = {
+    "function": ("function", "function_source"),
+    "secrets": ("secret_names",),
+    "gpus": ("gpus_per_node", "processes_per_node", "nodes"),
+    "output": ("output_as_written",),
+}
+"""For the run keys that show in a definition under other names than their own."""
+
+
+# Which run is it?
+
+
+@dataclass(frozen=True)
+class Resolution:
+    definition: JobDefinition
+    note: str = ""
+    warning: str = ""
+
+
+def resolve(
+    wanted: JobDefinition,
+    recorded: JobDefinition | None,
+    journal: Sequence[JournalEntry],
+    abilities: Abilities,
+    archive: str | None = None,
+) -> Resolution:
+    """The definition that is to be in force, given the one in Pulumi's state and the run's versions in the journal.
+
+    `archive` is the address of the archive that `wanted` names. It and the journal matter only for a frozen run that is
+    not in the state.
+    """
+    if wanted.frozen and recorded:
+        return _stay_frozen(wanted, recorded, abilities)
+    if wanted.frozen and journal and _can_restore(journal[-1], archive, abilities):
+        return _stay_frozen(wanted, _restored(journal[-1], wanted), abilities)
+    if wanted.unreadable_code:
+        raise TrainstackError(wanted.unreadable_code)
+    if wanted.frozen and journal:
+        lost = "it was not frozen when it left the stack, so its code was not kept"
+        return Resolution(wanted, warning=f"{lost}. It is submitted as it is defined now.")
+    if wanted.frozen:
+        return Resolution(wanted, warning="it is frozen but has not been submitted, so it starts as it is defined now.")
+    if recorded and not identity_changes(recorded, wanted, abilities) and _can_reach(recorded.output, wanted):
+        # The same run keeps its folder, also when seen from another checkout or under another `target.root`.
+        return Resolution(replace(wanted, output=recorded.output))
+    return Resolution(wanted)
+
+
+def identity_changes(old: JobDefinition, new: JobDefinition, abilities: Abilities) -> list[Change]:
+    """The changes that make `new` another run than `old`."""
+    moved = abilities.place(old.connection) != abilities.place(new.connection)
+    return changes(old, new, (*_IDENTITY, "site") if moved else _IDENTITY)
+
+
+def _stay_frozen(wanted: JobDefinition, earlier: JobDefinition, abilities: Abilities) -> Resolution:
+    """A frozen run follows only `suspend`, and changes in how its scheduler is reached."""
+    if earlier.kinds != wanted.kinds:
+        raise TrainstackError("A frozen run cannot change to or from a named runtime. Undo that, or unfreeze it.")
+    suspend = (earlier if "scheduling" in wanted.unknown else wanted).scheduling.suspend
+    same_place = abilities.place(wanted.connection) == abilities.place(earlier.connection)
+    held = replace(
+        earlier,
+        frozen=True,
+        connection=wanted.connection if same_place else earlier.connection,
+        scheduling=Scheduling({**earlier.scheduling.terms, "suspend": suspend}),
+        launcher=wanted.launcher,
+        protected=wanted.protected,
+        journal=wanted.journal or earlier.journal,
+        blocker=None,
+        ignored_keys=(),
+    )
+    if identity_changes(held, wanted, abilities) or changes(held, wanted, ["scheduling"]):
+        return Resolution(held, note="frozen: it stays as it was submitted, although its definition has changed")
+    return Resolution(held)
+
+
+def _can_restore(entry: JournalEntry, archive: str | None, abilities: Abilities) -> bool:
+    """Whether the code of a version in the journal is still there, or will never be needed again."""
+    is_over = entry.end is not None and entry.end.state is State.COMPLETED and not abilities.declarative
+    is_kept = entry.keeps_archive and entry.definition.frozen
+    return is_over or is_kept or entry.archive in (None, archive)
+
+
+def _restored(entry: JournalEntry, wanted: JobDefinition) -> JobDefinition:
+    """A version from the journal, with what the journal does not keep taken from today's definition."""
+    earlier, values = entry.definition, wanted.secrets or {}
+    is_over = entry.end is not None and entry.end.state is State.COMPLETED
+    if (missing := sorted(set(earlier.secrets or ()) - set(values))) and not is_over:
+        raise TrainstackError(f"The frozen run still needs its secret {missing[0]}. Keep that, or unfreeze the run.")
+    inline = wanted.inline_archive
+    if earlier.inline_archive:
+        inline = InlineArchive(earlier.inline_archive.content)
+    return replace(
+        earlier,
+        connection=wanted.connection,
+        ledger=wanted.ledger,
+        secrets=None if earlier.secrets is None else {name: values.get(name, "") for name in earlier.secrets},
+        inline_archive=inline,
+        after=wanted.after,
+        unknown=wanted.unknown & {"ledger", "after"},
+    )
+
+
+def _can_reach(folder: str, wanted: JobDefinition) -> bool:
+    """False if the run has lost the mount that held the folder, and has another."""
+
+    def is_durable(path: str) -> bool:
+        return any(PurePosixPath(path).is_relative_to(mount) for mount in wanted.durable_folders)
+
+    return is_durable(folder) or not is_durable(wanted.output)
+
+
+# What is to be done?
+
+
+class Action(Enum):
+    KEEP = auto()
+    """Leave the run as it is, whether it is live or has ended."""
+    ADOPT = auto()
+    """Take over a live job that Pulumi's state does not have."""
+    UPDATE = auto()
+    """Change the live job in place. If the scheduler will not, it is restarted."""
+    RESTART = auto()
+    """Stop the live job, and submit another that resumes from the same folder."""
+    SUBMIT = auto()
+    """Submit a job. A run that has had one before resumes from its folder."""
+    STOP = auto()
+    """Leave the run without a live job, since it is suspended."""
+    REPLACE = auto()
+    """It has become another run. What to do for that one is decided in its turn, and stops the old job first."""
+    REFUSE = auto()
+
+    @property
+    def submits(self) -> bool:
+        return self in (Action.SUBMIT, Action.RESTART)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the scheduler and the output folder show of a run."""
+
+    status: Status
+    job: JobMetadata | None = None
+    """What is written on the newest job of this version."""
+    scheduling: Scheduling | None = None
+    """What that job was submitted with, if that is known."""
+    has_rival: bool = False
+    """Whether another stack of the same name has a different run live under this name."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    sentence: str = ""
+    """What changes and what comes of that, for the user. For a refusal, its cause and a fix."""
+    warnings: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
+    """The differences between the recorded and the wanted definition, for Pulumi's diff."""
+
+
+def decide(
+    recorded: RecordedJob | None, observed: Observation | None, wanted: JobDefinition, abilities: Abilities
+) -> Decision:
+    """`observed` is of the recorded version if there is one. It is None in a preview that cannot ask the scheduler."""
+    if recorded and (identity := identity_changes(recorded.definition, wanted, abilities)):
+        decision = _replacement(recorded.definition, observed, wanted, identity)
+    else:
+        decision = _for_the_same_run(recorded, observed, wanted, abilities)
+    if refusal := next(_refusals(decision, recorded, observed, wanted, abilities), None):
+        return Decision(Action.REFUSE, refusal, changes=decision.changes)
+    return decision
+
+
+def _replacement(
+    old: JobDefinition, observed: Observation | None, wanted: JobDefinition, identity: list[Change]
+) -> Decision:
+    in_terms = changes(old, wanted, ["spec"]) if identity[0].path == ("fingerprint",) else []
+    told = in_terms + [change for change in identity if change.path != ("fingerprint",)] or identity
+    is_certain = any(change.new != UNKNOWN for change in identity)
+    if is_certain:
+        sentence = f"becomes a new run: {'; '.join(each.describe() for each in told if each.new != UNKNOWN)}"
+    else:
+        sentence = "may become a new run: it depends on a value that is known only during `up`, which may be unchanged"
+    warnings = []
+    if observed and observed.status.state.live:
+        fate = "will be stopped" if is_certain else "will be stopped if so"
+        warnings.append(f"the old run is {observed.status.state} and {fate}. Its output folder is kept.")
+    if old.output == wanted.output:
+        warnings.append(f"its `output` is still {wanted.output}, where it will find the old run's files.")
+    found = told + changes(old, wanted, ("output", "scheduling", "script"))
+    return Decision(Action.REPLACE, sentence, tuple(warnings), tuple(found))
+
+
+def _for_the_same_run(
+    recorded: RecordedJob | None, observed: Observation | None, wanted: JobDefinition, abilities: Abilities
+) -> Decision:
+    status = current_status(recorded, observed)
+    action, outcome = _action(recorded, observed, status, wanted, abilities)
+    found = changes(recorded.definition, wanted, _SAME_RUN) if recorded else []
+    if found:
+        described = "; ".join(change.describe() for change in found)
+        sentence = f"{described}. {outcome[0].upper()}{outcome[1:]}" if outcome else described
+    else:
+        sentence = outcome if action is not Action.KEEP or recorded is None else ""
+
+    warnings = []
+    if observed and observed.status.state is State.RUNNING and action in (Action.RESTART, Action.STOP):
+        then = ", and then resumes from its output folder" if action is Action.RESTART else ""
+        warnings.append(f"the run is running and will be stopped{then}.")
+    if status and status.state is not State.COMPLETED and any(map(_changes_a_mount, found)):
+        warnings.append("if its output folder is on a mount that changes, its checkpoints stay behind.")
+    if recorded and (found or action is not Action.KEEP):
+        # Pulumi calls for an update only if some input is said to differ.
+        found = (found or [Change(("name",), wanted.name, wanted.name)]) + changes(
+            recorded.definition, wanted, ["script"]
+        )
+    return Decision(action, sentence, tuple(warnings), tuple(found))
+
+
+def current_status(recorded: RecordedJob | None, observed: Observation | None) -> Status | None:
+    """The best that is known. A run that was recorded as completed stays so, whatever became of its job."""
+    if recorded is None:
+        return observed.status if observed else None
+    if observed is None:
+        return recorded.status
+    status = observed.status.or_recorded(recorded.status)
+    return recorded.status if recorded.status.state is State.COMPLETED != status.state else status
+
+
+def _action(
+    recorded: RecordedJob | None,
+    observed: Observation | None,
+    status: Status | None,
+    wanted: JobDefinition,
+    abilities: Abilities,
+) -> tuple[Action, str]:
+    """The action, and what comes of it in words."""
+    before, after = recorded.definition.scheduling if recorded else None, wanted.scheduling
+    was_suspended, job = before is not None and before.suspend, observed.job if observed else None
+    if status and status.state is State.COMPLETED:
+        if abilities.declarative and was_suspended and not after.suspend:
+            return Action.SUBMIT, "it has completed, so its job is made again only to find that, and ends at once"
+        return Action.KEEP, "it has completed and is not repeated, unless you raise `attempt`"
+    if after.suspend:
+        if status and status.state.live:
+            return Action.STOP, f"its job has to go, although it is {status.summary()}" if was_suspended else ""
+        return Action.KEEP if was_suspended else Action.STOP, ""
+    if status is None:
+        return Action.SUBMIT, ""
+    if status.needs_new_job and status.state.live:
+        return Action.RESTART, f"its job has to go, although it is {status.summary()}"
+    if status.needs_new_job:
+        return Action.SUBMIT, f"it resumes: {status.reason}"
+    if status.state.live:
+        return _for_a_live_job(recorded, observed, status, wanted, abilities)
+    if before is None and job is None:
+        return Action.SUBMIT, ""
+    if was_suspended or (before != after and _may_resume(status, before, job, after, abilities)):
+        return Action.SUBMIT, "it resumes"
+    if status.state is State.SUSPENDED:
+        return Action.KEEP, ""
+    return Action.KEEP, f"it stays {status.state}, unless you raise `retries` or `time_limit`"
+
+
+def _for_a_live_job(
+    recorded: RecordedJob | None,
+    observed: Observation | None,
+    status: Status,
+    wanted: JobDefinition,
+    abilities: Abilities,
+) -> tuple[Action, str]:
+    # What the job says of itself comes first, since an `up` that was killed may have changed it and recorded nothing.
+    job, after = observed.job if observed else None, wanted.scheduling
+    if job and (job.revision == after.revision or not (job.revision or recorded)):
+        actual: Scheduling | None = after
+    else:
+        actual = (observed.scheduling if observed else None) or (recorded.definition.scheduling if recorded else None)
+
+    if actual is None or (actual != after and abilities.needs_restart(actual, after)):
+        return Action.RESTART, "it is submitted again"
+    has_new_secrets = recorded is not None and recorded.definition.secrets != wanted.secrets
+    if has_new_secrets and not abilities.updates_secrets:
+        if status.state is State.QUEUED:
+            return Action.RESTART, "its job is still waiting, so it is submitted again with the new secrets"
+        action = Action.KEEP if actual == after else Action.UPDATE
+        return action, "its running job keeps the old secrets, and its next job gets the new ones"
+    if actual != after or has_new_secrets:
+        return Action.UPDATE, "its job is changed in place"
+    return (Action.KEEP, "") if recorded else (Action.ADOPT, f"its job is {status.state} already, and is adopted")
+
+
+def _may_resume(
+    status: Status, before: Scheduling | None, job: JobMetadata | None, after: Scheduling, abilities: Abilities
+) -> bool:
+    """A run that ended badly stays so until it is given more to work with."""
+    if status.state is State.SUSPENDED:  # Its job was suspended from outside, and a new one will not be.
+        return True
+    budget = abilities.budget(after)
+    if job and job.revision == after.revision:  # An `up` that was killed has resumed it, and it has ended again.
+        return False
+    had = [job.budget] if job and job.revision else []
+    had += [abilities.budget(before)] if before else []
+    return any(map(budget.exceeds, had))
+
+
+def _changes_a_mount(change: Change) -> bool:
+    return change.path[:2] == ("scheduling", "mounts") and (change.old is not None or len(change.path) > 3)
+
+
+def _refusals(
+    decision: Decision,
+    recorded: RecordedJob | None,
+    observed: Observation | None,
+    wanted: JobDefinition,
+    abilities: Abilities,
+) -> Iterator[str]:
+    """A run that is to stay as it is meets none of these."""
+    action = decision.action
+    starts = action.submits or action is Action.REPLACE
+    if starts and wanted.blocker and "blocker" not in wanted.unknown:
+        yield wanted.blocker
+    if action is not Action.KEEP and (key := _ignored_key(decision.changes, wanted)):
+        cause = f"`{key}` has changed, and `ignore_changes` cannot hold back one key of a run"
+        yield f"{cause}. To leave the run as it is, set `frozen`. To apply the change, remove the option."
+    if observed and observed.has_rival and (action is not Action.KEEP or recorded is None):
+        cause = "Another project or copy with the same project and stack names has a different run of this name going"
+        yield f"{cause}. Set `target.owner` to keep the two apart."
+    if recorded and abilities.declarative and not recorded.definition.scheduling.suspend:
+        if wanted.protected and (starts or wanted.scheduling.suspend):
+            yield "The run is protected, and this change would replace its job. Remove `protect` first."
+        kinds = tuple(each["kind"] for each in json.loads(recorded.objects or "[]"))
+        if not starts and not wanted.scheduling.suspend and wanted.kinds != kinds:
+            yield "The run is over, so its runtime cannot change. Undo that, or raise `attempt`."
+
+
+def _ignored_key(found: Sequence[Change], wanted: JobDefinition) -> str | None:
+    """The first key in `ignore_changes` that has changed."""
+    certain = [change.path for change in found if change.new not in (UNKNOWN, change.old)]
+    terms = {path[1] if len(path) > 1 else path[0] for path in certain if path[0] != "output"}
+    for key in wanted.ignored_keys:
+        if (key == "*" and terms) or terms.intersection(_TERMS_OF_KEY.get(key, (key,))):
+            return key
+    return None

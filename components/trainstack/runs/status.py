@@ -1,0 +1,149 @@
+"""How a job is doing, and what its output folder says about that."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import Any, Self
+
+from trainstack.common.records import Document
+from trainstack_trainer.node import records
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+
+    @property
+    def live(self) -> bool:
+        return self in (State.QUEUED, State.RUNNING)
+
+    @property
+    def unsuccessful(self) -> bool:
+        return self in (State.FAILED, State.CANCELLED, State.LOST)
+
+    @property
+    def ending(self) -> str:
+        """The end of a sentence that starts with the run, such as "was cancelled"."""
+        return {State.FAILED: "failed", State.CANCELLED: "was cancelled"}.get(self, f"is {self}")
+
+
+class Cause(Enum):
+    """Why a job is in its state, where code needs to know. `Status.reason` says it in words, for people only."""
+
+    TIME_LIMIT = auto()
+    WORKER_FAILED = auto()
+    """A node's record in the output folder explains the failure."""
+    STOPPED_BY_UPDATE = auto()
+    """We stopped it, in an update that then failed or was killed. A job that is live has yet to obey."""
+    LAUNCH_FAILED = auto()
+    """The scheduler could not launch it, and holds it for good."""
+    STALE_DEPENDENCY = auto()
+    """It waits for a job whose run has since been submitted again."""
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str = ""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    cause: Cause | None = None
+    stuck: bool = False
+    """It is queued for a reason that waiting is not likely to cure."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", _within_float_range(self.metrics))
+
+    @property
+    def needs_new_job(self) -> bool:
+        """Whether the job cannot go on, through no fault of the run. The next `up` submits the run again."""
+        return self.cause in (Cause.STOPPED_BY_UPDATE, Cause.LAUNCH_FAILED, Cause.STALE_DEPENDENCY)
+
+    def or_recorded(self, recorded: "Status | None") -> "Status":
+        """An end that was once seen stays true when the scheduler and the folder no longer show it."""
+        if recorded is None:
+            return self
+        forgotten = self.state is State.LOST and recorded.state in (State.COMPLETED, State.FAILED)
+        without_result = self.state in (State.SUSPENDED, State.COMPLETED) and not self.metrics
+        return recorded if forgotten or (without_result and recorded.state is State.COMPLETED) else self
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        checkpoint = {"checkpoint": stored["checkpoint"]} if stored.get("checkpoint") else {}
+        return cls(State(stored["state"]), stored["reason"], stored["metrics"] | checkpoint)
+
+    def dump(self) -> Document:
+        """Metrics that are text are left out, since text that a run wrote could hold a secret."""
+        metrics = {key: value for key, value in self.metrics.items() if _is_numeric(value)}
+        checkpoint = str(self.metrics.get("checkpoint") or "")
+        return {"state": self.state.value, "reason": self.reason, "metrics": metrics, "checkpoint": checkpoint}
+
+    def summary(self) -> str:
+        return ": ".join(filter(None, [self.state, self.detail()]))
+
+    def detail(self) -> str:
+        """The run's progress, and the first line of the reason for its state."""
+        return "; ".join(filter(None, [self.progress(), self.reason.partition("\n")[0]]))
+
+    def progress(self) -> str:
+        """One line, such as `step 40/100, loss 2.31`."""
+        numbers = {key: value for key, value in self.metrics.items() if isinstance(value, int | float)}
+        parts = []
+        if "step" in numbers:
+            total = f"/{numbers.pop('steps')}" if "steps" in numbers else ""
+            parts.append(f"step {numbers.pop('step')}{total}")
+        shown = [key for key in ("loss", "accuracy") if key in numbers] or list(numbers)[:3]
+        return ", ".join(parts + [f"{key} {numbers[key]:.4g}" for key in shown])
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_numeric, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) or value in ("nan", "inf", "-inf")
+
+
+def _within_float_range(value: Any) -> Any:
+    """An integer that no float can hold counts as infinite, since Pulumi keeps every number as a float."""
+    if isinstance(value, Mapping):
+        return {key: _within_float_range(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_within_float_range(item) for item in value]
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        return "inf" if value > 0 else "-inf"
+    return value
+
+
+INTERRUPTED = Status(State.CANCELLED, "an update that did not finish had stopped it", cause=Cause.STOPPED_BY_UPDATE)
+
+
+def timed_out(limit: str) -> Status:
+    return Status(State.FAILED, f"it reached its time limit of {limit}", cause=Cause.TIME_LIMIT)
+
+
+def held_back(before: Mapping[str, Status]) -> Status | None:
+    """The status of a run that comes after these runs, or None if all of them have completed."""
+    for name, status in before.items():
+        if status.state.unsuccessful:
+            return Status(State.CANCELLED, f"it does not start, since `{name}` {status.state.ending}")
+    waiting = [name for name, status in before.items() if status.state is not State.COMPLETED]
+    more = f" and {len(waiting) - 1} more" if len(waiting) > 1 else ""
+    return Status(State.QUEUED, f"waiting for `{waiting[0]}`{more}") if waiting else None
+
+
+def status_from_records(found: Sequence[records.Record], metrics: Mapping[str, Any]) -> Status:
+    """The status of a run that no scheduler knows, going by the records that its nodes left."""
+    if records.is_completed(found):
+        return Status(State.COMPLETED, metrics=metrics)
+    if failure := records.first_failure(found):
+        return Status(State.FAILED, records.describe_failure(failure), metrics, Cause.WORKER_FAILED)
+    return Status(State.LOST, "the job is gone, and left no result in its output folder", metrics)
+
+
+def status_from_folder(output: str, fingerprint: str) -> Status:
+    """The same, for an output folder that this machine can read."""
+    return status_from_records(records.read_records(output, fingerprint), records.latest_metrics(output, fingerprint))

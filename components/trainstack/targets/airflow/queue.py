@@ -1,0 +1,54 @@
+"""A queue on Airflow, which is a pool with a slot for each GPU."""
+
+import threading
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from trainstack.common.records import Record
+from trainstack.targets.airflow.api import Api, path
+from trainstack.targets.airflow.stored import AirflowConnection
+from trainstack.targets.base import ManagedResource, QueueInputs, queue_of_another_stack
+
+
+class AirflowPool(ManagedResource[QueueInputs, Record]):
+    inputs, outputs = QueueInputs, Record
+    setting_keys = ("gpus",)
+
+    def dry_run(self, wanted: QueueInputs) -> None:
+        _is_there(wanted)
+
+    def apply(self, wanted: QueueInputs, recorded: Record | None, cancelled: threading.Event) -> Record:
+        pool = {"slots": wanted.gpus, "description": _description(wanted), "include_deferred": False}
+        if _is_there(wanted):
+            _call(wanted, "PATCH", pool | {"pool": wanted.name})
+        else:
+            _api(wanted).call("POST", "pools", pool | {"name": wanted.name}, allow=[409])
+        return Record()
+
+    def read(self, inputs: QueueInputs, outputs: Record) -> QueueInputs | None:
+        return replace(inputs, gpus=found["slots"]) if (found := _call(inputs, "GET")) else None
+
+    def delete(self, inputs: QueueInputs, outputs: Record, keep: Collection[str]) -> None:
+        if (found := _call(inputs, "GET")) and found["description"] == _description(inputs):
+            _call(inputs, "DELETE")
+
+
+def _api(queue: QueueInputs) -> Api:
+    return Api(AirflowConnection.load(queue.connection.values).url)
+
+
+def _call(queue: QueueInputs, method: str, body: Any = None) -> Any:
+    """None if there is no such pool."""
+    return _api(queue).call(method, path("pools", queue.name), body, allow=[404])
+
+
+def _description(queue: QueueInputs) -> str:
+    """It tells which stack the pool belongs to, so it must not be reworded."""
+    return f"One slot for each GPU. trainstack {queue.ledger}"
+
+
+def _is_there(queue: QueueInputs) -> bool:
+    if (found := _call(queue, "GET")) and found["description"] != _description(queue):
+        raise queue_of_another_stack(queue.name)
+    return bool(found)

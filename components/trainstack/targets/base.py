@@ -1,0 +1,113 @@
+"""What a target provides: its plugin, and the queues and other things that our provider manages for it."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from trainstack.common.checks import Check
+from trainstack.common.errors import TrainstackError
+from trainstack.common.records import Record, stored_as
+from trainstack.planning.connection import Connection
+from trainstack.planning.resource_request import ANY_TYPE, Capacity, ResourceRequest
+from trainstack.runs.model import STATE_FORMAT, JobDefinition
+from trainstack.runs.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from trainstack.planning.stack import StackPlan
+    from trainstack.planning.target import Target
+    from trainstack.spec.base import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManagedInputs(Record):
+    connection: Connection = field(metadata=stored_as("site"))
+    name: str
+    ledger: str = ""
+    format: int = STATE_FORMAT
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueInputs(ManagedInputs):
+    gpus: int
+    gpu_type: str | None = None
+
+    def capacity(self) -> Capacity:
+        return Capacity({self.gpu_type or ANY_TYPE: self.gpus})
+
+
+Inputs = TypeVar("Inputs", bound=ManagedInputs)
+Outputs = TypeVar("Outputs", bound=Record)
+
+
+class ManagedResource(ABC, Generic[Inputs, Outputs]):
+    """Something other than a job that our provider makes on a scheduler, such as a queue."""
+
+    inputs: type[Inputs]
+    outputs: type[Outputs]
+    identity_keys: ClassVar[tuple[str, ...]] = ("name",)
+    """A change in these, or a move to another scheduler, replaces it."""
+    setting_keys: ClassVar[tuple[str, ...]]
+    """A change in these is made in place."""
+
+    def check_change(self, old: Inputs, new: Inputs) -> None:
+        """Raises for a change that can be made neither in place nor by a replacement."""
+
+    def dry_run(self, wanted: Inputs) -> None:
+        """Raises if the scheduler would refuse it. It changes nothing."""
+
+    @abstractmethod
+    def apply(self, wanted: Inputs, recorded: Outputs | None, cancelled: threading.Event) -> Outputs:
+        """Creates or updates it. An `up` that was killed may have done so already."""
+
+    @abstractmethod
+    def read(self, inputs: Inputs, outputs: Outputs) -> Inputs | None:
+        """Its inputs as the scheduler has them today, or None if it is gone."""
+
+    def delete(self, inputs: Inputs, outputs: Outputs, keep: Collection[str]) -> None:
+        """Removes it, if it is still the stack's. The jobs of the runs in `keep` must not be stopped for that."""
+
+
+def queue_of_another_stack(name: str) -> TrainstackError:
+    fix = "Set `target.owner` to keep the two apart, or use it with `existing`."
+    return TrainstackError(f"Queue {name} is there already, and belongs to another stack of the same name. {fix}")
+
+
+@dataclass(frozen=True)
+class OptionModels:
+    """The models of what a run, a queue and a storage may hold under a target's own key."""
+
+    key: str
+    run: "type[Model]"
+    queue: "type[Model] | None" = None
+    storage: "type[Model] | None" = None
+
+
+class TargetPlugin(ABC):
+    """All that the rest of trainstack uses of a target.
+
+    Each method imports what it needs when it is called, so that a target's libraries load only when it is used.
+    """
+
+    @abstractmethod
+    def settings(self) -> "type[Target]":
+        """The model of its `target` section, which also checks and renders its runs."""
+
+    def options(self) -> OptionModels | None:
+        return None
+
+    @abstractmethod
+    def scheduler(self, connection: Connection) -> Scheduler[Any]: ...
+
+    def managed_resources(self) -> Mapping[str, ManagedResource[Any, Any]]:
+        """By the last part of their type tokens, such as `Queue`."""
+        return {}
+
+    @abstractmethod
+    def resource_request(self, job: JobDefinition) -> ResourceRequest:
+        """What a job asks for, read from what is really sent."""
+
+    @abstractmethod
+    def checks(self, target: Any, stack: "StackPlan") -> Iterator[Check]:
+        """What `trainstack doctor` looks at, given the target's settings. One check is named `scheduler`."""

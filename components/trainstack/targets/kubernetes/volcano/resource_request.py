@@ -1,5 +1,0 @@
-"""What a run on Volcano asks for."""
-
-from trainstack.targets.kubernetes.resource_request import run_resources as resources
-
-__all__ = ["resources"]

@@ -1,0 +1,50 @@
+"""A queue of the local scheduler, which is a file in its spool."""
+
+import secrets
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainstack.common.records import Record
+from trainstack.targets.base import ManagedResource, QueueInputs
+from trainstack.targets.local.spool import LocalConnection, Spool, SpooledQueue
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalQueueInputs(QueueInputs):
+    key: str
+    cpus: float | None = None
+    memory: int | None = None
+
+    def spool(self) -> Spool:
+        spool = Spool(Path(LocalConnection.load(self.connection.values).spool))
+        spool.require()
+        return spool
+
+
+@dataclass(frozen=True)
+class LocalQueueOutputs(Record):
+    claim: str = ""
+    """A token of the resource that answers for the queue. When another adopts it, deleting the first leaves it."""
+
+
+class LocalQueue(ManagedResource[LocalQueueInputs, LocalQueueOutputs]):
+    inputs, outputs = LocalQueueInputs, LocalQueueOutputs
+    setting_keys = ("gpus", "gpu_type", "cpus", "memory")
+
+    def apply(
+        self, wanted: LocalQueueInputs, recorded: LocalQueueOutputs | None, cancelled: threading.Event
+    ) -> LocalQueueOutputs:
+        claim = recorded.claim if recorded else secrets.token_hex(8)
+        wanted.spool().set_queue(replace(SpooledQueue.load(wanted.dump()), claim=claim))
+        return LocalQueueOutputs(claim)
+
+    def read(self, inputs: LocalQueueInputs, outputs: LocalQueueOutputs) -> LocalQueueInputs | None:
+        if (queue := inputs.spool().queue(inputs.name)) is None:
+            return None
+        return replace(inputs, gpus=queue.gpus, gpu_type=queue.gpu_type, cpus=queue.cpus, memory=queue.memory)
+
+    def delete(self, inputs: LocalQueueInputs, outputs: LocalQueueOutputs, keep: Collection[str]) -> None:
+        if (queue := inputs.spool().queue(inputs.name)) and queue.claim == outputs.claim:
+            inputs.spool().remove_queue(inputs.name)

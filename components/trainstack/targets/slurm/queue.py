@@ -1,0 +1,101 @@
+"""A queue on Slurm, which is a QOS or an account with a cap on its GPUs."""
+
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.records import Record
+from trainstack.targets.base import ManagedResource, QueueInputs, queue_of_another_stack
+from trainstack.targets.slurm import accounting
+from trainstack.targets.slurm.scheduler import SlurmScheduler
+from trainstack.targets.slurm.shell import Shell
+
+
+class QueueKind(StrEnum):
+    QOS = "qos"
+    ACCOUNT = "account"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmQueueInputs(QueueInputs):
+    kind: QueueKind
+    cpus: int | None = None
+    memory_mib: int | None = None
+    users: tuple[str, ...] = ()
+    parent: str | None = None
+
+
+@dataclass(frozen=True)
+class SlurmQueueOutputs(Record):
+    granted: tuple[str, ...] = ()
+    """The users whom we have let use it."""
+
+
+class SlurmQueue(ManagedResource[SlurmQueueInputs, SlurmQueueOutputs]):
+    inputs, outputs = SlurmQueueInputs, SlurmQueueOutputs
+    identity_keys = ("name", "kind")
+    setting_keys = ("gpus", "cpus", "memory_mib", "users", "parent")
+
+    def dry_run(self, wanted: SlurmQueueInputs) -> None:
+        _is_there(Shell(wanted.connection), wanted)
+
+    def apply(
+        self, wanted: SlurmQueueInputs, recorded: SlurmQueueOutputs | None, cancelled: threading.Event
+    ) -> SlurmQueueOutputs:
+        shell, kind, name = Shell(wanted.connection), wanted.kind, wanted.name
+        parent = [f"Parent={wanted.parent}"] if kind is QueueKind.ACCOUNT and wanted.parent else []
+        if not _is_there(shell, wanted):
+            accounting.change(shell, "add", kind, name, f"Description=trainstack-{wanted.ledger}", *parent)
+        caps = {"gres/gpu": wanted.gpus, "cpu": wanted.cpus, "mem": wanted.memory_mib}
+        limits = ",".join(f"{resource}={-1 if cap is None else cap}" for resource, cap in caps.items())
+        accounting.change(shell, "modify", kind, name, "set", f"GrpTRES={limits}", *(parent if recorded else []))
+        users = wanted.users or (shell.call("user"),)
+        for user in users:
+            if kind is QueueKind.QOS:
+                accounting.change(shell, "modify", "user", user, "set", f"qos+={name}")
+            else:
+                accounting.change(shell, "add", "user", user, f"Account={name}")
+        _revoke(shell, wanted, set(recorded.granted if recorded else ()) - set(users))
+        return SlurmQueueOutputs(users)
+
+    def read(self, inputs: SlurmQueueInputs, outputs: SlurmQueueOutputs) -> SlurmQueueInputs | None:
+        words = ("qos", inputs.name) if inputs.kind is QueueKind.QOS else ("associations", f"accounts={inputs.name}")
+        found = accounting.rows(Shell(inputs.connection), *words, fields=["GrpTRES"])
+        if found is None:
+            raise Unreachable("Slurm's accounting does not answer. Try again later.")
+        return replace(inputs, gpus=int(accounting.tres(found[0]["GrpTRES"]).get("gres/gpu", -1))) if found else None
+
+    def delete(self, inputs: SlurmQueueInputs, outputs: SlurmQueueOutputs, keep: Collection[str]) -> None:
+        """Jobs that a killed `up` never recorded are cancelled first. The ledger's own clean-up comes too late."""
+        scheduler = SlurmScheduler(inputs.connection)
+        scheduler.remove_all(
+            inputs.ledger,
+            lambda job: job.native.queue == inputs.name and job.status.state.live and job.metadata.name not in keep,
+        )
+        if _owner(scheduler.shell, inputs) == inputs.ledger:
+            _revoke(scheduler.shell, inputs, set(outputs.granted if inputs.kind is QueueKind.QOS else ()))
+            accounting.change(scheduler.shell, "delete", inputs.kind, inputs.name)
+
+
+def _owner(shell: Shell, queue: SlurmQueueInputs) -> str | None:
+    """The ledger of the stack that made it, or None if there is no such queue."""
+    found = accounting.rows(shell, queue.kind, queue.name, fields=["Description"])
+    if found is None:
+        raise TrainstackError("A queue is a QOS or an account, and this cluster has no accounting. Remove the queue.")
+    return found[0]["Description"].removeprefix("trainstack-") if found else None
+
+
+def _is_there(shell: Shell, queue: SlurmQueueInputs) -> bool:
+    if (owner := _owner(shell, queue)) not in (None, queue.ledger):
+        raise queue_of_another_stack(queue.name)
+    return owner is not None
+
+
+def _revoke(shell: Shell, queue: SlurmQueueInputs, users: set[str]) -> None:
+    for user in sorted(users):
+        if queue.kind is QueueKind.QOS:
+            accounting.change(shell, "modify", "user", user, "set", f"qos-={queue.name}")
+        else:
+            accounting.change(shell, "delete", "user", user, f"Account={queue.name}")
