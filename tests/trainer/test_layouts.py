@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.harness.layouts import LLAMA, on
-from tests.harness.mishaps import sigkill_in_the_second_save, sigterm_in_step_3
+from tests.harness.rank_faults import sigkill_in_the_second_save, sigterm_in_step_3
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.harness.mishaps import hide_gpus
+from tests.harness.rank_faults import hide_gpus
 from trainstack_trainer.data.text import read_text
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.feed import Feed

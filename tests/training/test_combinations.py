@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.harness.layouts import on
-from tests.harness.mishaps import sigterm_in_step_3
+from tests.harness.rank_faults import sigterm_in_step_3
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""What can befall a forked rank. Each is called in the rank, before it trains."""
+"""Faults to inject into a forked rank. Each function is called in the rank, before it trains."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ def hide_gpus():
 
 
 def sigterm_in_step_3():
-    """To the last rank alone."""
+    """Sends SIGTERM to the last rank only."""
     from trainstack_trainer.learner import Learner
 
     step = Learner.step
@@ -23,7 +23,7 @@ def sigterm_in_step_3():
 
 
 def sigkill_in_the_second_save():
-    """Once the rank has written some of its tensors, and not all."""
+    """Kills the rank when it has written some of its tensors, but not all."""
     from torch.distributed.checkpoint import filesystem
 
     from trainstack_trainer.checkpoints import Checkpoints
