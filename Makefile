@@ -34,7 +34,7 @@ test-training: setup
 test-install: setup
 	$(PYTEST) tests/install
 
-TARGET_TESTS := $(PYTEST) --dist worksteal tests/contract tests/policy/test_enforcement.py tests/cluster
+TARGET_TESTS := $(PYTEST) --dist worksteal tests/upgrade tests/contract tests/policy/test_enforcement.py tests/cluster
 
 test-cluster: test-slurm test-airflow test-kubernetes
 

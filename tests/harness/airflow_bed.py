@@ -1,23 +1,45 @@
 """The real Airflow of the test bed. Each test has an owner, a part of the DAGs folder and a port of its own."""
 
 import contextlib
-import os
+import functools
+import http.client
+import json
 import secrets
 import shutil
 import socket
 import socketserver
 import sys
 import threading
+import time
 from pathlib import Path
-from unittest import mock
+from urllib.parse import urlencode
 
 from tests.harness.bed import Bed
 from tests.harness.kubernetes_bed import needed
+from tests.harness.names import queue_names
 from tests.harness.waiting import eventually
-from trainstack.planning.names import Scope
-from trainstack.targets.airflow.api import Api
 
 LOGIN = {"AIRFLOW_USERNAME": "admin", "AIRFLOW_PASSWORD": "test"}
+
+
+def _request(method, path, body, **headers):
+    """Returns the status and the reply. A server error, such as a deadlock with Airflow's scheduler, is retried."""
+    for pause in (0, 0.5, 1, 2):
+        time.sleep(pause)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", 8080, timeout=120)) as connection:
+            payload = None if body is None else json.dumps(body)
+            connection.request(method, path, payload, {"Content-Type": "application/json", **headers})
+            reply = connection.getresponse()
+            text = reply.read()
+        if reply.status < 500:
+            return reply.status, json.loads(text or "{}")
+    return reply.status, text
+
+
+@functools.cache
+def _token():
+    login = {"username": LOGIN["AIRFLOW_USERNAME"], "password": LOGIN["AIRFLOW_PASSWORD"]}
+    return _request("POST", "/auth/token", login)[1]["access_token"]
 
 
 class _Forwarder(socketserver.BaseRequestHandler):
@@ -44,9 +66,13 @@ class AirflowBed(Bed):
         self._gate.is_open, self._gate.daemon_threads = True, True
         threading.Thread(target=self._gate.serve_forever, daemon=True).start()
 
-    def call(self, *arguments, **options):
-        with mock.patch.dict(os.environ, LOGIN):
-            return Api("http://127.0.0.1:8080").call(*arguments, **options)
+    def call(self, method, route, body=None, allow=(), **query):
+        """A request to Airflow's REST API. Returns None for a status in `allow`."""
+        status, reply = _request(
+            method, f"/api/v2/{route}?{urlencode(query)}", body, Authorization=f"Bearer {_token()}"
+        )
+        assert status < 300 or status in allow, f"{method} {route} gave {status}: {reply}"
+        return reply if status < 300 else None
 
     def config(self):
         url = f"http://127.0.0.1:{self._gate.server_address[1]}"
@@ -67,13 +93,16 @@ class AirflowBed(Bed):
         return [f"dags/{run['dag_id']}/dagRuns/{run['dag_run_id']}" for run in found]
 
     def objects(self):
-        pools = [Scope("my-project", "test", self.folder).name(self.owner, key) for key in "qr"]
+        pools = queue_names(self.owner)
         files = [path.name for path in self.dags.glob("trainstack/_files/*")]
         return [
             *sorted(files),
             *self.runs(),
             *(name for name in pools if self.call("GET", f"pools/{name}", allow=[404])),
         ]
+
+    def is_code_archive(self, name):
+        return name.endswith(".tar.gz")
 
     def has_job(self):
         return bool(self.runs())

@@ -34,6 +34,14 @@ class Bed(ABC):
     def has_job(self):
         return bool(self.objects())
 
+    def submissions(self):
+        """A set that gains a member whenever a job is submitted, even again under the same name."""
+        return set(self.objects())
+
+    def is_code_archive(self, name):
+        """Whether this one of `objects()` holds a run's code."""
+        return False
+
     @abstractmethod
     def config(self):
         """The `target`, and whatever else every stack needs. Output folders are to lie inside `shared`."""

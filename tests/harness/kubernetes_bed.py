@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from tests.harness.bed import Bed
+from tests.harness.names import namespace_suffix
 from tests.harness.waiting import eventually
-from trainstack.kubernetes.names import cluster_wide
 
 VOLCANO_WIDE = ("queues.scheduling.volcano.sh", "priorityclasses")
 
@@ -75,7 +75,7 @@ class KubeflowBed(Bed):
         return resource["type"].endswith(("Job", ":Wait"))
 
     def _own_cluster_wide(self):
-        suffix = cluster_wide("", self.namespace)
+        suffix = namespace_suffix(self.namespace)
         found = self.get(",".join(self.cluster_wide), "--selector", "trainstack/stack")
         return [each for each in found if each["metadata"]["labels"]["trainstack/stack"].endswith(suffix)]
 
@@ -84,6 +84,12 @@ class KubeflowBed(Bed):
             ",".join([*self.namespaced, "pods", "configmaps", "secrets"]), "--selector", "trainstack/stack"
         )
         return sorted(f"{each['kind']}/{each['metadata']['name']}" for each in found + self._own_cluster_wide())
+
+    def submissions(self):
+        return {each["metadata"]["uid"] for each in self.get(f"{self.job_kind},pods")}
+
+    def is_code_archive(self, name):
+        return name.startswith("ConfigMap/") and "code" in name
 
     def has_job(self):
         return bool(self.get(self.job_kind))

@@ -21,6 +21,9 @@ class LocalBed(Bed):
     def objects(self):
         return sorted(path.name for kind in ("jobs", "queues") for path in self.spool.glob(f"{kind}/*"))
 
+    def submissions(self):
+        return {(path.parent.name, path.stat().st_mtime_ns) for path in self.spool.glob("jobs/*/request.json")}
+
     def processes(self, word=""):
         """Those of this test's jobs: they alone have both a job's mark and this test's home."""
         found = []

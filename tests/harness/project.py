@@ -58,13 +58,14 @@ class Project:
         self.path, self.environment, self.bed, self.stack = path, environment, bed, stack
         self._background, self._plugins = [], []
 
-    def create(self):
-        """`init` is run once for each name, since it takes half a second."""
-        if self.path.name not in _new_projects:
-            self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
-            _new_projects[self.path.name] = shutil.copytree(self.path, Path(_scratch.name, self.path.name))
-        else:
+    def create(self, reuse_init=True):
+        """`trainstack init` takes half a second, so its files are copied from the first project of the same name."""
+        if reuse_init and self.path.name in _new_projects:
             shutil.copytree(_new_projects[self.path.name], self.path)
+        else:
+            self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
+            if reuse_init:
+                _new_projects[self.path.name] = shutil.copytree(self.path, Path(_scratch.name, self.path.name))
         (self.path / "src").mkdir()
         shutil.copy(PROBE, self.path / "src")
         self.command("pulumi", "stack", "init", self.stack)
@@ -217,6 +218,10 @@ class Project:
     def await_starts(self, name, number=1):
         eventually(lambda: len(self.starts(name)) >= number, f"start {number} of {name}")
         return self.starts(name)
+
+    def await_first_start(self, *names):
+        """The name of whichever of these runs starts first."""
+        return eventually(lambda: [name for name in names if self.starts(name)], f"one of {names} to start")[0]
 
     def is_alive(self, name):
         with (self.bed.shared / f"{name}.alive").open("a") as lock, contextlib.suppress(BlockingIOError):

@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 
 from tests.harness.bed import Bed
+from tests.harness.names import queue_names
 from tests.harness.waiting import eventually
-from trainstack.planning.names import Scope
 
 
 def slurm(*words):
@@ -43,7 +43,7 @@ class SlurmBed(Bed):
         return sorted(path.name for path in (self.folder / "home" / "slurm").glob("*.json"))
 
     def objects(self):
-        names = [Scope("my-project", "test", self.folder).name(self.owner, key) for key in "qr"]
+        names = queue_names(self.owner)
         made = slurm("sacctmgr", "-nP", "show", "qos", "format=name") + slurm(
             "sacctmgr", "-nP", "show", "account", "format=account"
         )
