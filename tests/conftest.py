@@ -10,6 +10,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--targets", default="local", help=f"where the contract suite runs, of: {','.join(BEDS)}")
+    parser.addoption("--core-only", default="", help="those of the targets that get only the contract's core cases")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "core: a case of the contract suite that CI runs on every target")
+    config.addinivalue_line("markers", "kubernetes_plugin: needs Pulumi's Kubernetes plugin, but no cluster")
 
 
 def pytest_generate_tests(metafunc):
@@ -19,9 +25,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("bed", [kind for kind in kinds if not marker or kind in marker.args], indirect=True)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A test for none of the chosen targets is left out, rather than reported as skipped."""
-    items[:] = [item for item in items if "bed" not in item.fixturenames or item.callspec.params["bed"] in BEDS]
+    targets, core_only = (config.getoption(name).split(",") for name in ("targets", "core_only"))
+
+    def is_chosen(item):
+        if item.get_closest_marker("kubernetes_plugin"):
+            return bool({"kubeflow", "volcano"} & set(targets))
+        if "bed" not in item.fixturenames:
+            return True
+        kind = item.callspec.params["bed"]
+        if kind in core_only and item.path.parent.name == "contract":
+            return bool(item.get_closest_marker("core"))
+        return kind in BEDS
+
+    items[:] = filter(is_chosen, items)
 
 
 @pytest.fixture(autouse=True)

@@ -64,6 +64,7 @@ class AirflowBed(Bed):
         self.environment = LOGIN
         self._gate = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Forwarder)
         self._gate.is_open, self._gate.daemon_threads = True, True
+        self.server = f"http://127.0.0.1:{self._gate.server_address[1]}"
         threading.Thread(target=self._gate.serve_forever, daemon=True).start()
 
     def call(self, method, route, body=None, allow=(), **query):
@@ -75,8 +76,7 @@ class AirflowBed(Bed):
         return reply if status < 300 else None
 
     def config(self):
-        url = f"http://127.0.0.1:{self._gate.server_address[1]}"
-        places = {"url": url, "dags_folder": str(self.dags), "root": str(self.shared / "runs")}
+        places = {"url": self.server, "dags_folder": str(self.dags), "root": str(self.shared / "runs")}
         defaults = {"python": sys.executable, "airflow": {"retry_delay": "1s"}}
         return {"target": {"kind": "airflow", "owner": self.owner, **places}, "defaults": defaults}
 

@@ -23,6 +23,16 @@ def needed(variable):
     return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
 
 
+def link_provider(folder):
+    """Installs pulumi-kubernetes' plugin for a test: the one that the test bed built, or else the user's."""
+    name = f"resource-kubernetes-v{metadata.version('pulumi-kubernetes')}"
+    installed = Path(os.environ.get("PULUMI_HOME", Path.home() / ".pulumi"), "plugins", name)
+    plugin = folder / "pulumi-home" / "plugins" / name
+    plugin.mkdir(parents=True)
+    program = os.environ.get("TEST_KUBERNETES_PROVIDER") or installed / "pulumi-resource-kubernetes"
+    (plugin / "pulumi-resource-kubernetes").symlink_to(program)
+
+
 class KubeflowBed(Bed):
     kind = "kubeflow"
     job_kind = "trainjobs"
@@ -40,16 +50,11 @@ class KubeflowBed(Bed):
         self.environment = {"KUBECONFIG": str(self.kubeconfig)}
         self.kubectl("create", "namespace", self.namespace)
         eventually(lambda: self.get("serviceaccounts"), "the namespace's service account")
-        self._link_provider()
+        link_provider(folder)
 
-    def _link_provider(self):
-        """The one that the test bed built, or else the one that the user has installed."""
-        name = f"resource-kubernetes-v{metadata.version('pulumi-kubernetes')}"
-        installed = Path(os.environ.get("PULUMI_HOME", Path.home() / ".pulumi"), "plugins", name)
-        plugin = self.folder / "pulumi-home" / "plugins" / name
-        plugin.mkdir(parents=True)
-        program = os.environ.get("TEST_KUBERNETES_PROVIDER") or installed / "pulumi-resource-kubernetes"
-        (plugin / "pulumi-resource-kubernetes").symlink_to(program)
+    @property
+    def server(self):
+        return yaml.safe_load(self.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
 
     def kubectl(self, *words, stdin=None):
         command = ["kubectl", "--kubeconfig", os.environ["TEST_KUBECONFIG"], "--namespace", self.namespace, *words]
@@ -74,7 +79,7 @@ class KubeflowBed(Bed):
     def is_lost_with_the_reply(self, resource):
         return resource["type"].endswith(("Job", ":Wait"))
 
-    def _own_cluster_wide(self):
+    def own_cluster_wide(self):
         suffix = namespace_suffix(self.namespace)
         found = self.get(",".join(self.cluster_wide), "--selector", "trainstack/stack")
         return [each for each in found if each["metadata"]["labels"]["trainstack/stack"].endswith(suffix)]
@@ -83,7 +88,7 @@ class KubeflowBed(Bed):
         found = self.get(
             ",".join([*self.namespaced, "pods", "configmaps", "secrets"]), "--selector", "trainstack/stack"
         )
-        return sorted(f"{each['kind']}/{each['metadata']['name']}" for each in found + self._own_cluster_wide())
+        return sorted(f"{each['kind']}/{each['metadata']['name']}" for each in found + self.own_cluster_wide())
 
     def submissions(self):
         return {each["metadata"]["uid"] for each in self.get(f"{self.job_kind},pods")}
@@ -126,7 +131,7 @@ class KubeflowBed(Bed):
         self.kubectl("delete", "namespace", self.namespace, "--wait=false")
         if left := [
             f"{each['kind']}.{each['apiVersion'].split('/')[0]}/{each['metadata']['name']}"
-            for each in self._own_cluster_wide()
+            for each in self.own_cluster_wide()
         ]:
             self.kubectl("delete", *left, "--wait=false", "--ignore-not-found")
 

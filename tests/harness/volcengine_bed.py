@@ -12,6 +12,7 @@ class VolcengineBed(Bed):
         super().__init__(folder)
         self._open = contextlib.ExitStack()
         self.service = self._open.enter_context(Service(self.shared))
+        self.server = self.service.endpoint
         self.environment = {"VOLC_AK": self.service.access_key, "VOLC_SK": self.service.secret_key}
 
     def config(self):
