@@ -131,3 +131,28 @@ def test_a_frozen_run_stays_as_it_is_while_its_code_moves_on(project):
     reported = project.outputs()["runs"]["old"]
     assert (reported["output"], reported["gpus"]) == (started["output"], 0)
     project.assert_no_changes()
+
+
+def test_a_frozen_run_is_still_the_same_run_after_destroy_and_up(project):
+    def write(argument, **keys):
+        done = project.probe("done", argument, wait="completed", **keys)
+        project.write({"done": done, "unfinished": project.probe("unfinished", argument, **keys)})
+
+    project.finish("done")
+    write("old")
+    project.up()
+    (first,) = project.await_starts("unfinished")
+    project.edit_code(2)
+    write("new", frozen=True)
+    project.up()
+    project.destroy()
+    assert not project.is_alive("unfinished") and project.resources() == []
+
+    project.up()
+    _, second = project.await_starts("unfinished", 2)
+    assert (second["version"], second["args"]) == (1, ["old"])
+    assert second["output"] == first["output"] and second["resumed"]
+    done = project.await_state("done", "completed")
+    assert [start["output"] for start in project.starts("done")] == [done["output"]]
+    assert done["metrics"]["loss"] == 0.25
+    project.assert_no_changes()
