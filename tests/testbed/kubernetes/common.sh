@@ -8,6 +8,7 @@ SEAWEEDFS=4.18
 KUEUE=v0.17.0
 TRAINER=v2.2.0
 JOBSET=v0.11.1
+JOBSET_CONTROLLER_RUNTIME=v0.22.4 # From JobSet's go.mod. It does not compile with Kueue's.
 VOLCANO=v1.14.1
 PROVIDER=4.25.0
 PULUMI=v3.277.0

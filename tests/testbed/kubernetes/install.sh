@@ -38,12 +38,27 @@ part() {
 
 conda() { "$VENV/bin/python" -m trainstack.cli.conda "$PWD" "$@"; }
 
-# Each program is a Go module of its own: they want different versions of controller-runtime and of Pulumi.
 # Compiling is most of a first run's time: no inlining, no debug information and a lazier collector all shorten it.
-build() { GOGC=800 GOMEMLIMIT=4GiB go build -gcflags="all=-l -dwarf=false" -ldflags="-s -w ${3:-}" -o "bin/$1" "$2"; }
+build() { # name, main package, flags for the linker, flags for compiling all but the standard library
+  GOGC=800 GOMEMLIMIT=4GiB go build -gcflags="all=-l -dwarf=false ${4:-}" -gcflags="std=-l -dwarf=false" \
+    -ldflags="-s -w ${3:-}" -o "bin/$1" "$2"
+}
 
-controller() { # name, module, version, main package within the module
-  go mod init "testbed/$1"
+# Each program has a Go module of its own, since they need different versions of controller-runtime and of Pulumi. A
+# module starts with the library versions that Kueue chose, so that Go reuses the packages compiled for Kueue. Left to
+# themselves, the programs differ in patch releases, and each compiles all of Kubernetes' client again.
+new_module() { # name
+  if [ "$1" = kueue ]; then
+    go mod init testbed/kueue
+  else
+    cp "$KUEUE_DIR"/go.{mod,sum} .
+    go mod edit -module "testbed/$1" -droptool sigs.k8s.io/kueue/cmd/kueue
+  fi
+}
+
+controller() { # name, module, version, main package within the module, version of controller-runtime if it needs its own
+  new_module "$1"
+  [ -z "${5:-}" ] || go mod edit -replace "sigs.k8s.io/controller-runtime=sigs.k8s.io/controller-runtime@$5"
   go get -tool "$2$4@$3"
   build "$1" "$2$4"
   echo "$2" >module
@@ -77,11 +92,18 @@ GO
 }
 
 volcano_crds() {
-  local apis=volcano.sh/apis/pkg/apis
+  local apis=volcano.sh/apis/pkg/apis generator=sigs.k8s.io/controller-tools/cmd/controller-gen
+  mkdir generator
+  (
+    cd generator
+    new_module generator
+    go get -tool $generator@v0.19.0
+    build controller-gen $generator
+  )
+  # The types are read with Volcano's own library versions, which decide the fields of a pod in the CRDs.
   go mod init testbed/volcano
-  go get -tool sigs.k8s.io/controller-tools/cmd/controller-gen@v0.19.0
   go get "$apis/batch/v1alpha1@$VOLCANO" "$apis/scheduling/v1beta1@$VOLCANO"
-  go tool controller-gen crd:generateEmbeddedObjectMeta=true,maxDescLen=0 output:crd:dir=crds \
+  generator/bin/controller-gen crd:generateEmbeddedObjectMeta=true,maxDescLen=0 output:crd:dir=crds \
     paths="{$apis/batch/v1alpha1,$apis/scheduling/v1beta1}"
 }
 
@@ -90,7 +112,8 @@ current_pulumi() {
   conda --no-deps "pulumi-sdk-python==$PULUMI_PYTHON_HOST"
   go mod init testbed/cli
   go get -tool "$root/pkg/v3/cmd/pulumi@$PULUMI"
-  build pulumi $root/pkg/v3/cmd/pulumi "-X $root/sdk/v3/go/common/version.Version=$PULUMI"
+  # Few tests run it, so it is not optimised, which compiles about 15% faster.
+  build pulumi $root/pkg/v3/cmd/pulumi "-X $root/sdk/v3/go/common/version.Version=$PULUMI" -N
 }
 
 mkdir -p "$CACHE"
@@ -102,7 +125,7 @@ part "$KUBERNETES_DIR" conda kubernetes-{server,node,client}"==$KUBERNETES" "etc
 part "$SEAWEEDFS_DIR" conda "seaweedfs==$SEAWEEDFS"
 part "$KUEUE_DIR" controller kueue sigs.k8s.io/kueue "$KUEUE" /cmd/kueue
 part "$TRAINER_DIR" controller trainer github.com/kubeflow/trainer/v2 "$TRAINER" /cmd/trainer-controller-manager
-part "$JOBSET_DIR" controller jobset sigs.k8s.io/jobset "$JOBSET" ""
+part "$JOBSET_DIR" controller jobset sigs.k8s.io/jobset "$JOBSET" "" "$JOBSET_CONTROLLER_RUNTIME"
 part "$VOLCANO_DIR" volcano_crds
 part "$PROVIDER_DIR" provider
 part "$PULUMI_DIR" current_pulumi
