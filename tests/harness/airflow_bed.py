@@ -43,6 +43,8 @@ def _token():
 
 
 class _Forwarder(socketserver.BaseRequestHandler):
+    """Passes a connection on to Airflow, unless the test has made Airflow unreachable."""
+
     def handle(self):
         if self.server.is_open:
             with socket.create_connection(("127.0.0.1", 8080)) as airflow:

@@ -5,7 +5,10 @@ from pathlib import Path
 
 
 class Bed(ABC):
-    """A scheduler with four GPUs, and a folder that the test and the nodes both see."""
+    """A scheduler with four GPUs, and a folder that the test and the nodes both see.
+
+    One that is reached over HTTP also has `server`, the address of its API.
+    """
 
     shortest_time_limit = "3s"
     remembers_forgotten_jobs = True
@@ -25,6 +28,7 @@ class Bed(ABC):
         self.close()
 
     def here(self, path_on_nodes):
+        """The same file, as the test sees it."""
         return self.shared / Path(path_on_nodes).relative_to(self.shared_on_nodes)
 
     def is_lost_with_the_reply(self, resource):

@@ -114,7 +114,7 @@ class KubeflowBed(Bed):
 
     @contextlib.contextmanager
     def unreachable(self):
-        """A port on loopback that is ours, and on which nothing listens."""
+        """Points the kubeconfig at a loopback port that we hold, and on which nothing listens."""
         working = self.kubeconfig.read_text()
         with socket.socket() as deaf:
             deaf.bind(("127.0.0.1", 0))

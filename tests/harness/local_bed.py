@@ -25,7 +25,7 @@ class LocalBed(Bed):
         return {(path.parent.name, path.stat().st_mtime_ns) for path in self.spool.glob("jobs/*/request.json")}
 
     def processes(self, word=""):
-        """Those of this test's jobs: they alone have both a job's mark and this test's home."""
+        """The processes of this test's jobs. Only they have both TRAINSTACK_JOB and this test's TRAINSTACK_HOME."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -55,7 +55,7 @@ class LocalBed(Bed):
             away.rename(self.spool)
 
     def close(self):
-        # All are frozen first, so that none lives to record the others' death.
+        # Suspend them all first, so that none can record that another was killed.
         for step in (psutil.Process.suspend, psutil.Process.kill):
             for process in self.processes():
                 with contextlib.suppress(psutil.Error):

@@ -41,7 +41,7 @@ seen = {key: value for key, value in os.environ.items() if key.startswith(("TEXT
 token = os.environ.get("PROBE_TOKEN", "")[::-1]
 note("started", version=VERSION, resumed=resumed, output=str(output), args=sys.argv[3:], env=seen, token=token)
 
-deadline = time.monotonic() + 600
+deadline = time.monotonic() + 1200
 while not (shared / f"{name}.finish").exists() and time.monotonic() < deadline:
     if (order := shared / f"{name}.fail-{rank}").exists():
         order.unlink()

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ import yaml
 from tests.harness.waiting import eventually
 
 PROBE = Path(__file__).with_name("probe.py")
-_new_projects, _scratch = {}, tempfile.TemporaryDirectory()
+_templates, _scratch = {}, tempfile.TemporaryDirectory()
 
 
 def isolated_environment(folder):
@@ -43,6 +44,7 @@ def isolated_environment(folder):
         "PULUMI_CONFIG_PASSPHRASE": "for tests",
         "PULUMI_SKIP_UPDATE_CHECK": "true",
         "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+        "GOGC": "400",  # Pulumi and its plugins are short-lived, so collecting their garbage less often saves CPU.
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "TRAINSTACK_HOME": str(folder / "home"),
         "TRAINSTACK_LOCKS": str(folder / "locks"),
@@ -58,17 +60,30 @@ class Project:
         self.path, self.environment, self.bed, self.stack = path, environment, bed, stack
         self._background, self._plugins = [], []
 
-    def create(self, reuse_init=True):
-        """`trainstack init` takes half a second, so its files are copied from the first project of the same name."""
-        if reuse_init and self.path.name in _new_projects:
-            shutil.copytree(_new_projects[self.path.name], self.path)
-        else:
-            self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
-            if reuse_init:
-                _new_projects[self.path.name] = shutil.copytree(self.path, Path(_scratch.name, self.path.name))
+    def create(self, reuse=True):
+        """Runs `trainstack init` and `pulumi stack init`, or copies what they made for an earlier test."""
+        pulumi = {name: value for name, value in self.environment.items() if name.startswith("PULUMI_")}
+        key = json.dumps([self.path.name, self.stack, self.environment["PATH"], pulumi | {"PULUMI_HOME": ""}])
+        reuse = reuse and "PULUMI_BACKEND_URL" not in pulumi
+        if reuse and key in _templates:
+            files, selection = _templates[key]
+            shutil.copytree(files, self.path)
+            self._selection_file().parent.mkdir(parents=True, exist_ok=True)
+            self._selection_file().write_text(selection)
+            return
+        self.command("trainstack", "init", str(self.path), cwd=self.path.parent)
         (self.path / "src").mkdir()
         shutil.copy(PROBE, self.path / "src")
         self.command("pulumi", "stack", "init", self.stack)
+        if reuse and (self.path / ".pulumi").exists() and self._selection_file().exists():
+            files = shutil.copytree(self.path, Path(_scratch.name, str(len(_templates))))
+            _templates[key] = files, self._selection_file().read_text()
+
+    def _selection_file(self):
+        """Where Pulumi notes which stack is selected in this folder."""
+        project_file = self.path / "Pulumi.yaml"
+        name, place = yaml.safe_load(project_file.read_text())["name"], hashlib.sha1(bytes(project_file)).hexdigest()
+        return Path(self.environment["PULUMI_HOME"], "workspaces", f"{name}-{place}-workspace.json")
 
     def close(self):
         for process in self._background:

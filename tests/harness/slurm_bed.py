@@ -56,7 +56,7 @@ class SlurmBed(Bed):
         eventually(lambda: not self.jobs("all"), "the controller to forget the jobs", pause=0.5)
 
     def vanish(self):
-        """Accounting would still know them, so our own note of their ids goes too."""
+        """Slurm's accounting would still know the jobs by id, so our record of the ids is deleted too."""
         slurm("scancel", "--signal=KILL", "--full", *self.jobs())
         self.forget()
         shutil.rmtree(self.folder / "home" / "slurm")

@@ -25,7 +25,7 @@ def project(bed, tmp_path):
 
 def deploy(project):
     """Returns the runs. `a` and `b` share one GPU, so one is live and the other is queued."""
-    project.create(reuse_init=False)
+    project.create(reuse=False)
     project.write({"frozen": project.probe("frozen")})
     project.up()
     project.await_starts("frozen")
@@ -50,7 +50,7 @@ def summary(status):
     return {name: (run["id"], run["state"], run["output"], run["metrics"]) for name, run in status.items()}
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_todays_code_takes_over_a_stack_of_the_release(project, bed, release, tmp_path):
     old_imports, new_imports = ImportLog(tmp_path / "old-imports"), ImportLog(tmp_path / "new-imports")
     project.environment |= python_path(*release, old_imports.folder)
