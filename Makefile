@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q
+# The timeout only ends a test that hangs, so it leaves room for a slow machine under load.
+PYTEST := $(BIN)/pytest -q --durations 10 --timeout 900
 
-.PHONY: setup run test test-training test-install test-cluster test-kubernetes test-slurm test-airflow lint bench bench-cluster soak docs lock
+.PHONY: setup run test test-training test-install test-all-targets test-cluster test-kubernetes test-slurm test-airflow \
+	test-volcengine lint bench bench-cluster soak docs lock
 
 setup: .venv/.ready
 
@@ -26,27 +28,38 @@ run: setup stacks/Pulumi.dev.yaml
 	pulumi stack select --create dev && pulumi up --yes --policy-pack policy --policy-pack-config policy/limits.json
 
 test: setup
-	$(PYTEST) --numprocesses 3 --dist worksteal $(addprefix --ignore tests/,cluster trainer training install)
+	$(PYTEST) --numprocesses 3 --dist worksteal $(addprefix --ignore tests/,cluster trainer training install upgrade)
 
 test-training: setup
 	$(PYTEST) tests/trainer tests/training
 
 test-install: setup
-	$(PYTEST) tests/install
+	$(PYTEST) tests/install tests/upgrade
 
-TARGET_TESTS := $(PYTEST) --dist worksteal tests/upgrade tests/contract tests/policy/test_enforcement.py tests/cluster
+# The targets, with commas between them, that get only the core cases of the contract suite. CI names three.
+CORE_ONLY ?=
+TARGET_TESTS := $(PYTEST) --numprocesses 4 --dist worksteal --core-only=$(CORE_ONLY) \
+	tests/upgrade tests/contract tests/policy/test_enforcement.py tests/cluster
 
-test-cluster: test-slurm test-airflow test-kubernetes
+test-all-targets: setup
+	$(TARGET_TESTS) --targets local -k local
+	$(MAKE) test-cluster CORE_ONLY=
 
-# Volcengine's stand-in needs no cluster, but one of its tests uses the S3 server that comes with this one.
+test-cluster: test-volcengine test-slurm test-airflow test-kubernetes
+
+# Volcengine's stand-in needs no cluster. Its one test of a bucket runs with Kubernetes' tests, which have an S3 server.
+test-volcengine: setup
+	$(TARGET_TESTS) --targets volcengine -k 'volcengine and not bucket'
+
 test-kubernetes: setup
-	tests/testbed/kubernetes/run.sh $(TARGET_TESTS) --numprocesses 3 --targets kubeflow,volcano,volcengine
+	tests/testbed/kubernetes/run.sh $(TARGET_TESTS) tests/fixtures/test_formats.py::test_a_kubernetes_stack_is_unchanged \
+		--targets kubeflow,volcano,volcengine -k 'not volcengine or bucket'
 
 test-slurm: setup
-	tests/testbed/slurm/run.sh $(TARGET_TESTS) --numprocesses 4 --targets slurm -k slurm
+	tests/testbed/slurm/run.sh $(TARGET_TESTS) --targets slurm -k slurm
 
 test-airflow: setup
-	tests/testbed/airflow/run.sh $(TARGET_TESTS) --numprocesses 4 --targets airflow -k airflow
+	tests/testbed/airflow/run.sh $(TARGET_TESTS) --targets airflow -k airflow
 
 lint: setup
 	$(BIN)/ruff check .

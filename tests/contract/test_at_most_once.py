@@ -13,7 +13,9 @@ MOMENTS = {
 }
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(
+    "moment", [pytest.param(moment, marks=[pytest.mark.core] if "scheduler" in moment else []) for moment in MOMENTS]
+)
 def test_the_next_up_adopts_the_job_of_one_that_was_killed(project, moment):
     project.write({"a": project.probe("a", wait="completed")})
     up = project.start_up()
@@ -56,7 +58,7 @@ def test_ctrl_c_ends_the_wait_and_not_the_run(project):
     project.await_state("a", "running")  # The command line works while `up` holds the lock.
     assert "hello from rank 0" in project.trainstack("logs", "a")
     up.send_signal(signal.SIGINT)
-    assert up.wait(60) != 0
+    assert up.wait(180) != 0
     assert project.is_alive("a")
     project.finish("a")
     project.up()

@@ -1,8 +1,11 @@
 """Promises 4 and 7, and the keys that hold a run back: what a change or a `destroy` does to a run."""
 
+import pytest
+
 from tests.harness.waiting import eventually
 
 
+@pytest.mark.core
 def test_a_changed_run_replaces_the_old_one_which_stops_first(project):
     project.write({"a": project.probe("a", "old"), "other": project.probe("other")})
     project.up()
@@ -77,6 +80,7 @@ def test_waiting_never_delays_a_submission(project):
     assert up.wait() == 0, project.up_log.read_text()
 
 
+@pytest.mark.core
 def test_destroy_stops_jobs_and_keeps_data_and_a_later_up_goes_on(project):
     project.finish("done")
     runs = {"done": project.probe("done", wait="completed"), "live": project.probe("live", queue="q", gpus=1)}
@@ -133,6 +137,7 @@ def test_a_frozen_run_stays_as_it_is_while_its_code_moves_on(project):
     project.assert_no_changes()
 
 
+@pytest.mark.core
 def test_a_frozen_run_is_still_the_same_run_after_destroy_and_up(project):
     def write(argument, **keys):
         done = project.probe("done", argument, wait="completed", **keys)

@@ -1,8 +1,11 @@
 """Promises 5, 6 and 11: what counts as success, and what happens when something dies."""
 
+import pytest
+
 from tests.harness.waiting import eventually
 
 
+@pytest.mark.core
 def test_a_failed_run_fails_every_up_until_it_is_given_more_retries(project):
     project.write({"a": project.probe("a", nodes=2, wait="completed")})
     up = project.start_up()
@@ -46,6 +49,7 @@ def test_a_run_that_vanished_is_lost_and_is_not_submitted_again(project):
     assert len(project.starts("a")) == 1
 
 
+@pytest.mark.core
 def test_all_ranks_restart_together_after_a_failure_and_after_preemption(project):
     project.write({"a": project.probe("a", nodes=2, gpus_per_node=1, retries=2, queue="q")}, queues={"q": {"gpus": 2}})
     project.up()
@@ -60,6 +64,7 @@ def test_all_ranks_restart_together_after_a_failure_and_after_preemption(project
     project.await_state("a", "completed")
 
 
+@pytest.mark.core
 def test_an_unreachable_scheduler_is_an_error_and_loses_no_job(project):
     project.write({"a": project.probe("a")})
     project.up()

@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import trainstack
 import trainstack_trainer
 
 
+@pytest.mark.core
 def test_preview_changes_nothing_and_shows_changes_in_the_users_terms(project):
     def runs(lr):
         training = {"trainer": {"workload": "mlp", "lr": lr}, "suspend": True}
@@ -29,6 +32,7 @@ def test_preview_changes_nothing_and_shows_changes_in_the_users_terms(project):
     assert project.is_alive("a") and len(project.starts("a")) == 1
 
 
+@pytest.mark.core
 def test_an_unchanged_stack_is_a_no_op(project, tmp_path):
     keys = {"queue": "q", "gpus": 1, "cpus_per_node": 0.1, "memory_per_node": "1024Mi", "env": {"TEXT": ""}}
     project.write({name: project.probe(name, **keys) for name in "ab"}, queues={"q": {"gpus": 1}})
@@ -68,6 +72,7 @@ def upgraded_trainstack(folder):
     return folder
 
 
+@pytest.mark.core
 def test_a_run_that_can_never_start_is_refused_with_the_numbers(project):
     project.write({"big": project.probe("big", queue="q", nodes=2, gpus_per_node=2)}, queues={"q": {"gpus": 3}})
     refusal = project.preview(ok=False)
@@ -76,6 +81,7 @@ def test_a_run_that_can_never_start_is_refused_with_the_numbers(project):
     assert project.bed.objects() == []
 
 
+@pytest.mark.core
 def test_a_waiting_run_says_why_and_later_runs_the_code_that_was_planned(project):
     queues = {"q": {"gpus": 2}}
     runs = {"first": project.probe("first", queue="q", gpus=2)}

@@ -3,6 +3,7 @@
 import contextlib
 
 import psutil
+import pytest
 
 AWKWARD = [
     "two words",
@@ -20,6 +21,7 @@ NAME = 'Über run: "1" :: 训练/$(id)'
 SECRET = "hunter2-$ecret-9f8e7d"
 
 
+@pytest.mark.core
 def test_text_arrives_byte_for_byte(project):
     env = {f"TEXT_{index}": text for index, text in enumerate(AWKWARD)}
     placeholders = ["${{ output }}/x", "${{node_rank}} of ${{ num_nodes }}", "${{ '${{' }} output }}"]
@@ -32,6 +34,7 @@ def test_text_arrives_byte_for_byte(project):
     assert project.status()[NAME]["output"] == project.outputs()["runs"][NAME]["output"] == start["output"]
 
 
+@pytest.mark.core
 def test_secrets_reach_the_workers_and_nothing_else(project, tmp_path):
     project.write({"a": project.probe("a")})
     set_secret = ("config", "set", "--secret", "--path", "runs.a.secrets.PROBE_TOKEN")
