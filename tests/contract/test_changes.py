@@ -1,8 +1,11 @@
 """Promises 4 and 7, and the keys that hold a run back: what a change or a `destroy` does to a run."""
 
+import pytest
+
 from tests.harness.waiting import eventually
 
 
+@pytest.mark.core
 def test_a_changed_run_replaces_the_old_one_which_stops_first(project):
     project.write({"a": project.probe("a", "old"), "other": project.probe("other")})
     project.up()
@@ -77,6 +80,7 @@ def test_waiting_never_delays_a_submission(project):
     assert up.wait() == 0, project.up_log.read_text()
 
 
+@pytest.mark.core
 def test_destroy_stops_jobs_and_keeps_data_and_a_later_up_goes_on(project):
     project.finish("done")
     runs = {"done": project.probe("done", wait="completed"), "live": project.probe("live", queue="q", gpus=1)}
@@ -130,4 +134,30 @@ def test_a_frozen_run_stays_as_it_is_while_its_code_moves_on(project):
     assert [event["event"] for event in project.events(name="old")] == ["started"]
     reported = project.outputs()["runs"]["old"]
     assert (reported["output"], reported["gpus"]) == (started["output"], 0)
+    project.assert_no_changes()
+
+
+@pytest.mark.core
+def test_a_frozen_run_is_still_the_same_run_after_destroy_and_up(project):
+    def write(argument, **keys):
+        done = project.probe("done", argument, wait="completed", **keys)
+        project.write({"done": done, "unfinished": project.probe("unfinished", argument, **keys)})
+
+    project.finish("done")
+    write("old")
+    project.up()
+    (first,) = project.await_starts("unfinished")
+    project.edit_code(2)
+    write("new", frozen=True)
+    project.up()
+    project.destroy()
+    assert not project.is_alive("unfinished") and project.resources() == []
+
+    project.up()
+    _, second = project.await_starts("unfinished", 2)
+    assert (second["version"], second["args"]) == (1, ["old"])
+    assert second["output"] == first["output"] and second["resumed"]
+    done = project.await_state("done", "completed")
+    assert [start["output"] for start in project.starts("done")] == [done["output"]]
+    assert done["metrics"]["loss"] == 0.25
     project.assert_no_changes()

@@ -13,14 +13,24 @@ import pytest
 import yaml
 
 from tests.harness.bed import Bed
+from tests.harness.names import namespace_suffix
 from tests.harness.waiting import eventually
-from trainstack.targets.kubernetes.names import cluster_wide
 
 VOLCANO_WIDE = ("queues.scheduling.volcano.sh", "priorityclasses")
 
 
 def needed(variable):
     return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
+
+
+def link_provider(folder):
+    """Installs pulumi-kubernetes' plugin for a test: the one that the test bed built, or else the user's."""
+    name = f"resource-kubernetes-v{metadata.version('pulumi-kubernetes')}"
+    installed = Path(os.environ.get("PULUMI_HOME", Path.home() / ".pulumi"), "plugins", name)
+    plugin = folder / "pulumi-home" / "plugins" / name
+    plugin.mkdir(parents=True)
+    program = os.environ.get("TEST_KUBERNETES_PROVIDER") or installed / "pulumi-resource-kubernetes"
+    (plugin / "pulumi-resource-kubernetes").symlink_to(program)
 
 
 class KubeflowBed(Bed):
@@ -40,16 +50,11 @@ class KubeflowBed(Bed):
         self.environment = {"KUBECONFIG": str(self.kubeconfig)}
         self.kubectl("create", "namespace", self.namespace)
         eventually(lambda: self.get("serviceaccounts"), "the namespace's service account")
-        self._link_provider()
+        link_provider(folder)
 
-    def _link_provider(self):
-        """The one that the test bed built, or else the one that the user has installed."""
-        name = f"resource-kubernetes-v{metadata.version('pulumi-kubernetes')}"
-        installed = Path(os.environ.get("PULUMI_HOME", Path.home() / ".pulumi"), "plugins", name)
-        plugin = self.folder / "pulumi-home" / "plugins" / name
-        plugin.mkdir(parents=True)
-        program = os.environ.get("TEST_KUBERNETES_PROVIDER") or installed / "pulumi-resource-kubernetes"
-        (plugin / "pulumi-resource-kubernetes").symlink_to(program)
+    @property
+    def server(self):
+        return yaml.safe_load(self.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
 
     def kubectl(self, *words, stdin=None):
         command = ["kubectl", "--kubeconfig", os.environ["TEST_KUBECONFIG"], "--namespace", self.namespace, *words]
@@ -74,8 +79,8 @@ class KubeflowBed(Bed):
     def is_lost_with_the_reply(self, resource):
         return resource["type"].endswith(("Job", ":Wait"))
 
-    def _own_cluster_wide(self):
-        suffix = cluster_wide("", self.namespace)
+    def own_cluster_wide(self):
+        suffix = namespace_suffix(self.namespace)
         found = self.get(",".join(self.cluster_wide), "--selector", "trainstack/stack")
         return [each for each in found if each["metadata"]["labels"]["trainstack/stack"].endswith(suffix)]
 
@@ -83,7 +88,13 @@ class KubeflowBed(Bed):
         found = self.get(
             ",".join([*self.namespaced, "pods", "configmaps", "secrets"]), "--selector", "trainstack/stack"
         )
-        return sorted(f"{each['kind']}/{each['metadata']['name']}" for each in found + self._own_cluster_wide())
+        return sorted(f"{each['kind']}/{each['metadata']['name']}" for each in found + self.own_cluster_wide())
+
+    def submissions(self):
+        return {each["metadata"]["uid"] for each in self.get(f"{self.job_kind},pods")}
+
+    def is_code_archive(self, name):
+        return name.startswith("ConfigMap/") and "code" in name
 
     def has_job(self):
         return bool(self.get(self.job_kind))
@@ -103,7 +114,7 @@ class KubeflowBed(Bed):
 
     @contextlib.contextmanager
     def unreachable(self):
-        """A port on loopback that is ours, and on which nothing listens."""
+        """Points the kubeconfig at a loopback port that we hold, and on which nothing listens."""
         working = self.kubeconfig.read_text()
         with socket.socket() as deaf:
             deaf.bind(("127.0.0.1", 0))
@@ -120,7 +131,7 @@ class KubeflowBed(Bed):
         self.kubectl("delete", "namespace", self.namespace, "--wait=false")
         if left := [
             f"{each['kind']}.{each['apiVersion'].split('/')[0]}/{each['metadata']['name']}"
-            for each in self._own_cluster_wide()
+            for each in self.own_cluster_wide()
         ]:
             self.kubectl("delete", *left, "--wait=false", "--ignore-not-found")
 

@@ -166,7 +166,7 @@ class DeclaredRun(Declaration[RunPlan]):
         return Staged(early, known.apply(plan_again))
 
     def _find_unfinished_source(self, arguments: pulumi.Output[Any]) -> pulumi.Output[str | None]:
-        """A run's `metrics` and `checkpoint` are final only if `up` waits for its end, or if it has completed already."""
+        """A run's `metrics` and `checkpoint` are final only if `up` waits for its end, or it has completed."""
 
         async def find() -> str | None:
             resources = await sdk.resources_of(arguments)

@@ -108,7 +108,7 @@ class HoldInputs(Record):
 
 
 class HoldHandler(Handler[HoldInputs, Record]):
-    """Stops the outdated jobs of the runs behind a gate, so that they do not hold GPUs while the runs before it train."""
+    """Stops the outdated jobs of the runs behind a gate, so that they hold no GPUs while the runs before it train."""
 
     inputs, outputs = HoldInputs, Record
     compared_keys = ("versions",)

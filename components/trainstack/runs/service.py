@@ -248,7 +248,7 @@ class RunService:
                 scheduler.update(job, submission, metadata(job.metadata.submission))
 
     def _check_still_frozen(self, scheduler: Scheduler[Any], journal: Journal, wanted: JobDefinition) -> None:
-        """The journal may have been out of reach when the run was resolved, and the run must not start anew for that."""
+        """The journal may have been out of reach when the run was resolved. It must not start anew for that."""
         entries, abilities = journal.entries(wanted.name), scheduler.abilities
         held = lifecycle.resolve(wanted, None, entries, abilities, scheduler.archive_of(wanted)).definition
         if (held.fingerprint, held.output) != (wanted.fingerprint, wanted.output):
