@@ -10,8 +10,8 @@ from pathlib import Path
 from trainstack.common.checks import Caution, Check, libraries
 from trainstack.common.errors import TrainstackError
 from trainstack.targets.kubernetes.api import Forbidden, path_of
+from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING
 from trainstack.targets.kubernetes.scheduler import CONFIG_MAPS, PODS, SECRETS, Kind, KubernetesScheduler
-from trainstack.targets.kubernetes.volcano_cluster import SCHEDULING
 
 _PLUGIN = "pulumi-resource-kubernetes"
 
@@ -27,7 +27,7 @@ def cluster_checks(client: KubernetesScheduler, *own_libraries: str) -> Iterator
 
 def volcano_serves(client: KubernetesScheduler, *api_versions: str) -> str:
     """No API tells Volcano's release."""
-    wanted = (SCHEDULING, *api_versions)
+    wanted = (VOLCANO_SCHEDULING, *api_versions)
     if not all(client.api.get(f"/apis/{each}") for each in wanted):
         raise TrainstackError("Volcano is not installed on this cluster. Install 1.14 or later.")
     return f"it serves {' and '.join(wanted)}"

@@ -24,6 +24,7 @@ JOURNAL_RUN = "trainstack/journal-run"
 NEEDS_CLAIM = "claim "
 """How an item of a job's `needs` starts if it is a volume claim. It is stored, so it must not be reworded."""
 
+VOLCANO_SCHEDULING = "scheduling.volcano.sh/v1beta1"
 CONTAINER = "node"
 
 _POWERS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}

@@ -29,6 +29,7 @@ from trainstack.targets.kubernetes.names import (
     RUN,
     STACK,
     USES,
+    VOLCANO_SCHEDULING,
     WITHDRAWN,
     Object,
     cluster_wide,
@@ -203,7 +204,18 @@ class KubernetesScheduler(Scheduler[Object]):
     def _generation(self, submission: Submission) -> Generation:
         definition, handle = submission.definition, submission.handle
         ledger = "" if "ledger" in definition.unknown else definition.ledger
-        return Generation(json.loads(definition.request), handle.id, handle.output, definition.launcher or "", ledger)
+        request = json.loads(definition.request)
+        if (gang := request.get("volcano")) and not gang["own_queue"] and not handle.suspended:
+            gang["queue"] = self._volcano_queue(gang["queue"])
+        return Generation(request, handle.id, handle.output, definition.launcher or "", ledger)
+
+    def _volcano_queue(self, written: str) -> str:
+        """A Volcano Queue has no namespace, so one that another stack has named starts with that of its runs."""
+        prefixed = f"{self.namespace}-{written}"
+        with contextlib.suppress(Forbidden, Unreachable):  # `preflight` says that it could not check.
+            if self.api.get(path_of(VOLCANO_SCHEDULING, "queues", name=prefixed)):
+                return prefixed
+        return written
 
     def render_objects(self, submission: Submission) -> str:
         return json.dumps(self.job_objects(self._generation(submission)))

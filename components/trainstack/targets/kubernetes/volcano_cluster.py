@@ -7,19 +7,18 @@ from trainstack.common.errors import TrainstackError
 from trainstack.runs.scheduler import Warn
 from trainstack.runs.status import State, Status
 from trainstack.targets.kubernetes.api import Forbidden, path_of
-from trainstack.targets.kubernetes.names import Object, parse_quantity
+from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING, Object, parse_quantity
 from trainstack.targets.kubernetes.preflight import check_room, if_allowed, require
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 
-SCHEDULING = "scheduling.volcano.sh/v1beta1"
 UNCAPPED = Decimal("Infinity")
-QUEUE_KINDS = (((SCHEDULING, "queues"), False), (("scheduling.k8s.io/v1", "priorityclasses"), False))
+QUEUE_KINDS = (((VOLCANO_SCHEDULING, "queues"), False), (("scheduling.k8s.io/v1", "priorityclasses"), False))
 
 
 def held_gang(client: KubernetesScheduler, name: str) -> Status | None:
     """Why the PodGroup of that name is not scheduled, unless it is or does not say."""
     with contextlib.suppress(Forbidden):
-        group = client.api.get(client.path((SCHEDULING, "podgroups"), name))
+        group = client.api.get(client.path((VOLCANO_SCHEDULING, "podgroups"), name))
         status = group.get("status", {})
         if group and status.get("phase", "Pending") == "Pending":
             conditions = status.get("conditions", [])
@@ -36,9 +35,9 @@ def held_gang(client: KubernetesScheduler, name: str) -> Status | None:
 
 
 def check_gang(client: KubernetesScheduler, request: Object, warn: Warn) -> None:
-    """Applies the webhook's rules to a queue that is not the stack's own, and settles its name in the request."""
-    gang, queues = request["volcano"], path_of(SCHEDULING, "queues")
-    if not client.api.get(f"/apis/{SCHEDULING}"):
+    """Applies the webhook's rules to a queue that is not the stack's own."""
+    gang, queues = request["volcano"], path_of(VOLCANO_SCHEDULING, "queues")
+    if not client.api.get(f"/apis/{VOLCANO_SCHEDULING}"):
         raise TrainstackError("Volcano is not installed on this cluster. Install 1.14 or later.")
     if priority := request["existing_priority"]:
         with if_allowed(f"that the priority class {priority} is there", warn):
@@ -46,10 +45,7 @@ def check_gang(client: KubernetesScheduler, request: Object, warn: Warn) -> None
     if gang["own_queue"]:
         return
     with if_allowed(f"that queue {gang['queue']} is open, has room and has exactly that name", warn):
-        # Another stack's `kubernetes.name` gives a queue of this namespace.
-        queue = client.api.get(f"{queues}/{client.namespace}-{gang['queue']}")
-        queue = queue or require(client, queues, "Volcano Queue", gang["queue"])
-        name = gang["queue"] = queue["metadata"]["name"]
+        name, queue = gang["queue"], require(client, queues, "Volcano Queue", gang["queue"])
         if (state := queue.get("status", {}).get("state")) != "Open":
             raise TrainstackError(f"Queue {name} is {state or 'not open yet'}, and takes no jobs. Choose another.")
         caps = queue["spec"].get("capability", {})

@@ -8,10 +8,18 @@ from trainstack.common.names import slug
 from trainstack.planning.plan import QueuePlan, RunPlan
 from trainstack.planning.resource_request import ANY_TYPE, Capacity
 from trainstack.spec.parsing import options
-from trainstack.targets.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, parse_quantity, quantity
+from trainstack.targets.kubernetes.names import (
+    QUEUE,
+    STACK,
+    VOLCANO_SCHEDULING,
+    Object,
+    cluster_wide,
+    metadata,
+    parse_quantity,
+    quantity,
+)
 from trainstack.targets.kubernetes.options import QueueOptions, RunOptions
 from trainstack.targets.kubernetes.queueing import Queueing
-from trainstack.targets.kubernetes.volcano_cluster import SCHEDULING
 from trainstack.targets.kubernetes.volumes import size
 
 _OPEN = {"pulumi.com/waitFor": "jsonpath={.status.state}=Open", "pulumi.com/timeoutSeconds": "120"}
@@ -49,7 +57,11 @@ class VolcanoQueueing(Queueing):
         }
         spec = {"weight": chosen.weight, "reclaimable": chosen.reclaimable} | {k: v for k, v in spec.items() if v}
         labels = {STACK: cluster_wide(queue.stack_id, self.cluster.namespace), QUEUE: queue.name}
-        own = {"apiVersion": SCHEDULING, "kind": "Queue", "metadata": metadata(queue.name, None, labels, **_OPEN)}
+        own = {
+            "apiVersion": VOLCANO_SCHEDULING,
+            "kind": "Queue",
+            "metadata": metadata(queue.name, None, labels, **_OPEN),
+        }
         named = queue.spec.priorities.items()
         classes = [
             self.priority_class(metadata(f"{queue.name}-{slug(name, 18)}", None, labels), n) for name, n in named
