@@ -28,7 +28,7 @@ class Job:
     """False for an object that the program declares without our components."""
 
     def may_use(self, gpu_type: str) -> bool:
-        """A job that names no type may land on any."""
+        """Whether the job may get GPUs of this type. One that names no type may get any."""
         named = self.resources.gpu_type
         return not named or same_gpu_type(gpu_type, named) or same_gpu_type(named, gpu_type)
 
@@ -66,7 +66,10 @@ class Survey:
         self._matched: dict[str, str] = {}
 
     def most_at_once(self, counts: Callable[[Job], bool], gpu_type: str | None = None) -> float:
-        """Runs behind a queue that the stack creates hold no more than that queue does."""
+        """The most GPUs that the counted jobs can hold at once.
+
+        Those in a queue of the stack's own are capped by it.
+        """
         asked: dict[str | None, int] = {}
         for job in filter(counts, self.jobs.values()):
             key = f"queue {resource_name(job.queue_key or '')}"
@@ -130,7 +133,10 @@ class Survey:
             self._add_job(key, Job(title, resources, is_run=False), added)
 
     def _key(self, urn: str, section: str, name: str) -> str:
-        """One resource under a component is the thing that the ledger lists. Any other is counted on top."""
+        """The key under which a resource counts.
+
+        The first resource under a component is the run or the queue that the ledger lists. Any other is counted on top.
+        """
         key, parents = f"{section} {name}", ("TrainingRun", "Sweep") if section == "run" else ("Queue",)
         under = any(f"trainstack:index:{parent}$" in urn for parent in parents)
         listed = under and key in (self.jobs if section == "run" else self.queues)
@@ -167,7 +173,7 @@ def _as_listed(sent: ResourceRequest, listed: ResourceRequest, document: Documen
 
 
 def _documents(kind: str, module: str, inputs: Document) -> Iterator[Document]:
-    """A resource's type names its kind, whatever its inputs say."""
+    """The Kubernetes objects in a resource's inputs. Their kind is taken from its type, whatever its inputs say."""
     if kind.endswith("List") and isinstance(inputs.get("items"), list):
         for item in inputs["items"]:
             yield from _documents(kind.removesuffix("List"), module, item if isinstance(item, dict) else {"spec": item})

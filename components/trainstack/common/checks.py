@@ -8,7 +8,7 @@ from trainstack.common.errors import TrainstackError, missing_extra
 
 
 class Caution(TrainstackError):
-    """Worth knowing, but no reason to fail."""
+    """Something that `doctor` should mention, but that is no reason to fail."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Check:
 
 
 def libraries(what: str, extra: str, *distributions: str) -> str:
-    """Their versions. They are not imported, which can take seconds."""
+    """The versions of libraries that must be installed. They are not imported, which can take seconds."""
     try:
         return ", ".join(f"{name} {metadata.version(name)}" for name in distributions)
     except metadata.PackageNotFoundError:

@@ -75,8 +75,9 @@ def suggest(word: str, known: Iterable[str], noun: str) -> str:
     """The nearest known word as a question, or else all of them."""
     choices = sorted(known)
     if alike := [choice for choice in choices if word != choice and _folded(choice) == _folded(word)]:
-        unseen = unicodedata.normalize("NFC", word) == unicodedata.normalize("NFC", alike[0])
-        return f"Did you mean `{alike[0]}`?" + " Its accents are encoded in another way: copy it." * unseen
+        looks_the_same = unicodedata.normalize("NFC", word) == unicodedata.normalize("NFC", alike[0])
+        hint = " Its accents are encoded in another way: copy it." if looks_the_same else ""
+        return f"Did you mean `{alike[0]}`?{hint}"
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean `{nearest[0]}`?"
     return f"The {noun} are: {shorten(', '.join(choices), 400)}." if choices else f"There are no {noun}."

@@ -15,7 +15,7 @@ PROJECT_FILES = ("Pulumi.yaml", "Pulumi.yml")
 
 
 def home() -> Path:
-    """The user's own folder: the passphrase, the local scheduler and, by default, the outputs of local runs."""
+    """The user's own folder, with the passphrase, the journal, the local scheduler and the outputs of local runs."""
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack")))
 
 
@@ -74,5 +74,6 @@ OUTPUT_MARKER = ".trainstack-output"
 
 
 def mark_output(folder: Path) -> None:
+    """Makes an output folder and marks it, so that one inside a folder of code never becomes part of a snapshot."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / OUTPUT_MARKER).touch()

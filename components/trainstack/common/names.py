@@ -48,11 +48,14 @@ class Scope:
     """The folder of Pulumi.yaml, from which relative paths are taken. It is part of no name."""
 
     def stack_id(self, owner: str | None) -> str:
-        """Marks everything that the stack has put on a scheduler."""
+        """The stack's name on a scheduler, which is on everything that it has put there."""
         return f"{slug(f'{self.project}-{self.stack}', 40)}-{digest([owner, self.project, self.stack])[:8]}"
 
     def name(self, owner: str | None, key: str) -> str:
-        """At most 35 characters, which leaves room for a fingerprint and for what Kubernetes appends."""
+        """The name of a run, a queue or a storage on a scheduler.
+
+        It has at most 35 characters, which leaves room for a fingerprint and for what Kubernetes appends.
+        """
         words = slug(f"{slug(self.stack, 10)}-{key}", 26)
         return f"{words}-{digest([owner, self.project, self.stack, key])[:8]}"
 

@@ -135,7 +135,10 @@ class Planner:
 
 
 def _project_paths(spec: RunSpec) -> list[str]:
-    """Data inside `code` or `workdir` is found from there, since that is where the run starts."""
+    """The paths that are taken from the project's folder.
+
+    With `code` or `workdir`, data is found from there instead.
+    """
     data = spec.trainer.paths() if spec.trainer and not (spec.code or spec.workdir) else ()
     python = [spec.python] if spec.python and "/" in spec.python and not spec.workdir else []
     return [path for path in (*python, *data) if "${{" not in path]

@@ -27,7 +27,7 @@ DECLARES_NOTHING = Problem((), "It declares nothing. Add `runs`, `queues` or `st
 
 @dataclass
 class StackPlan:
-    """Whole only if none of the problems is an error."""
+    """A stack file's plans. They are complete only if none of the problems is an error."""
 
     target: Target | None
     problems: list[Problem]
@@ -160,7 +160,7 @@ def _plan_run(
 
 
 def _few(problems: list[Problem]) -> list[Problem]:
-    """The points of a sweep may each have the same fault, with values of their own."""
+    """The first few of each problem, since the points of a sweep may all have the same one with values of their own."""
     alike: dict[object, dict[str, Problem]] = {}
     for problem in problems:
         alike.setdefault((problem.path, problem.warning), {}).setdefault(str(problem), problem)

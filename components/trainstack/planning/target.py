@@ -96,7 +96,7 @@ class Target(Model):
         return 0
 
     def price_per_hour(self, run: RunPlan) -> float | None:
-        """Of the whole run, if the platform tells."""
+        """What an hour of the whole run costs, if the platform tells."""
         return None
 
     def has_secrets(self) -> bool:

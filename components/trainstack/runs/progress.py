@@ -49,7 +49,7 @@ class History:
     """Why reading stopped early."""
 
     def add(self, metrics: Mapping[str, Any]) -> None:
-        """Steps that a resumed run repeats replace those that it lost."""
+        """Adds a line of metrics. Steps that a resumed run repeats replace those that it lost."""
         if "loss" not in metrics:
             return
         step = number(metrics.get("step"))

@@ -64,7 +64,7 @@ class Best:
 
 
 def best(points: Sequence[Result]) -> Best | None:
-    """A loss from halfway through is not a final one, so unfinished points count only while none has completed."""
+    """The best point of a sweep. Unfinished points count only while none has completed, as their loss is not final."""
     completed = [each for each in points if each.status.state is State.COMPLETED]
     going = [each for each in points if not each.status.state.unsuccessful]
     for candidates, when, among in ((completed, "final", "completed"), (going, "latest", "unfinished")):

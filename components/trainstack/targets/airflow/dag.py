@@ -68,11 +68,12 @@ with DAG(
 
 
 def pool(run: RunPlan) -> dict[str, Any]:
-    """A run without GPUs takes no slot of its queue."""
+    """The task arguments that put a run in its queue's pool. A run without GPUs takes no slot there."""
     return {"pool": run.queue.name, "pool_slots": run.spec.gpu_count} if run.queue and run.spec.gpu_count else {}
 
 
 def settings(airflow: Installation, run: RunPlan) -> dict[str, Any]:
+    """The constants at the top of the DAG's file."""
     chosen = options(RunOptions, run.spec.airflow)
     queue = chosen.worker_queue or airflow.worker_queue
     found = {

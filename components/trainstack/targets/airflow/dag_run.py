@@ -14,6 +14,8 @@ from trainstack_trainer.node import records
 
 
 class DagRun:
+    """One job of ours: a DAG run, read through its tasks and the entries that they publish as XComs."""
+
     def __init__(self, api: Api, dag_id: str, run_id: str) -> None:
         self.dag_id, self.run_id = dag_id, run_id
         self.route = path("dags", dag_id, "dagRuns", run_id)
@@ -70,7 +72,10 @@ class DagRun:
         return Status(State.FAILED, f"task {first} of DAG {self.dag_id} failed or was stopped; see its log in Airflow")
 
     def log(self, node: int, positions: dict[int, tuple[str | None, int]], *, metrics: bool = False) -> Iterator[str]:
-        """The launcher's lines that are new. `positions` has, for each try, Airflow's token and the lines since it."""
+        """The launcher's lines that are new since the last call.
+
+        `positions` is updated. It has, for each try, Airflow's continuation token and the lines seen since that token.
+        """
         loggers = (LOGGER, METRICS_LOGGER) if metrics else (LOGGER,)
         tries = self.tasks().get(task_id(node), {}).get("try_number", 0)
         for number in range(max(positions, default=1), tries + 1):

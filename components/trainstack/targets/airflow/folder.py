@@ -30,6 +30,7 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, path: Path) -> Iterator[IO[bytes]]:
+        """Writes a file that everyone may read, and makes our folders on the way."""
         self.require()
         for folder in dict.fromkeys((self._own, self._files, path.parent)):
             with contextlib.suppress(FileExistsError):
@@ -44,7 +45,10 @@ class Folder:
 
     @contextlib.contextmanager
     def publishing(self, dag_id: str, script: str, files: Mapping[str, bytes], snapshot: str) -> Iterator[None]:
-        """After an error the DAG is as before. The run keeps its own link to the snapshot, which may be replaced."""
+        """Writes a DAG with its files. If the block raises, the DAG's file is put back as it was.
+
+        The run gets its own link to the snapshot, which the stack may replace while the run waits.
+        """
         for name, content in files.items():
             self._write(self._files / dag_id / name, content)
         if snapshot and not (own := self._files / dag_id / "code.tar.gz").exists():

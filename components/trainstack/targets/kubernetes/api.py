@@ -27,6 +27,8 @@ class Refused(TrainstackError):
 
 
 class Forbidden(Refused):
+    """The user lacks the right."""
+
     pass
 
 
@@ -58,7 +60,7 @@ class Api:
         return loaded
 
     def send(self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any) -> Any:
-        """The reply, not yet read."""
+        """Sends a request, and returns the reply before its body has been read."""
         client = self.client
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
@@ -82,7 +84,7 @@ class Api:
             raise _no_answer(client.configuration.host, getattr(error, "reason", None) or error) from None
 
     def read(self, method: str, path: str, body: Any = None, **query: Any) -> bytes | None:
-        """None if there is no such object."""
+        """The body of the reply, or None if there is no such object."""
         try:
             reply = self.send(method, path, body, **query)
         except Refused as error:
@@ -106,7 +108,7 @@ class Api:
             raise _no_answer(self.client.configuration.host, f"the stream was cut ({type(error).__name__})") from None
 
     def get(self, path: str, **query: Any) -> Object:
-        """Empty if there is no such object."""
+        """An object. It is empty if there is no such object."""
         found: Object = json.loads(self.read("GET", path, **query) or b"{}")
         return found
 

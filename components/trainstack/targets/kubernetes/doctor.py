@@ -26,7 +26,7 @@ def cluster_checks(client: KubernetesScheduler, *own_libraries: str) -> Iterator
 
 
 def volcano_serves(client: KubernetesScheduler, *api_versions: str) -> str:
-    """No API tells Volcano's release."""
+    """Checks that Volcano is installed. No API tells which release it is."""
     wanted = (VOLCANO_SCHEDULING, *api_versions)
     if not all(client.api.get(f"/apis/{each}") for each in wanted):
         raise TrainstackError("Volcano is not installed on this cluster. Install 1.14 or later.")

@@ -32,12 +32,12 @@ _BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 
 
 def cluster_wide(name: str, namespace: str) -> str:
-    """Stacks of the same name in two namespaces are two stacks."""
+    """A name that includes the namespace, since stacks of the same name in two namespaces are two stacks."""
     return f"{name}-{digest(namespace)[:6]}"
 
 
 def metadata(name: str, namespace: str | None, labels: Mapping[str, str], **annotations: str) -> Object:
-    """Empty maps are left out, since each would be an update in every later plan."""
+    """An object's metadata. Empty maps are left out, since each would be an update in every later plan."""
     optional = {"namespace": namespace, "annotations": annotations}
     return {"name": name, "labels": MANAGED | dict(labels), **{key: value for key, value in optional.items() if value}}
 
@@ -53,7 +53,7 @@ def parse_quantity(written: object) -> Decimal:
 
 
 def quantity(written: object) -> str:
-    """The form that the API server stores. Any other would differ from it in every later plan."""
+    """A quantity in the form that the API server stores. Any other form would differ from it in every later plan."""
     value = parse_quantity(written)
     millis = int((value * 1000).to_integral_value(ROUND_CEILING))
     if millis % 1000 or not millis:
@@ -71,7 +71,11 @@ def quantity(written: object) -> str:
 
 
 def is_gpu(resource: str) -> bool:
-    """All of NVIDIA's and AMD's but their network cards, since a cluster may name a type as it likes; and others'."""
+    """Whether a resource name stands for GPUs.
+
+    A cluster may name a type of GPU as it likes, so all of NVIDIA's and AMD's resources count, except their network
+    cards. Other makers' count by their usual names.
+    """
     if re.fullmatch(r"(nvidia|amd)\.com/(?!gpu|mig-).*(rdma|roce|mlnx|sriov|hostdev|nic|ib)[\w.-]*", resource):
         return False
     return bool(re.fullmatch(r"(nvidia|amd)\.com/.+|gpu\.intel\.com/(i915|xe)|[^/]+/v?gpu(-number)?", resource))

@@ -5,8 +5,10 @@ import copy
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import NotRequired, TypedDict
 
 from trainstack.archives.runtime import runtime_zip
+from trainstack.runs.model import JobDefinition
 from trainstack.targets.kubernetes.names import (
     CONTAINER,
     FINGERPRINT,
@@ -24,9 +26,60 @@ from trainstack.targets.kubernetes.names import (
 BACKGROUND = {"pulumi.com/deletionPropagationPolicy": "background"}
 
 
+class CodeLocation(TypedDict):
+    address: str
+    """The name of a ConfigMap, or a key in the bucket."""
+    in_store: bool
+
+
+class Gang(TypedDict):
+    """How Volcano schedules the job's pods."""
+
+    queue: str
+    own_queue: bool
+    """Whether the stack makes that queue, which may then not be there yet."""
+    topology: Object | None
+
+
+class JobRequest(TypedDict):
+    """All that a job's objects hold, except what each generation adds. Pulumi's state keeps it as JSON."""
+
+    namespace: str
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    pod_labels: dict[str, str]
+    pod_annotations: dict[str, str]
+    pod: Object
+    """The pod's spec, with the user's patch applied."""
+    patched: bool
+    gpu_resource: str
+    manifest: Object
+    code: CodeLocation | None
+    claims: list[str]
+    """The existing volume claims that it mounts."""
+    retries: int
+    time_limit: int | None
+    existing_priority: str | None
+    """A priority class that the stack does not make."""
+    runtime: NotRequired[dict[str, str] | None]
+    """For a TrainJob: the `name` and `kind` of a runtime that is not its own."""
+    job_labels: NotRequired[dict[str, str]]
+    """For a TrainJob: the labels that put it in Kueue's queue."""
+    existing_queue: NotRequired[str | None]
+    """For Kueue: the LocalQueue, if the stack does not make it."""
+    volcano: NotRequired[Gang]
+
+
+def job_request_of(job: JobDefinition) -> JobRequest:
+    request: JobRequest = json.loads(job.request)
+    return request
+
+
 @dataclass(frozen=True)
 class Generation:
-    request: Object
+    """One job of a run. A job cannot be changed, so each new one has another name and objects of its own."""
+
+    request: JobRequest
     name: str
     output: str
     launcher: str
@@ -34,18 +87,18 @@ class Generation:
     ledger: str = ""
 
     def metadata(self, labels: Object | None = None, annotations: Object | None = None) -> Object:
-        marks = {JOB: self.name, FINGERPRINT: self.request["manifest"]["fingerprint"], LEDGER: self.ledger}
-        own = self.request["labels"] | {key: value for key, value in marks.items() if value} | (labels or {})
+        identity = {JOB: self.name, FINGERPRINT: self.request["manifest"]["fingerprint"], LEDGER: self.ledger}
+        own = self.request["labels"] | {key: value for key, value in identity.items() if value} | (labels or {})
         return metadata(self.name, self.request["namespace"], own, **self.request["annotations"] | (annotations or {}))
 
     def config_map(self) -> Object:
         manifest = json.dumps(self.request["manifest"] | {"output": self.output}, indent=1)
-        uses = [self.launcher, *([self.request["code"]["address"]] if self.request["code"] else [])]
+        uses = [self.launcher, *([code["address"]] if (code := self.request["code"]) else [])]
         described = self.metadata(annotations={USES: json.dumps(uses)})
         return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": described, "data": {"manifest.json": manifest}}
 
     def pod_template(self, variables: list[Object]) -> Object:
-        """`variables` give the pod its rank and its try, as the controller provides them."""
+        """The template of the job's pods. `variables` give a pod its rank and its try, in the controller's way."""
         pod, code = copy.deepcopy(self.request["pod"]), self.request["code"]
         names = [self.name, self.launcher, *([code["address"]] if code and not code["in_store"] else [])]
         files = {"name": "trainstack", "projected": {"sources": [{"configMap": {"name": name}} for name in names]}}

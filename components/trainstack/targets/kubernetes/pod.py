@@ -9,6 +9,7 @@ from trainstack.planning.manifest import STOP_GRACE_SECONDS, manifest
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.names import CONTAINER, RUN, STACK, Object, cluster_wide, quantity
+from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.options import RunOptions
 from trainstack.targets.kubernetes.patch import patched
 from trainstack.targets.kubernetes.settings import Cluster
@@ -30,8 +31,7 @@ _STORE_KEYS = {
 }
 
 
-def request(cluster: Cluster, run: RunPlan) -> Object:
-    """All that a job's objects hold, except what `objects` adds for each generation."""
+def request(cluster: Cluster, run: RunPlan) -> JobRequest:
     chosen, code = options(RunOptions, run.spec.kubernetes), run.run_files.code
     sent = cluster.transport.locate(run.stack_id, code) if code else None
     location = cluster.transport.location(sent, f"{FILES}/code.tar.gz")
@@ -44,17 +44,17 @@ def request(cluster: Cluster, run: RunPlan) -> Object:
         "pod": patched(_pod(cluster, run, chosen, sent), chosen.pod_patch),
         "gpu_resource": cluster.resource_of(run.gpu_type),
         "patched": bool(chosen.pod_patch),
-        "manifest": manifest(run, variables=VARIABLES, code=location) | {"relay_metrics": True},
-        "code": sent and {"address": sent.address, "in_store": sent.in_store},
-        "durable": [mount.mount for mount in run.mounts if not mount.spec.read_only],
+        "manifest": {**manifest(run, variables=VARIABLES, code=location), "relay_metrics": True},
+        "code": {"address": sent.address, "in_store": sent.in_store} if sent else None,
         "claims": [mount.name for mount in run.mounts if mount.spec.existing],
         "retries": run.spec.retries,
         "time_limit": run.limit_seconds,
+        "existing_priority": run.priority if isinstance(run.priority, str) else None,
     }
 
 
 def scheduling(cluster: Cluster, run: RunPlan) -> Object:
-    """What, beside the run's own scheduling, makes its pods differ."""
+    """What makes a run's pods differ, beside the run's own scheduling keys."""
     nodes = cluster.nodes_with(run.gpu_type).model_dump(mode="json", exclude_defaults=True, exclude={"flavor"})
     gpus = {"resource": cluster.resource_of(run.gpu_type)} | nodes if run.spec.gpu_count else {}
     chosen = options(RunOptions, run.spec.kubernetes).model_dump(mode="json", exclude_defaults=True)
@@ -110,7 +110,10 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocati
 
 
 def _variables(cluster: Cluster, run: RunPlan, sent: ArchiveLocation | None) -> list[Object]:
-    """The run's `env` is in the manifest instead, where the kubelet cannot expand `$(NAME)` in it."""
+    """The container's variables.
+
+    The run's `env` is in the manifest instead, where the kubelet cannot expand `$(NAME)`.
+    """
 
     def from_secret(variable: str, secret: str, key: str, **more: Any) -> Object:
         return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, **more}}}
@@ -143,5 +146,5 @@ def _resources(cluster: Cluster, run: RunPlan, chosen: RunOptions) -> Object:
 
 
 def _without_empty(fields: Mapping[str, Any]) -> Object:
-    """Kueue drops an empty value when it admits a job, which Trainer takes for a forbidden change."""
+    """Leaves out empty values. Kueue drops them when it admits a job, which Trainer takes for a forbidden change."""
     return {key: value for key, value in fields.items() if value}

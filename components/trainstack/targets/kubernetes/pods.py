@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trainstack.targets.kubernetes.names import CONTAINER, Object
 from trainstack_trainer.node.records import Record, describe_failure
 
-_HOPELESS = {
+_NEVER_STARTS = {
     **dict.fromkeys(("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"), "cannot be pulled"),
     **dict.fromkeys(("CreateContainerConfigError", "CreateContainerError", "RunContainerError"), "cannot be started"),
 }
@@ -47,7 +47,7 @@ def ending(pod: Object) -> Object:
 
 
 def final_record(pod: Object) -> Object:
-    """The launcher's last word, which it leaves as the container's termination message."""
+    """The node's last record, which the launcher leaves as the container's termination message. It may be empty."""
     with contextlib.suppress(ValueError):
         if isinstance(record := json.loads(ending(pod).get("message", "")), dict) and "fingerprint" in record:
             return record
@@ -58,7 +58,7 @@ def obstacle(pod: Object) -> tuple[str, bool] | None:
     """Why the pod has not started, as far as it says itself, and whether waiting is unlikely to help."""
     for status in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
         waiting = status.get("state", {}).get("waiting", {})
-        if verdict := _HOPELESS.get(waiting.get("reason")):
+        if verdict := _NEVER_STARTS.get(waiting.get("reason")):
             return f"image {status['image']} {verdict}: {waiting.get('message', waiting['reason'])}", True
     for condition in pod["status"].get("conditions", []):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":

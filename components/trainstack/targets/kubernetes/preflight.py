@@ -8,6 +8,7 @@ from trainstack.common.errors import TrainstackError, suggest
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.kubernetes.api import Forbidden, Refused, path_of
 from trainstack.targets.kubernetes.names import Object, is_gpu, parse_quantity, quantity
+from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 
 
@@ -51,7 +52,8 @@ def amount(resource: str, value: Decimal) -> str:
     return f"{text} {resource}"
 
 
-def check_surroundings(client: KubernetesScheduler, request: Object, warn: Warn) -> None:
+def check_surroundings(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
+    """Checks that the namespace, the existing claims and a node with enough GPUs are there."""
     with contextlib.suppress(Forbidden):
         if not client.api.get(path_of("v1", "namespaces", name=client.namespace)):
             raise TrainstackError(f"There is no namespace {client.namespace}. Create it, or mend `target.namespace`.")
@@ -64,14 +66,18 @@ def check_surroundings(client: KubernetesScheduler, request: Object, warn: Warn)
 
 
 def require(client: KubernetesScheduler, path: str, kind: str, name: str) -> Object:
+    """An object that must be there. The error lists the names that are."""
     if found := client.api.get(f"{path}/{name}"):
         return found
     names = [each["metadata"]["name"] for each in client.api.items(path)]
     raise TrainstackError(f"There is no {kind} {name}. {suggest(name, names, 'ones that exist')}")
 
 
-def check_room(request: Object, queue: str, room: Callable[[str], Decimal | None]) -> None:
-    """`room` gives the most of a resource that the queue can ever hold, or None if it admits none."""
+def check_room(request: JobRequest, queue: str, room: Callable[[str], Decimal | None]) -> None:
+    """Raises if a queue could never hold the job.
+
+    `room` gives the most of a resource that the queue can ever hold, or None if it does not cover that resource.
+    """
     nodes = request["manifest"]["nodes"]
     for resource, each in pod_requests(request["pod"]).items():
         if each and nodes * each > ((most := room(resource)) or 0):
@@ -83,7 +89,10 @@ def check_room(request: Object, queue: str, room: Callable[[str], Decimal | None
 
 
 def check_strictly(client: KubernetesScheduler, kind: tuple[str, str], document: Object) -> None:
-    """The server drops a field that it does not know with a warning that Pulumi hides. A dry run can refuse it."""
+    """Raises if the server does not know a field of the object.
+
+    It would otherwise drop the field, with a warning that Pulumi hides.
+    """
     try:
         client.api.read("POST", client.path(kind), document, dryRun="All", fieldValidation="Strict")
     except Refused as error:
@@ -94,7 +103,7 @@ def check_strictly(client: KubernetesScheduler, kind: tuple[str, str], document:
 
 
 def _check_nodes(client: KubernetesScheduler, pod: Object, warn: Warn) -> None:
-    """Only a warning, since an autoscaler may add the node that is missing."""
+    """Warns if no node has a pod's GPUs. It is no error, since an autoscaler may add such a node."""
     wanted = {name: value for name, value in pod_requests(pod).items() if is_gpu(name)}
     nodes = client.api.items(path_of("v1", "nodes"), pod.get("nodeSelector"), resourceVersion="0") if wanted else []
     for name, value in wanted.items():

@@ -9,6 +9,7 @@ from trainstack.planning.plan import QueuePlan, RunPlan
 from trainstack.planning.resource_request import ANY_TYPE, Capacity
 from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.names import STACK, Object, cluster_wide, metadata
+from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.options import QueueOptions
 from trainstack.targets.kubernetes.settings import Cluster
 
@@ -19,11 +20,11 @@ class Queueing(ABC):
 
     @abstractmethod
     def queue_name(self, chosen: QueueOptions, derived: str) -> str:
-        """What a job names, and what another stack gives as `existing`."""
+        """The name that a job gives for the queue, and that another stack gives as `existing`."""
 
     @abstractmethod
     def queue_objects(self, queue: QueuePlan) -> list[Object]:
-        """In the order in which they are made. One that lacks the queue's own label is shared with other queues."""
+        """A queue's objects, in the order in which they are made. One without the queue's label is shared."""
 
     @abstractmethod
     def priority_class(self, described: Object, value: int) -> Object: ...
@@ -32,7 +33,7 @@ class Queueing(ABC):
     def borrowable(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float: ...
 
     @abstractmethod
-    def enqueue(self, run: RunPlan, request: Object) -> Object:
+    def enqueue(self, run: RunPlan, request: JobRequest) -> JobRequest:
         """The request, with what puts the job in its queue."""
 
     @abstractmethod
@@ -42,7 +43,7 @@ class Queueing(ABC):
     def check_run(self, run: RunPlan) -> Iterator[Problem]: ...
 
     def placement(self, run: RunPlan) -> Object:
-        """What of its queue a live run must be admitted anew for. A change of size is not among that."""
+        """The parts of a run's queue whose change makes a live run queue again. The queue's size is not among them."""
         return {}
 
     def capacity(self, queue: QueuePlan) -> Capacity:

@@ -1,6 +1,5 @@
 """What pods ask for."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,9 +10,10 @@ from trainstack.planning.credentials import exposed
 from trainstack.planning.resource_request import ResourceRequest, with_manifest
 from trainstack.runs.model import JobDefinition
 from trainstack.targets.kubernetes.names import CONTAINER, Object, is_gpu, parse_quantity
+from trainstack.targets.kubernetes.objects import JobRequest, job_request_of
 
 _TYPE_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "amd.com/gpu.product-name")
-_FLEETING = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+_TEMPORARY = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 
 
 def container_gpus(container: Object) -> int:
@@ -25,7 +25,7 @@ def container_gpus(container: Object) -> int:
 
 
 def pod_resources(pod: Object) -> ResourceRequest:
-    """Init containers run one at a time and before the others, except sidecars, which stay."""
+    """What a pod asks for. Init containers run one at a time and before the others, except sidecars, which stay."""
     lasting, peak = 0, 0
     for container in pod.get("initContainers") or []:
         peak = max(peak, lasting + container_gpus(container))
@@ -34,7 +34,7 @@ def pod_resources(pod: Object) -> ResourceRequest:
     selector = pod.get("nodeSelector") if isinstance(pod.get("nodeSelector"), dict) else {}
     return ResourceRequest(
         gpus=max(peak, lasting + sum(map(container_gpus, pod["containers"]))),
-        uncountable=next(_side_doors(pod, containers), ""),
+        uncountable=next(_hidden_devices(pod, containers), ""),
         gpu_type=next((selector[label] for label in _TYPE_LABELS if selector and label in selector), None),
         priority=pod.get("priorityClassName"),
         images=[container["image"] for container in containers if container.get("image")],
@@ -52,8 +52,8 @@ def _texts(container: Object) -> Object:
     return {"env": _variables(container), "command": container.get("command"), "args": container.get("args")}
 
 
-def _side_doors(pod: Object, containers: list[Object]) -> Iterator[str]:
-    """Ways to devices that no resource request shows."""
+def _hidden_devices(pod: Object, containers: list[Object]) -> Iterator[str]:
+    """The ways in which a pod can get devices that no resource request shows."""
     if pod.get("resourceClaims"):
         yield "it claims devices through `resourceClaims`"
     for container in containers:
@@ -65,11 +65,11 @@ def _side_doors(pod: Object, containers: list[Object]) -> Iterator[str]:
 
 def resource_request(job: JobDefinition) -> ResourceRequest:
     """What a run asks for. Its request holds the pod with the user's patch applied."""
-    request, scheduling = json.loads(job.request), job.scheduling
+    request, scheduling = job_request_of(job), job.scheduling
     one, manifest = pod_resources(request["pod"]), request["manifest"]
     whole = replace(
         one,
-        gpus=max(one.gpus, _own_name(request)) * manifest["nodes"],
+        gpus=max(one.gpus, _gpus_by_own_name(request)) * manifest["nodes"],
         gpu_type=one.gpu_type or scheduling.gpu_type,
         queue=scheduling.queue,
         seconds=request["time_limit"],
@@ -80,7 +80,7 @@ def resource_request(job: JobDefinition) -> ResourceRequest:
     return with_manifest(whole, manifest)
 
 
-def _own_name(request: Object) -> int:
+def _gpus_by_own_name(request: JobRequest) -> int:
     """A pod's GPUs under the resource name that the stack gives them, which may be any."""
     limits = (container.get("resources", {}).get("limits", {}) for container in request["pod"]["containers"])
     asked = sum(math.ceil(parse_quantity(each.get(request["gpu_resource"], 0))) for each in limits)
@@ -93,4 +93,4 @@ def _is_durable(pod: Object, folder: str) -> bool:
         mount for mount in node.get("volumeMounts", []) if PurePosixPath(folder).is_relative_to(mount["mountPath"])
     ]
     nearest: Object = max(mounts, key=lambda mount: len(mount["mountPath"]), default={})
-    return any(each["name"] == nearest.get("name") and not _FLEETING & each.keys() for each in pod.get("volumes", []))
+    return any(each["name"] == nearest.get("name") and not _TEMPORARY & each.keys() for each in pod.get("volumes", []))

@@ -35,7 +35,7 @@ from trainstack.targets.kubernetes.names import (
     cluster_wide,
     metadata,
 )
-from trainstack.targets.kubernetes.objects import Generation
+from trainstack.targets.kubernetes.objects import Generation, job_request_of
 from trainstack_trainer.node import records
 from trainstack_trainer.node.relay import MARK, relayed
 
@@ -125,7 +125,7 @@ class KubernetesScheduler(Scheduler[Object]):
         return super().is_elsewhere(handle) and not self.api.get(self.path(CONFIG_MAPS, handle.id))
 
     def starting(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
-        """The state of a job that has been let in and has not ended."""
+        """The status of a job that has been admitted and has not ended."""
         current = pods.newest_by_rank([pod for pod in job_pods if "deletionTimestamp" not in pod["metadata"]])
         waiting = [pod for _, pod in sorted(current.items()) if not pods.has_started(pod)]
         if len(current) >= handle.nodes and not waiting:
@@ -145,7 +145,7 @@ class KubernetesScheduler(Scheduler[Object]):
         return self.latest_event(name, ",type=Warning")
 
     def latest_event(self, name: str, condition: str) -> str:
-        """Of the objects of that name."""
+        """The message of the latest event about the objects of that name, or nothing."""
         with contextlib.suppress(Forbidden):
             path = self.path(("v1", "events"))
             if events := self.api.items(path, fieldSelector=f"involvedObject.name={name}{condition}"):
@@ -159,7 +159,7 @@ class KubernetesScheduler(Scheduler[Object]):
         return (message, "MountVolume" in message) if "Volume" in message or "sandbox" in message else None
 
     def _metrics(self, pod: Object) -> Mapping[str, Any]:
-        """From the pod, since the output folder is on a volume that only pods can read."""
+        """A run's metrics, from its first pod. The output folder is on a volume that only pods can read."""
         if record := pods.final_record(pod):
             return dict(record.get("metrics", {}))
         if pods.has_started(pod):
@@ -172,7 +172,7 @@ class KubernetesScheduler(Scheduler[Object]):
         return f"{self.path(PODS, pod['metadata']['name'])}/log"
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
-        """Following goes on with the next pod after a retry or a preemption."""
+        """A node's log, from its pod. Following goes on with the next pod after a retry or a preemption."""
         shown = None
         while True:
             status = self.observe(handle)
@@ -191,7 +191,7 @@ class KubernetesScheduler(Scheduler[Object]):
             )
 
     def relayed_log(self, handle: Handle) -> Iterator[bytes]:
-        """Of each pod that node 0 still has, oldest first."""
+        """The logs of the pods that node 0 still has, oldest first."""
         first = [pod for pod in self.api.items(self.path(PODS), {JOB: handle.id}) if pods.rank(pod) == 0]
         for pod in sorted(filter(pods.has_started, first), key=lambda pod: pod["metadata"]["creationTimestamp"]):
             yield self.api.read("GET", self._log_path(pod), container=CONTAINER) or b""
@@ -204,7 +204,7 @@ class KubernetesScheduler(Scheduler[Object]):
     def _generation(self, submission: Submission) -> Generation:
         definition, handle = submission.definition, submission.handle
         ledger = "" if "ledger" in definition.unknown else definition.ledger
-        request = json.loads(definition.request)
+        request = job_request_of(definition)
         if (gang := request.get("volcano")) and not gang["own_queue"] and not handle.suspended:
             gang["queue"] = self._volcano_queue(gang["queue"])
         return Generation(request, handle.id, handle.output, definition.launcher or "", ledger)
@@ -304,7 +304,7 @@ class KubernetesScheduler(Scheduler[Object]):
 
     def archive_of(self, definition: JobDefinition) -> str | None:
         """The name of a ConfigMap, or a key in the bucket."""
-        code = json.loads(definition.request)["code"]
+        code = job_request_of(definition)["code"]
         return code["address"] if code else None
 
     def discard_archive(self, address: str) -> None:

@@ -21,7 +21,7 @@ from trainstack.spec.queue import QueueSpec
 from trainstack.spec.storage import StorageSpec
 from trainstack.targets.kubernetes import objects, pod
 from trainstack.targets.kubernetes.names import Object, cluster_wide, is_gpu
-from trainstack.targets.kubernetes.objects import Generation
+from trainstack.targets.kubernetes.objects import Generation, JobRequest
 from trainstack.targets.kubernetes.options import QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.kubernetes.queueing import Queueing
 from trainstack.targets.kubernetes.resource_request import pod_resources
@@ -40,7 +40,7 @@ class KubernetesTarget(Cluster, ContainerTarget):
 
     @abstractmethod
     def job_objects(self, generation: Generation) -> list[Object]:
-        """In the order in which they are made, so with the job last."""
+        """A job's objects in the order in which they are made, so with the job itself last."""
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.root and not self.root.startswith("/"):
@@ -74,9 +74,8 @@ class KubernetesTarget(Cluster, ContainerTarget):
     def scheduling(self, run: RunPlan) -> Object:
         return pod.scheduling(self, run) | self.queueing.placement(run)
 
-    def job_request(self, run: RunPlan) -> Object:
-        existing = {"existing_priority": run.priority if isinstance(run.priority, str) else None}
-        return self.queueing.enqueue(run, pod.request(self, run) | existing)
+    def job_request(self, run: RunPlan) -> JobRequest:
+        return self.queueing.enqueue(run, pod.request(self, run))
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         yield from parse(QueueOptions, queue.spec.kubernetes, ("kubernetes",))[1]

@@ -7,7 +7,8 @@ from trainstack.common.errors import TrainstackError
 from trainstack.runs.scheduler import Warn
 from trainstack.runs.status import State, Status
 from trainstack.targets.kubernetes.api import Forbidden, path_of
-from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING, Object, parse_quantity
+from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING, parse_quantity
+from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.preflight import check_room, if_allowed, require
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 
@@ -34,7 +35,7 @@ def held_gang(client: KubernetesScheduler, name: str) -> Status | None:
     return None
 
 
-def check_gang(client: KubernetesScheduler, request: Object, warn: Warn) -> None:
+def check_gang(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
     """Applies the webhook's rules to a queue that is not the stack's own."""
     gang, queues = request["volcano"], path_of(VOLCANO_SCHEDULING, "queues")
     if not client.api.get(f"/apis/{VOLCANO_SCHEDULING}"):

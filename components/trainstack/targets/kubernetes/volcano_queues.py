@@ -18,6 +18,7 @@ from trainstack.targets.kubernetes.names import (
     parse_quantity,
     quantity,
 )
+from trainstack.targets.kubernetes.objects import Gang, JobRequest
 from trainstack.targets.kubernetes.options import QueueOptions, RunOptions
 from trainstack.targets.kubernetes.queueing import Queueing
 from trainstack.targets.kubernetes.volumes import size
@@ -86,21 +87,21 @@ class VolcanoQueueing(Queueing):
         shares = ({name: quantity(gpus) for name, gpus in each.items() if gpus} for each in (deserved, guaranteed))
         return [capability, *shares]
 
-    def enqueue(self, run: RunPlan, request: Object) -> Object:
+    def enqueue(self, run: RunPlan, request: JobRequest) -> JobRequest:
         """Volcano has no flavors, so the nodes of the queue are written into the pod."""
         chosen = options(RunOptions, run.spec.kubernetes)
         offered = options(QueueOptions, run.queue.spec.kubernetes if run.queue else {})
-        pod = request["pod"] | {"schedulerName": "volcano"}
+        pod: Object = request["pod"] | {"schedulerName": "volcano"}
         added = {
             "nodeSelector": offered.node_labels | pod.get("nodeSelector", {}),
             "tolerations": [*pod.get("tolerations", []), *(each.rendered() for each in offered.tolerations)],
             "priorityClassName": pod.get("priorityClassName") or self.priority_name(run),
         }
         mode = chosen.network_topology or ("hard" if chosen.required_topology else chosen.preferred_topology and "soft")
-        gang = {
+        gang: Gang = {
             "queue": run.queue.name if run.queue else "default",
             "own_queue": run.in_own_queue,
-            "topology": mode and {"mode": mode, "highestTierAllowed": chosen.highest_tier},
+            "topology": {"mode": mode, "highestTierAllowed": chosen.highest_tier} if mode else None,
         }
         return request | {"pod": pod | {key: value for key, value in added.items() if value}, "volcano": gang}
 

@@ -19,7 +19,11 @@ def size(bytes_: int) -> str:
 
 
 def claim_name(storage: StoragePlan) -> str:
-    """A vePFS volume cannot be changed, so other settings give another claim. The files are not in the claim."""
+    """The name of a storage's claim.
+
+    A vePFS volume cannot be changed, so other settings give another name. That loses nothing, since the files are not
+    in the claim.
+    """
     chosen = options(StorageOptions, storage.spec.kubernetes)
     if storage.spec.kind == "vepfs" and not chosen.name:
         return f"{storage.name}-{digest(_vepfs_source(storage, chosen))[:6]}"

@@ -57,7 +57,10 @@ class Gang:
         return bool(failed) or None not in codes
 
     def stop(self) -> None:
-        """Only our own children are signalled, and their ids cannot be reused before we have reaped them."""
+        """Stops every launcher.
+
+        Only our own children are signalled, and their ids cannot be reused before we have reaped them.
+        """
         for node in self._nodes:
             node.terminate()
         deadline = time.monotonic() + self._manifest["stop_grace_seconds"] + 10

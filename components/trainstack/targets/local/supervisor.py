@@ -67,7 +67,7 @@ class Supervisor:
         return None
 
     def _train(self, grant: Grant) -> Ending:
-        """A retry keeps the job's GPUs and its room in the queue."""
+        """Runs tries until one succeeds or none is left. A retry keeps the job's GPUs and its room in the queue."""
         while True:
             restart = self._folder.progress().tries
             self._folder.set_progress(replace(self._folder.progress(), tries=restart + 1))

@@ -7,12 +7,13 @@ from trainstack.targets.slurm.shell import Shell
 
 
 def rows(shell: Shell, *words: str, fields: Sequence[str]) -> list[dict[str, str]] | None:
-    """None on a cluster without accounting."""
+    """What `sacctmgr show` lists, or None on a cluster without accounting."""
     code, listing, _ = shell.run("sacctmgr", "-nP", "show", *words, f"format={','.join(fields)}")
     return None if code else [dict(zip(fields, line.split("|"), strict=False)) for line in listing.splitlines()]
 
 
 def tres(text: str) -> dict[str, str]:
+    """Reads a list of trackable resources, such as `cpu=4,gres/gpu=2`."""
     return dict(item.partition("=")[::2] for item in text.split(",") if item)
 
 

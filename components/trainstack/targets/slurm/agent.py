@@ -31,7 +31,10 @@ class NoAnswer(Exception):
 
 
 def run(words: list[str], script: str = "", secrets: dict[str, str] | None = None, hold: int | None = None) -> Any:
-    """The exit code, the output and the errors. SBATCH_ variables would override the script, so few are let through."""
+    """Runs a command of Slurm, and returns its exit code, its output and its errors.
+
+    SBATCH_ variables would override the script, so few of them are let through.
+    """
     defaults = {f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if f"#SBATCH --{key}=" not in script}
     dropped = ("PULUMI_", "GRPC_", "SBATCH_", "SLURM_", "SQUEUE_", "SACCT_", "SCANCEL_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped) or name in defaults}
@@ -143,7 +146,7 @@ def survey() -> dict[str, Any]:
 
 
 def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
-    """An id alone may by now be someone else's."""
+    """Whether a listed job is the entry's. Its id alone does not tell, since Slurm reuses ids."""
     if job["name"] != entry["name"]:
         return False
     if entry.get("id"):
@@ -154,7 +157,7 @@ def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
 
 
 def _last_lines(log: Path) -> list[str]:
-    """All that there is to go by if the job failed before our launcher started."""
+    """The end of the batch script's log, which is all that there is if the job failed before our launcher started."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - 2000))
@@ -173,7 +176,11 @@ def read_folder(output: str, fingerprint: str) -> dict[str, Any]:
 
 
 def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str, secrets: dict[str, str]) -> Any:
-    """`sbatch` inherits the lock, so that one which outlives a killed `up` is waited for and its job found."""
+    """Writes a job's files and its entry, and calls `sbatch`.
+
+    `sbatch` inherits the run's lock. So the next `up` waits for one that has outlived a killed `up`, and then finds its
+    job.
+    """
     folder = Path(entry["files"])
     _registry().mkdir(parents=True, exist_ok=True)
     with (_registry() / f".{entry['run']}.lock").open("w") as lock:
@@ -197,7 +204,7 @@ def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str,
 
 
 def _log(folder: Path) -> str:
-    """Slurm fills in `%` patterns in the folder's part of the name too, unless it holds a backslash."""
+    """The pattern for the script's log. Slurm expands `%` in the folder's part too, unless that holds a backslash."""
     special = "\\" if "\\" in str(folder) else "%"
     return f"{str(folder).replace(special, special * 2)}/slurm-%j.log"
 
@@ -229,7 +236,7 @@ def store(path: str, stream: IO[bytes], size: int | None = None) -> None:
 
 
 def write(path: str, text: str | None) -> None:
-    """None removes the file."""
+    """Writes a file, or with None removes it."""
     if text is None:
         Path(path).unlink(missing_ok=True)
     else:

@@ -15,7 +15,10 @@ Row = Mapping[str, str]
 
 
 def check_limits(shell: Shell, asked: Mapping[str, str], own_queue: str | None) -> None:
-    """`own_queue` is `qos` or `account` if the stack makes that one, whose size planning has checked."""
+    """Raises if the job alone exceeds a limit.
+
+    `own_queue` is `qos` or `account` if the stack makes that one, whose size planning has checked already.
+    """
     overridden = {("GrpTRES", "gres/gpu")} if own_queue == "qos" else set()
     for holder, row in _holders(shell, asked, own_queue):
         limits = {(field, name): limit for field, text in row.items() for name, limit in _limits(field, text).items()}

@@ -41,7 +41,7 @@ def minutes(seconds: float) -> int:
 
 
 def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
-    """By their long names. An empty value is a switch."""
+    """The options of sbatch, by their long names. One with an empty value is a switch."""
     spec, chosen = run.spec, options(RunOptions, run.spec.slurm)
     placed = {key: getattr(chosen, key) or getattr(cluster, key) for key in ("partition", "account", "qos")}
     if run.queue:
@@ -94,11 +94,14 @@ def _directive(name: str, value: str) -> str:
 def _launch(cluster: Cluster, run: RunPlan) -> str:
     if not (cluster.container and run.spec.image):
         return shlex.quote(cluster.python)
-    binds = "".join(f",{host_path(mount.spec)}:{mount.mount}{':ro' * mount.spec.read_only}" for mount in run.mounts)
+    binds = "".join(
+        f",{host_path(mount.spec)}:{mount.mount}{':ro' if mount.spec.read_only else ''}" for mount in run.mounts
+    )
     mounts = '"$TRAINSTACK_OUTPUT:$TRAINSTACK_OUTPUT"' + (shlex.quote(binds) if binds else "")
     image, python = run.spec.image, shlex.quote(run.spec.launcher_python)
     if cluster.container == "pyxis":
         named = re.sub(r"^(\w[\w-]*[.:][^/#]+)/", r"\1#", image)  # Enroot parts the registry from the rest with a #.
         return f"--container-image={shlex.quote(named)} --container-mounts={mounts} \\\n    {python}"
     source = image if image.startswith("/") or "://" in image else f"docker://{image}"
-    return f"apptainer exec{' --nv' * bool(run.spec.node_gpus)} --bind {mounts} {shlex.quote(source)} \\\n    {python}"
+    gpus = " --nv" if run.spec.node_gpus else ""
+    return f"apptainer exec{gpus} --bind {mounts} {shlex.quote(source)} \\\n    {python}"

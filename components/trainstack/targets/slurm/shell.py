@@ -78,7 +78,11 @@ class Shell:
         return code, printed, errors
 
     def _remotely(self, function: str, stream: IO[bytes] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """All but one fixed line goes through standard input, which no shell reads and no process list shows."""
+        """Calls the agent over ssh.
+
+        The command is one fixed line. The rest goes through standard input, which no shell reads and no process list
+        shows.
+        """
         ssh = _ssh(self.host, self._config)
         # A login shell, since many clusters put Slurm on PATH only in a profile.
         command = f"exec bash -lc {shlex.quote(f'exec {shlex.quote(self._python)} -c {shlex.quote(_ONE_LINE)}')}"
@@ -117,7 +121,7 @@ def _code() -> bytes:
 
 @functools.cache
 def _ssh(host: str, config: str) -> tuple[str, ...]:
-    """A shared connection of the user's own is used, since it may have been opened with a second factor."""
+    """The ssh command. If the user shares connections, theirs is used, since it may have needed a second factor."""
     if not shutil.which("ssh"):
         raise Unreachable("There is no `ssh` on PATH. Install OpenSSH.")
     project = find_project_file(Path.cwd())
@@ -130,7 +134,7 @@ def _ssh(host: str, config: str) -> tuple[str, ...]:
 
 
 def _socket_folder() -> Path:
-    """Short, as a socket's path must be, and the user's alone."""
+    """A folder for our shared connections. Its path is short, as a socket's must be, and only the user can enter."""
     folder = Path(f"/tmp/trainstack-ssh-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()

@@ -98,7 +98,7 @@ class Api:
         self._region, self._endpoint = region, endpoint
 
     def call(self, action: str, body: Mapping[str, Any], service: str = "ml", *, once: bool = False) -> Document:
-        """A throttled request is sent again. So is one without an answer, unless it must be done only `once`."""
+        """Calls an action. A throttled request is sent again, and so is one without an answer unless `once` is set."""
         request = request_model(action, body, service)
         if not keys() and not _has_other_credentials():
             raise Unreachable("There are no Volcengine credentials. Set VOLC_AK and VOLC_SK.")
@@ -123,7 +123,10 @@ class Api:
         raise Unanswered(f"Volcengine's answer to {action} is blank, without even a count. Try again later.")
 
     def dry_run(self, action: str, body: Mapping[str, Any]) -> None:
-        """Success is reported as an error."""
+        """Raises if the service would refuse the request.
+
+        It reports success as an error too, with a code of its own.
+        """
         try:
             self.call(action, {**body, "DryRun": True})
         except Refused as error:

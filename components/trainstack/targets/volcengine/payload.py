@@ -51,7 +51,7 @@ def create_job_body(submission: Submission) -> Document:
 
 
 def store_keys(given: Mapping[str, str] | None) -> Mapping[str, str]:
-    """Without keys of its own, `code_store` is on TOS and takes the user's, which so stay out of the state."""
+    """The keys for `code_store`. If it has none, it is on TOS and takes the user's own, which never enter the state."""
     if given:
         return given
     if not (pair := keys()):

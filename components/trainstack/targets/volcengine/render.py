@@ -108,7 +108,7 @@ def _merged(base: Any, over: Any) -> Any:
 
 
 def queue_request(platform: Platform, queue: QueuePlan) -> Document:
-    """Both forms of its size, since which one applies depends on how its group is paid for."""
+    """A queue's inputs, with its size in GPUs and in instances. Which applies depends on how its group is paid for."""
     chosen = options(QueueOptions, queue.spec.volcengine)
     gpu_type, gpus = next(iter(queue.spec.gpus_by_type.items()))
     typed = dict(instances.of_type(platform.catalogue, gpu_type)) if gpu_type else {}
@@ -141,7 +141,10 @@ def fileset_request(storage: StoragePlan) -> Document | None:
 def _pick(
     catalogue: Mapping[str, instances.Instance], gpu_type: str | None, run: RunSpec, preferred: str = ""
 ) -> str | None:
-    """The smallest that is enough, of the `preferred` type's family. Else one with RDMA if there are several nodes."""
+    """The smallest instance type that is enough.
+
+    One of the `preferred` type's family comes first. Among equals, a run of several nodes gets one with RDMA.
+    """
     enough = {
         name: each
         for name, each in instances.of_type(catalogue, gpu_type)

@@ -167,7 +167,7 @@ class VolcengineTarget(Platform, ContainerTarget):
 
 @functools.cache
 def _prices(region: str, endpoint: str) -> dict[str, float | None]:
-    """By instance type. A plan needs no credentials, and without them has no prices."""
+    """The hourly prices by instance type. A plan needs no credentials, and without them it has no prices."""
     try:
         listed = Api(region, endpoint).call("ListInstanceTypes", {})
     except TrainstackError:

@@ -9,6 +9,7 @@ from trainstack.planning.plan import QueuePlan, RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE
 from trainstack.targets.kubernetes.names import QUEUE, STACK, Object, cluster_wide, metadata, parse_quantity, quantity
+from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.options import QueueOptions, RunOptions
 from trainstack.targets.kubernetes.queueing import Queueing
 from trainstack.targets.kubernetes.settings import Cluster
@@ -38,21 +39,24 @@ class Kueue(Queueing):
         return _borrowable(self.cluster, queue, others)
 
     def placement(self, run: RunPlan) -> Object:
-        """A new flavor starts with its whole quota free, so a run that stayed in the old one would go uncounted."""
+        """The run's flavors.
+
+        A new flavor starts with its whole quota free, so a run in the old one would go uncounted.
+        """
         if run.queue is None or run.queue.spec.existing:
             return {}
         types = [name for name in run.queue.spec.gpus_by_type if same_gpu_type(run.gpu_type or "", name or "")]
         return {"flavors": [_flavor(self.cluster, run.queue, name)[0] for name in types or run.queue.spec.gpus_by_type]}
 
-    def enqueue(self, run: RunPlan, request: Object) -> Object:
+    def enqueue(self, run: RunPlan, request: JobRequest) -> JobRequest:
         if run.queue is None:
             return request
         chosen = options(RunOptions, run.spec.kubernetes)
         for rule, level in (("required", chosen.required_topology), ("preferred", chosen.preferred_topology)):
             if level:
                 request["pod_annotations"][f"kueue.x-k8s.io/podset-{rule}-topology"] = level
-        labels = {"queue-name": run.queue.name, "priority-class": self.priority_name(run)}
-        labels = {f"kueue.x-k8s.io/{key}": value for key, value in labels.items() if value}
+        values = {"queue-name": run.queue.name, "priority-class": self.priority_name(run)}
+        labels = {f"kueue.x-k8s.io/{key}": value for key, value in values.items() if value}
         return request | {"job_labels": labels, "existing_queue": run.queue.spec.existing}
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
@@ -115,7 +119,7 @@ def _queue_objects(cluster: Cluster, queue: QueuePlan) -> list[Object]:
 
 
 def _cluster_queue_name(cluster: Cluster, queue: QueuePlan) -> str:
-    """Other stacks find it, and so the queue's priority classes, through the LocalQueue."""
+    """It need not be readable: other stacks find it, and so the queue's priority classes, through the LocalQueue."""
     return f"{slug(queue.name, 35)}-{digest([queue.stack_id, queue.key, cluster.namespace])[:8]}"
 
 
@@ -135,7 +139,7 @@ def _flavor(cluster: Cluster, queue: QueuePlan, gpu_type: str | None) -> tuple[s
     }
 
     def name_for(word: str, content: object) -> str:
-        """Named after its content, since neither can be changed while it is in use."""
+        """A name that follows from the content, since neither a flavor nor a topology can be changed while in use."""
         return f"{slug(queue.stack_id, 30)}-{slug(word, 16)}-{digest([label, word.lower(), content])[:8]}"
 
     if chosen.topology:

@@ -8,6 +8,7 @@ from trainstack.runs.scheduler import Warn
 from trainstack.targets.kubernetes.api import path_of
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
 from trainstack.targets.kubernetes.names import Object, parse_quantity
+from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.preflight import check_room, if_allowed, require
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 from trainstack.targets.kubernetes.volcano_cluster import check_gang
@@ -35,7 +36,7 @@ def check_release(client: KubernetesScheduler, api_version: str) -> None:
         raise TrainstackError(_checked[key])
 
 
-def check_references(client: KubernetesScheduler, request: Object, warn: Warn) -> None:
+def check_references(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
     if runtime := request["runtime"]:
         namespace = client.namespace if runtime["kind"] == "TrainingRuntime" else None
         with if_allowed(f"that the runtime {runtime['name']} is there", warn):
@@ -48,7 +49,7 @@ def check_references(client: KubernetesScheduler, request: Object, warn: Warn) -
         _check_kueue(client, request, warn)
 
 
-def _check_kueue(client: KubernetesScheduler, request: Object, warn: Warn) -> None:
+def _check_kueue(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
     check_release(client, KUEUE)
     if priority := request["existing_priority"]:
         with if_allowed(f"that the priority class {priority} is there", warn):
@@ -65,7 +66,7 @@ def _quotas(queue: Object) -> list[tuple[str, Object]]:
     return [(flavor["name"], each) for group in groups for flavor in group["flavors"] for each in flavor["resources"]]
 
 
-def _check_fit(client: KubernetesScheduler, request: Object, name: str, queue: Object) -> None:
+def _check_fit(client: KubernetesScheduler, request: JobRequest, name: str, queue: Object) -> None:
     def room(resource: str) -> Decimal | None:
         offers = [(flavor, quota) for flavor, quota in _quotas(queue) if quota["name"] == resource]
         return max((_capacity(client, queue, *offer) for offer in offers), default=None)

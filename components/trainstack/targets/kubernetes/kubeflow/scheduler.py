@@ -24,13 +24,19 @@ _NEVER_FITS = ("> maximum capacity", "unavailable in ClusterQueue", "untolerated
 _CURABLE = ("insufficient unused quota", "Pending the preemption")
 
 
-def _holding(document: Object) -> dict[str, Object]:
-    """The conditions that are true, by type. The last in the list says nothing: it stays there when it turns false."""
+def _true_conditions(document: Object) -> dict[str, Object]:
+    """An object's conditions that are true, by type.
+
+    The last one in the list is not the current state, since it stays in place when it turns false.
+    """
     return {each["type"]: each for each in document.get("status", {}).get("conditions", []) if each["status"] == "True"}
 
 
 class KubeflowScheduler(KubernetesScheduler):
-    """The state is not taken from the SDK, which calls a job that went through Kueue `Created` until it ends."""
+    """Kubeflow Trainer, with Kueue or Volcano.
+
+    A job's state is not taken from the SDK, which calls a job that went through Kueue `Created` until it ends.
+    """
 
     job_kinds = (TRAINJOBS, RUNTIMES)
     queue_kinds = (
@@ -54,10 +60,10 @@ class KubeflowScheduler(KubernetesScheduler):
             check_strictly(self, *((TRAINJOBS, objects[-1]) if request["runtime"] else (RUNTIMES, objects[0])))
 
     def is_live(self, job: Object) -> bool:
-        return not _holding(job).keys() & {"Complete", "Failed"}
+        return not _true_conditions(job).keys() & {"Complete", "Failed"}
 
     def describe_job(self, handle: Handle, job: Object, job_pods: Sequence[Object]) -> Status:
-        conditions = _holding(job)
+        conditions = _true_conditions(job)
         if "Complete" in conditions:
             return Status(State.COMPLETED)
         if failed := conditions.get("Failed"):
@@ -70,7 +76,7 @@ class KubeflowScheduler(KubernetesScheduler):
         return (unplaced and held_gang(self, handle.id)) or self.starting(handle, job, job_pods)
 
     def _held(self, job: Object) -> Status:
-        """Nothing on a TrainJob says why it waits. Its Workload does."""
+        """Why a TrainJob has not been admitted. Only its Workload says so."""
         queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
         if queue is None:
             return Status(State.SUSPENDED, "its TrainJob was suspended by hand, or Kueue wants it to have a `queue`")
@@ -85,7 +91,7 @@ class KubeflowScheduler(KubernetesScheduler):
         )
 
     def creation_trouble(self, job: Object) -> str:
-        """A ResourceQuota or a missing service account shows only on the batch Job."""
+        """Why pods cannot be created. A ResourceQuota or a missing service account shows only on the batch Job."""
         message = self.warning(f"{job['metadata']['name']}-node-0")
         if "Error creating" in message:
             return message
@@ -93,7 +99,7 @@ class KubeflowScheduler(KubernetesScheduler):
         return "" if "has been modified" in message else message
 
     def pod_log(self, handle: Handle, pod: Object, follow: bool) -> Iterator[bytes]:
-        """Through the SDK, unless it cannot read the job's runtime, as a user of one namespace may not."""
+        """Reads the log through the SDK. That fails for a user who may not read the runtime, so the API is next."""
         try:
             from kubeflow.trainer import KubernetesBackendConfig, TrainerClient
 
@@ -120,8 +126,8 @@ def _waiting(queue: str, workload: Object) -> Status:
     if reserved.get("status") == "True":
         return Status(State.QUEUED, f"it has its quota in queue {queue}, and is about to start")
     message = reserved.get("message", "Kueue has not looked at it yet")
-    hopeless = reserved.get("reason") == "Inadmissible" or any(words in message for words in _NEVER_FITS)
-    evicted = _holding(workload).get("Evicted")
+    never_fits = reserved.get("reason") == "Inadmissible" or any(words in message for words in _NEVER_FITS)
+    evicted = _true_conditions(workload).get("Evicted")
     start = f"{'preempted' if evicted['reason'] == 'Preempted' else 'evicted'}, and waiting" if evicted else "waiting"
-    stuck = hopeless and not any(words in message for words in _CURABLE)
+    stuck = never_fits and not any(words in message for words in _CURABLE)
     return Status(State.QUEUED, f"{start} in queue {queue}: {message}", stuck=stuck)

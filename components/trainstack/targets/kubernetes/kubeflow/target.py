@@ -9,7 +9,7 @@ from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.kubeflow import trainjob
 from trainstack.targets.kubernetes.kubeflow.kueue import Kueue
 from trainstack.targets.kubernetes.names import CONTAINER, Object
-from trainstack.targets.kubernetes.objects import Generation
+from trainstack.targets.kubernetes.objects import Generation, JobRequest
 from trainstack.targets.kubernetes.options import RunOptions
 from trainstack.targets.kubernetes.queueing import Queueing
 from trainstack.targets.kubernetes.target import KubernetesTarget
@@ -23,10 +23,12 @@ class KubeflowTarget(KubernetesTarget):
     def queueing(self) -> Queueing:
         return VolcanoQueueing(self) if self.scheduler == "volcano" else Kueue(self)
 
-    def job_request(self, run: RunPlan) -> Object:
+    def job_request(self, run: RunPlan) -> JobRequest:
         chosen = options(RunOptions, run.spec.kubernetes)
-        runtime = chosen.runtime and {"name": chosen.runtime, "kind": chosen.runtime_kind}
-        return {"job_labels": {}, "runtime": runtime} | super().job_request(run)
+        request = super().job_request(run)
+        request.setdefault("job_labels", {})
+        request["runtime"] = {"name": chosen.runtime, "kind": chosen.runtime_kind} if chosen.runtime else None
+        return request
 
     def job_objects(self, generation: Generation) -> list[Object]:
         return trainjob.job_objects(generation)

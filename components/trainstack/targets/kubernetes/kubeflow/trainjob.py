@@ -22,7 +22,7 @@ PATCHABLE = {
 
 
 def job_objects(generation: Generation) -> list[Object]:
-    """`suspend` is never sent: it is Kueue's to set."""
+    """The runtime, the ConfigMap and the TrainJob. `suspend` is never sent, since it is Kueue's to set."""
     request = generation.request
     template = generation.pod_template([from_annotation("TRAINSTACK_RESTART", "jobset.sigs.k8s.io/restart-attempt")])
     node = container(template["spec"])
@@ -44,7 +44,11 @@ def job_objects(generation: Generation) -> list[Object]:
 
 
 def _runtime(generation: Generation, template: Object) -> Object:
-    """One failed pod fails the Job, and the JobSet then restarts them all. No TTL: a failed run would start over."""
+    """The job's own runtime.
+
+    One failed pod fails the Job, and the JobSet then restarts them all. It has no time to live, since a failed run
+    would then start over.
+    """
     disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     job = {"backoffLimit": 0, "podFailurePolicy": {"rules": [disrupted]}, "template": template}
     trainer_step = {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}

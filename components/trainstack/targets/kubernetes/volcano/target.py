@@ -7,7 +7,7 @@ from trainstack.common.errors import Problem
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.names import Object
-from trainstack.targets.kubernetes.objects import Generation
+from trainstack.targets.kubernetes.objects import Generation, JobRequest
 from trainstack.targets.kubernetes.options import RunOptions
 from trainstack.targets.kubernetes.queueing import Queueing
 from trainstack.targets.kubernetes.target import KubernetesTarget
@@ -23,7 +23,7 @@ class VolcanoTarget(KubernetesTarget):
     def queueing(self) -> Queueing:
         return VolcanoQueueing(self)
 
-    def job_request(self, run: RunPlan) -> Object:
+    def job_request(self, run: RunPlan) -> JobRequest:
         request = super().job_request(run)
         request["manifest"]["limits"] = {"seconds": request["time_limit"], "retries": request["retries"]}
         return request
