@@ -103,7 +103,8 @@ class VolcanoQueueing(Queueing):
             "own_queue": run.in_own_queue,
             "topology": {"mode": mode, "highestTierAllowed": chosen.highest_tier} if mode else None,
         }
-        return request | {"pod": pod | {key: value for key, value in added.items() if value}, "volcano": gang}
+        pod |= {key: value for key, value in added.items() if value}
+        return {**request, "pod": pod, "volcano": gang}
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         if queue.spec.existing:
