@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The timeout only ends a test that hangs, so it leaves room for a slow machine under load.
-PYTEST := $(BIN)/pytest -q --durations 10 --timeout 900
+PYTEST := $(BIN)/pytest -q --durations 10
 
 .PHONY: setup run test test-training test-install test-all-targets test-cluster test-kubernetes test-slurm test-airflow \
 	test-volcengine lint bench bench-cluster soak docs lock

@@ -200,6 +200,11 @@ def test_from_a_laptop_over_one_ssh_connection_with_awkward_text(project, tmp_pa
     assert json.dumps(project.await_state("b", "completed")["metrics"]) == '{"step": 3, "loss": 0.25}'
     project.destroy()
     assert not project.is_alive("a")
+
+    # The journal is on the login node, and has the run that is now frozen.
+    assert not (tmp_path / "home" / "journal").exists()
+    project.write({"b": project.probe("b", "changed", frozen=True)}, target=target)
+    assert "it has completed and is not repeated" in project.preview()
     assert log.read_text().count("Accepted publickey") - before == 1
 
 

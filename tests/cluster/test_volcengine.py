@@ -1,6 +1,7 @@
 """The real SDK against the stand-in for Volcengine's service."""
 
 import random
+import shutil
 import subprocess
 
 import pytest
@@ -154,6 +155,14 @@ def test_a_large_snapshot_goes_through_the_bucket(project):
             next(project.bed.here(project.starts("a")[-1]["output"]).glob("code-*/weights.bin")).stat().st_size
             == kib * 1024
         )
+    project.destroy()
+
+    # The journal is in the bucket now, so a frozen run needs neither this machine's nor the mount's.
+    shutil.rmtree(next(project.bed.shared.rglob(".journal")))
+    assert not (project.bed.folder / "home" / "journal").exists()
+    project.write({"a": project.probe("a", "changed", wait="completed", frozen=True)}, target=target)
+    project.up()
+    assert len(project.starts("a")) == 2
     project.destroy()
 
 
