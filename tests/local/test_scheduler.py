@@ -1,10 +1,10 @@
-"""The local scheduler, driven through its client with real supervisors and launchers."""
+"""The local scheduler, driven through `RunService` with real supervisors and launchers."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 
@@ -12,14 +12,15 @@ import pytest
 
 from tests.harness.local_bed import LocalBed
 from tests.harness.project import PROBE, Project
+from tests.harness.service import SERVICE, apply
 from tests.harness.waiting import eventually
+from tests.unit.stacks import definition_of
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
-from trainstack.runs.model import Handle, connect
-from trainstack.targets.local.render import job_request, queue_request
-from trainstack.targets.submission import Submission
+from trainstack.targets import connect, parse_target
+from trainstack.targets.local.queue import LocalQueue, LocalQueueInputs
 from trainstack_trainer.node import devices
 
 GPUS = "0, GPU-aa, NVIDIA H100 80GB HBM3\n1, GPU-bb, NVIDIA H100 80GB HBM3\n2, GPU-cc, NVIDIA A10\n"
@@ -32,22 +33,20 @@ class Machine:
     def submit(self, name, stack="s", queues=None, emulate=4, secrets=None, previous=None, **keys):
         run = {"script": str(PROBE), "launcher": "direct", "args": [str(self.bed.shared), name], **keys}
         config = {"target": {"emulate_gpus": emulate}, "queues": queues or {}, "runs": {name: run}}
-        planned = plan_stack(config, Planner(Scope("p", stack, self.bed.folder)))
+        planned = plan_stack(config, Planner(Scope("p", stack, self.bed.folder)), parse_target)
         assert planned.problems == []
-        plan, site = planned.runs[name], planned.target.site()
-        self.client = connect(site)
-        self.client.prepare()
+        target = planned.target
+        definition = definition_of(target, planned.runs[name], self.bed.folder, ledger="ledger", secrets=secrets)
+        self.scheduler = connect(definition.connection)
+        self.scheduler.prepare()
         for queue in planned.queues.values():
             if not queue.spec.existing:
-                self.client.spool.set_queue(queue_request(queue) | {"ledger": "ledger"})
-        handle = Handle(site, plan.name, name, plan.fingerprint, plan.output, plan.spec.node_count, plan.spec.gpu_count)
-        request = json.dumps(job_request(plan, emulate))
-        job = Submission(handle, "ledger", "claim", plan.scheduling(), request, secrets or {})
-        self.client.apply(job, previous)
-        return job
+                inputs = target.render_queue(queue) | {"site": definition.connection.dump(), "ledger": "ledger"}
+                LocalQueue().apply(LocalQueueInputs.load(inputs), None, threading.Event())
+        return apply(definition, previous)
 
     def status(self, job):
-        return self.client.observe(job.handle)
+        return self.scheduler.observe(job.handle)
 
     def await_state(self, job, state):
         eventually(lambda: self.status(job).state == state, state)
@@ -106,7 +105,7 @@ def test_real_gpus_are_handed_out_by_type_and_without_overlap(machine, tmp_path,
         machine.watch.finish("small")
         assert seen("late") == ["2"]
     finally:
-        machine.client.remove(late.handle, "claim")
+        SERVICE.delete(late)
 
 
 def test_limits_and_retries_change_in_place(machine):
@@ -122,6 +121,15 @@ def test_retries_are_counted(machine):
     assert "code 3" in machine.await_state(job, "failed").reason
     with open(f"{job.handle.output}/tries") as tries:
         assert tries.read() == "try\n" * 3
+
+
+def test_a_run_that_resumes_gets_all_its_retries_again(machine):
+    run = {"script": None, "launcher": None, "command": ["sh", "-c", "echo try >> tries; exit 3"], "retries": 1}
+    job = machine.submit("a", time_limit="1h", **run)
+    machine.await_state(job, "failed")
+    machine.await_state(machine.submit("a", previous=job, time_limit="2h", **run), "failed")
+    with open(f"{job.handle.output}/tries") as tries:
+        assert tries.read() == "try\n" * 4
 
 
 def test_a_waiting_job_gets_the_new_value_of_a_secret(machine):
@@ -144,7 +152,7 @@ def test_no_process_is_left_whatever_is_killed(machine, victims, state):
         process.kill()
     machine.await_state(job, state)
     if len(victims) == 2:  # Nothing of ours is left to clean up, until the job is removed or resumed.
-        machine.client.remove(job.handle, "claim")
+        SERVICE.delete(job)
     eventually(lambda: not machine.bed.processes(), "every process to end")
 
 
@@ -156,7 +164,7 @@ def test_no_process_id_is_stored_and_a_stranger_is_never_signalled(machine):
     assert stored and not any(value in ids for each in stored for value in each.values() if isinstance(value, int))
     machine.bed.close()
     with subprocess.Popen(["sleep", "60"]) as stranger:
-        machine.client.remove(job.handle, "claim")
+        SERVICE.delete(job)
         time.sleep(0.1)
         assert stranger.poll() is None
         stranger.kill()
@@ -164,21 +172,22 @@ def test_no_process_id_is_stored_and_a_stranger_is_never_signalled(machine):
 
 def test_a_job_that_another_resource_adopted_survives_the_old_ones_delete(machine):
     job = machine.submit("a")
-    machine.client.apply(replace(job, claim="new parent"), None)
-    machine.client.remove(job.handle, "claim")
+    assert apply(job.definition).claim != job.claim
+    SERVICE.delete(job)
     assert machine.status(job).state == "running"
     assert len(machine.watch.await_starts("a")) == 1
 
 
 def test_a_job_of_another_machine_is_unreachable_and_not_lost(machine):
-    job = machine.submit("a", suspend=True)
-    shutil.rmtree(machine.bed.spool / "jobs")
+    job = machine.submit("a")
+    machine.watch.await_starts("a")
+    machine.bed.vanish()
     with pytest.raises(Unreachable, match="submitted on elsewhere"):
-        machine.client.observe(replace(job.handle, origin="elsewhere"))
+        machine.scheduler.observe(replace(job.handle, origin="elsewhere"))
 
 
 def test_files_of_a_newer_release_are_refused(machine):
-    job = machine.submit("a", suspend=True)
+    job = machine.submit("a", suspend=True, previous=machine.submit("a"))
     next(machine.bed.spool.glob("jobs/*/status.json")).write_text('{"format": 2}')
     with pytest.raises(TrainstackError, match="newer trainstack"):
         machine.status(job)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from trainstack.common.records import UNKNOWN
 from trainstack.planning.credentials import exposed
-from trainstack.provider.wire import UNKNOWN
 from trainstack_policy.evaluator import RULES, Evaluator
 from trainstack_policy.limits import for_stack, problems
 from trainstack_policy.workloads import queue_gpus, workload_resources
@@ -15,11 +15,13 @@ GOOD = {"gpus": 8, "gpu_type": "H100", "queue": "team", "seconds": 3600, "images
 
 
 def judge(config, *demands, queues=None):
+    common = {"site": "target", "kept": False}
+    run = common | {"suspended": False, "frozen": False}
     runs = {
-        str(index): {"run": str(index), "suspended": False, "demand": each, "queue": each.get("key", each["queue"])}
+        str(index): run | {"run": str(index), "demand": each, "queue": each.get("key", each["queue"])}
         for index, each in enumerate(demands)
     }
-    own = {name: {"queue": name, "name": name, "capacity": each} for name, each in (queues or {}).items()}
+    own = {name: common | {"queue": name, "name": name, "capacity": each} for name, each in (queues or {}).items()}
     judged = Evaluator(config, "project", "stack")
     return judged, judged.violations("ledger", "trainstack:index:Ledger", "ledger", {"runs": runs, "queues": own})
 

@@ -1,9 +1,14 @@
 """Plans stacks for any target, in this process and without a scheduler."""
 
+import json
+from pathlib import Path
+
 from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.stack_file import Project
+from trainstack.runs.model import JobDefinition, Scheduling
+from trainstack.targets import parse_target
 
 SETTINGS = {
     "local": {"emulate_gpus": 8},
@@ -20,7 +25,7 @@ NAMES = [
 
 
 def plan(root, config, stack="s"):
-    return plan_stack(config, Planner(Scope("p", stack, root)))
+    return plan_stack(config, Planner(Scope("p", stack, root)), parse_target)
 
 
 def plan_run(root, kind, run, name="a", **settings):
@@ -28,6 +33,21 @@ def plan_run(root, kind, run, name="a", **settings):
     stack = plan(root, config)
     assert errors(stack) == []
     return stack.target, stack.runs[name]
+
+
+def definition_of(target, run, root=Path("/"), **more):
+    """A planned run as the program hands it to the provider."""
+    rendered = target.render_job(run, Scope("p", "s", root))
+    identity = target.connection(), run.stack_id, run.name, run.key, run.fingerprint, run.output
+    return JobDefinition(
+        *identity,
+        nodes=run.spec.node_count,
+        gpus=run.spec.gpu_count,
+        scheduling=Scheduling({**run.scheduling(), **rendered.scheduling}),
+        request=json.dumps(rendered.request),
+        script=rendered.script,
+        **more,
+    )
 
 
 def plan_file(root, content, project="name: p\n"):

@@ -4,6 +4,7 @@ from trainstack.common.names import Scope
 from trainstack.planning.manifest import manifest
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
+from trainstack.targets import parse_target
 
 RUN = {"module": "train", "launcher": "accelerate", "accelerate": {"config_file": "own.yaml"}}
 
@@ -11,7 +12,7 @@ RUN = {"module": "train", "launcher": "accelerate", "accelerate": {"config_file"
 def plan(folder, text, defaults=None, **keys):
     (folder / "own.yaml").write_text(text)
     config = {"target": {"kind": "slurm", "root": "/runs"}, "defaults": defaults, "runs": {"a": RUN | keys}}
-    return plan_stack(config, Planner(Scope("p", "s", folder)))
+    return plan_stack(config, Planner(Scope("p", "s", folder)), parse_target)
 
 
 def test_the_file_s_values_travel_and_are_in_the_fingerprint(tmp_path):
@@ -26,7 +27,7 @@ def test_the_file_s_values_travel_and_are_in_the_fingerprint(tmp_path):
 def test_default_options_leave_another_launcher_alone(tmp_path):
     defaults = {"launcher": "accelerate", "accelerate": {"mixed_precision": "bf16"}}
     runs = {"a": {"module": "a"}, "b": {"module": "b", "launcher": "direct"}}
-    stack = plan_stack({"defaults": defaults, "runs": runs}, Planner(Scope("p", "s", tmp_path)))
+    stack = plan_stack({"defaults": defaults, "runs": runs}, Planner(Scope("p", "s", tmp_path)), parse_target)
     assert not stack.problems
     assert [run.spec.accelerate.mixed_precision for run in stack.runs.values()] == ["bf16", None]
 

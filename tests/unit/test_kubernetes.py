@@ -9,17 +9,19 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.unit.stacks import definition_of
 from trainstack.common.errors import TrainstackError
 from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.stack_file import Project
+from trainstack.targets import parse_target
 from trainstack.targets.kubernetes import pods
 from trainstack.targets.kubernetes.kubeflow import preflight
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
 from trainstack.targets.kubernetes.names import parse_quantity, quantity
 from trainstack.targets.kubernetes.patch import patched
-from trainstack.targets.kubernetes.resource_request import run_resources
+from trainstack.targets.kubernetes.resource_request import resource_request
 from trainstack_trainer.node.store import signed_headers
 
 REPOSITORY = Path(__file__).parents[2]
@@ -31,7 +33,7 @@ def plan(run=None, stack="s", name="a", target=None, **sections):
         "storage": {"d": {"kind": "nfs", "server": "files", "path": "/export", "mount": "/d"}},
         "runs": {name: {"module": "train", "image": "a:1", "mounts": ["d"], **(run or {})}},
     }
-    return plan_stack(config | sections, Planner(Scope("p", stack, REPOSITORY)))
+    return plan_stack(config | sections, Planner(Scope("p", stack, REPOSITORY)), parse_target)
 
 
 def rendered(stack):
@@ -66,7 +68,7 @@ def test_the_stored_form_is_stable_and_exact(number, suffix):
 def test_every_example_plans_without_a_warning(path):
     name = path.name.split(".")[1]
     config, pitfalls = Project.find(REPOSITORY).read(name)
-    assert pitfalls + plan_stack(config, Planner(Scope("p", name, REPOSITORY))).problems == []
+    assert pitfalls + plan_stack(config, Planner(Scope("p", name, REPOSITORY)), parse_target).problems == []
 
 
 @pytest.mark.parametrize("options", [{}, {"runtime": "torch-distributed"}])
@@ -213,9 +215,9 @@ def test_a_nodes_signature_is_the_one_that_botocore_makes():
 @pytest.mark.parametrize("name", ["kueue", "platform", "team"])
 def test_a_kubeflow_stack_moves_to_volcano_by_one_word(name):
     config = Project.find(REPOSITORY).read(name)[0]
-    before = plan_stack(config, Planner(Scope("p", name, REPOSITORY)))
+    before = plan_stack(config, Planner(Scope("p", name, REPOSITORY)), parse_target)
     config["target"]["kind"] = "volcano"
-    after = plan_stack(config, Planner(Scope("p", name, REPOSITORY)))
+    after = plan_stack(config, Planner(Scope("p", name, REPOSITORY)), parse_target)
     assert not {each["kind"] for each in rendered(after)} & {"TrainJob", "ClusterQueue"}
     assert [run.output for run in after.runs.values()] == [run.output for run in before.runs.values()]
 
@@ -248,8 +250,7 @@ def test_what_volcanos_webhook_would_refuse(own, others, message):
 def test_gpus_count_under_any_resource_name(resource):
     stack = plan({"gpus": 8, "gpu_type": "H100"}, target={"gpu_types": {"H100": {"resource": resource}}})
     assert stack.problems == []
-    sent = {"request": json.dumps(stack.target.job_request(stack.runs["a"])), "scheduling": {}, "output": "/d"}
-    assert run_resources(sent).gpus == 8
+    assert resource_request(definition_of(stack.target, stack.runs["a"])).gpus == 8
 
 
 def test_other_nodes_for_a_queue_make_its_runs_resume_and_another_size_does_not():

@@ -8,7 +8,8 @@ from trainstack.cli.live.board import Board, Row
 from trainstack.cli.live.display import Pipe, Screen, frame
 from trainstack.cli.state import Run
 from trainstack.common.errors import Unreachable
-from trainstack.runs.model import Handle, State, Status
+from trainstack.runs.model import Handle, Scheduling
+from trainstack.runs.status import State, Status
 
 
 @dataclass
@@ -23,13 +24,15 @@ class Scripted(Run):
 
 class Stack:
     def __init__(self, limit=None, **answers):
-        self.now, self.answers, self.inputs = 1000, answers, {"scheduling": {"time_limit": limit}}
+        self.now, self.answers, self.scheduling = 1000, answers, Scheduling({"time_limit": limit} if limit else {})
         self.board = Board(self.runs, lambda: self.now)
         self.board.look()
 
     def runs(self):
         handles = {name: Handle({}, name, name, "f", "/out", 1, 1) for name in self.answers}
-        return {name: Scripted(each, inputs=self.inputs, answers=self.answers) for name, each in handles.items()}
+        return {
+            name: Scripted(each, scheduling=self.scheduling, answers=self.answers) for name, each in handles.items()
+        }
 
     def after(self, seconds, **answers):
         self.now += seconds

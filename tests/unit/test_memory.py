@@ -16,6 +16,7 @@ from trainstack.planning.memory.footprint import FITTED
 from trainstack.planning.nanotron.config import nanotron_config
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
+from trainstack.targets import parse_target
 
 ROOT = Path(__file__).parents[2]
 RUNS = Path(os.environ.get("TEST_DATA", os.devnull)) / "ultrascale_playbook_runs.csv"
@@ -27,7 +28,7 @@ def stack(run, queue=None):
     config = {"target": {"kind": "slurm", "root": "/runs"}, "runs": {"a": {"workdir": "/work", **run}}}
     if queue:
         config["queues"], config["runs"]["a"]["queue"] = {"q": queue}, "q"
-    return plan_stack(config, Planner(Scope("p", "s", ROOT)))
+    return plan_stack(config, Planner(Scope("p", "s", ROOT)), parse_target)
 
 
 def problems(run, queue=None):

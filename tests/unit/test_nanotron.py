@@ -15,6 +15,7 @@ from trainstack.planning.planner import Planner
 from trainstack.planning.sizing import llama_run
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.stack_file import Project
+from trainstack.targets import parse_target
 from trainstack_trainer.node.errors import Failure
 from trainstack_trainer.node.nanotron import write_config, yaml_text
 
@@ -45,7 +46,7 @@ class Bench:
     def stack(self, entry, **keys):
         run = {"nanotron": entry, "workdir": "/nanotron", **keys}
         config = {"target": {"kind": "slurm", "root": "/runs"}, "runs": {"a": run}}
-        return plan_stack(config, Planner(Scope("p", "s", self.folder)))
+        return plan_stack(config, Planner(Scope("p", "s", self.folder)), parse_target)
 
     def plan(self, entry, **keys):
         stack = self.stack(entry, **keys)
@@ -309,7 +310,7 @@ def test_pyyaml_reads_back_what_the_node_writes(value):
 def test_the_example_stacks_plan_cleanly(name):
     project = Project.find(ROOT)
     config, pitfalls = project.read(name)
-    stack = plan_stack(config, Planner(Scope(project.name, name, project.root)))
+    stack = plan_stack(config, Planner(Scope(project.name, name, project.root)), parse_target)
     assert pitfalls + stack.problems == []
     assert [(run.spec.node_count, run.spec.node_gpus) for run in stack.runs.values()] == [(2, 8)]
 

@@ -12,7 +12,8 @@ from trainstack.planning.identity import fingerprint
 from trainstack.planning.manifest import manifest
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
-from trainstack.runs.model import State, Status
+from trainstack.runs.status import State, Status
+from trainstack.targets import parse_target
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 SCOPE = Scope("vision", "baseline", Path("/nowhere"))
@@ -93,7 +94,9 @@ def test_gpu_types_match_by_whole_words():
     ],
 )
 def test_a_stack_that_cannot_run_says_why(tmp_path, config, run, message):
-    stack = plan_stack({"runs": {"a": {"module": "train", **run}}, **config}, Planner(Scope("p", "s", tmp_path)))
+    stack = plan_stack(
+        {"runs": {"a": {"module": "train", **run}}, **config}, Planner(Scope("p", "s", tmp_path)), parse_target
+    )
     (problem,) = stack.problems
     assert message in str(problem)
 
@@ -102,7 +105,7 @@ def test_data_and_interpreter_are_found_from_the_project(tmp_path):
     (tmp_path / "corpus.txt").touch()
     (tmp_path / "python").touch()
     run = {"trainer": {"workload": "llama", "data": "corpus.txt"}, "python": "./python"}
-    stack = plan_stack({"runs": {"a": run}}, Planner(Scope("p", "s", tmp_path)))
+    stack = plan_stack({"runs": {"a": run}}, Planner(Scope("p", "s", tmp_path)), parse_target)
     sent = manifest(stack.runs["a"], variables={}, code={})
     assert (sent["python"], sent["entry"]["options"]["data"]) == (f"{tmp_path}/python", [f"{tmp_path}/corpus.txt"])
 

@@ -16,18 +16,16 @@ import pytest
 import yaml
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from trainstack.targets.submission import Submission
 
-from tests.unit.stacks import errors, plan, plan_run
+from tests.unit.stacks import definition_of, errors, plan, plan_run
 from trainstack import RunSpec
 from trainstack.cli.render import standalone_script
 from trainstack.planning.manifest import manifest
-from trainstack.runs.model import Handle
+from trainstack.runs.model import Submission
 from trainstack.spec import template
 from trainstack.targets.airflow import dag
 from trainstack.targets.slurm.script import script
 from trainstack.targets.volcengine.payload import create_job_body
-from trainstack.targets.volcengine.render import job_request
 from trainstack_trainer.node.placement import substitute
 
 PIECES = [
@@ -143,10 +141,8 @@ def test_the_standalone_script_and_setup_lines(folder, texts):
 def test_the_volcengine_command(folder, texts):
     run, own = telling(folder, texts)
     target, planned = plan_run(folder, "volcengine", run | {"python": str(own / "py 'thon $(x)")}, name=texts[-1])
-    handle = Handle({}, planned.name, planned.key, planned.fingerprint, planned.output, 1, 0)
-    sent = create_job_body(Submission(handle, "", "", {}, json.dumps(job_request(target, planned)), {}))[
-        "RuntimeConfig"
-    ]
+    definition = definition_of(target, planned, folder)
+    sent = create_job_body(Submission(definition, definition.handle(), ""))["RuntimeConfig"]
     place = {"MLP_ROLE_INDEX": "0", "MLP_WORKER_0_HOST": "127.0.0.1", "MLP_WORKER_0_PORT": "1"}
     through_sh(sent["Command"], own, **place, **{each["Name"]: each["Value"] for each in sent["Envs"]})
     assert told(own, texts)

@@ -10,11 +10,13 @@ from trainstack.cli.report.chart import Curve, chart, thinned
 from trainstack.cli.report.page import page
 from trainstack.cli.report.results import best, gather, summarise
 from trainstack.cli.state import Run
-from trainstack.runs.model import Handle, State, Status
+from trainstack.planning.connection import Connection
+from trainstack.runs.model import Handle
 from trainstack.runs.progress import History, Source, Try, read_history
+from trainstack.runs.status import State, Status
 from trainstack.targets.airflow.dag_run import DagRun
-from trainstack.targets.kubernetes import pods
-from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
+from trainstack.targets.kubernetes.kubeflow.scheduler import KubeflowScheduler
+from trainstack.targets.kubernetes.names import CONTAINER
 from trainstack.targets.local.scheduler import LocalScheduler
 from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
 from trainstack_trainer.node import records
@@ -28,7 +30,7 @@ def handle(output="/nowhere"):
 
 
 def result(name, state=State.COMPLETED, reason="", spec=None, history=None, **metrics):
-    run = Run(handle(), inputs={"spec": spec or {}}, sweep=name[:-1], point={"x": name})
+    run = Run(handle(), spec=spec or {}, sweep=name[:-1], point={"x": name})
     return summarise(name, run, Status(state, reason, metrics), history or History(), 7200)
 
 
@@ -42,19 +44,20 @@ def test_the_folder_gives_the_curve_across_a_resume_and_every_try(tmp_path):
     (tmp_path / "logs").mkdir()
     log = START.format("b", 0) + END + START.format("a", 1) + END + START.format("a", 2)
     records.log_path(tmp_path, 0).write_text(log)
-    history = read_history(LocalScheduler({"spool": tmp_path}), handle(tmp_path))
+    history = read_history(LocalScheduler(Connection({"kind": "local", "spool": str(tmp_path)})), handle(tmp_path))
     assert history.losses == [(1, 5), (2, 4.5), (3, None), (4, None), (5, 1)]
     assert [each.seconds for each in history.tries] == [1800, 60]
 
 
-def test_without_the_folder_the_pods_log_is_used_and_the_page_says_so(monkeypatch):
+def test_without_the_folder_the_pods_log_is_used_and_the_page_says_so():
     log = START.format("a", 1) + '[trainstack] metrics {"step": 1, "loss": 3}\n' + END
-    monkeypatch.setattr(pods, "rank", lambda pod: 0)
-    monkeypatch.setattr(pods, "has_started", lambda pod: True)
-    monkeypatch.setattr(KubernetesScheduler, "__abstractmethods__", frozenset())
-    client = object.__new__(KubernetesScheduler)
-    found = [{"metadata": {"name": "p", "creationTimestamp": ""}}]
-    client.namespace, client.api = "n", SimpleNamespace(items=lambda *_: found, read=lambda *_, **__: log.encode())
+    labels = {"batch.kubernetes.io/job-completion-index": "0"}
+    pod = {
+        "metadata": {"name": "p", "creationTimestamp": "", "labels": labels},
+        "status": {"containerStatuses": [{"name": CONTAINER, "state": {"running": {}}}]},
+    }
+    client = KubeflowScheduler(Connection({"kind": "kubeflow", "namespace": "n", "context": "", "kubeconfig": ""}))
+    client.api = SimpleNamespace(items=lambda *_: [pod], read=lambda *_, **__: log.encode())
     relayed = result("a", history=read_history(client, handle()), step=2, loss=2)
     assert (relayed.history.source, relayed.history.losses, relayed.gpu_hours) == (Source.RELAY, [(1, 3), (2, 2)], 4)
     text = page("s", [relayed, result("b", loss=1)], 0)

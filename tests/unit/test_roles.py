@@ -11,6 +11,7 @@ from trainstack.planning import identity, plan
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
 from trainstack.spec.roles import IDENTITY, NEITHER, SCHEDULING, Role, stand_ins
+from trainstack.targets import parse_target
 
 STACK = {
     "target": {"kind": "local", "emulate_gpus": 8},
@@ -75,7 +76,7 @@ def roles(key):
 
 def planned(root, keys):
     runs = {"first": {"module": "first"}, "run": {"module": "train", **keys}}
-    stack = plan_stack({**STACK, "runs": runs}, Planner(Scope("p", "s", root)))
+    stack = plan_stack({**STACK, "runs": runs}, Planner(Scope("p", "s", root)), parse_target)
     assert [str(problem) for problem in stack.problems if not problem.warning] == []
     return next(run for key, run in stack.runs.items() if key.startswith("run"))
 

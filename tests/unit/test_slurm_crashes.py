@@ -1,18 +1,22 @@
-"""What a Slurm controller does after a SIGKILL, when it has lost its last few seconds."""
+"""What a Slurm controller does after a SIGKILL, when it has lost its last few seconds, and other mishaps."""
 
 import json
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from trainstack.runs.model import Handle, State
-from trainstack.targets import remote
+from tests.harness.service import SERVICE, apply
+from trainstack.common.errors import TrainstackError
+from trainstack.planning.connection import Connection
+from trainstack.runs.model import JobDefinition, Scheduling
+from trainstack.runs.status import Cause, State
 from trainstack.targets.slurm import agent
-from trainstack.targets.slurm import scheduler as client
-from trainstack.targets.submission import Submission
+from trainstack.targets.slurm.scheduler import SlurmScheduler
+from trainstack_trainer.node import records
 
-SITE = {"kind": "slurm", "host": "", "ssh_config": "", "python": "python3"}
+CONNECTION = Connection({"kind": "slurm", "host": "", "ssh_config": "", "python": "python3"})
 
 
 class Controller:
@@ -22,7 +26,11 @@ class Controller:
         self.jobs, self.accounts, self.next_id = {}, [], 40
         self.cancels_to_lose, self.comeback = 0, None
 
-    def run(self, words, *_, **__):
+    def run(self, words, script="", secrets=None, hold=None):
+        if "--test-only" in words or words[0] in ("sinfo", "scontrol", "sacctmgr"):
+            return 0, "", ""
+        if words[0] == "sbatch":
+            self.environment = secrets
         return 0, getattr(self, words[0])(*words[1:]) or "", ""
 
     def sbatch(self, *flags):
@@ -51,54 +59,54 @@ class Controller:
 @pytest.fixture
 def controller(monkeypatch):
     monkeypatch.setattr(agent, "run", (made := Controller()).run)
-    monkeypatch.setattr(remote, "_STOP_SECONDS", 2)
-    for name, value in {"_FRESH_SECONDS": -1, "_UNSAVED_SECONDS": 0.6, "_cancelled_at": {}, "_surveys": {}}.items():
-        monkeypatch.setattr(client, name, value, raising=False)
+    quick = {"survey_seconds": -1, "poll_seconds": 0.01, "cancel_again_seconds": 0.6, "stop_seconds": 10}
+    for name, value in quick.items():
+        monkeypatch.setattr(SlurmScheduler, name, value)
     return made
 
 
 @pytest.fixture
 def slurm(controller):
-    made = client.SlurmScheduler(SITE)
-    made.poll_seconds, made.cancel_again_seconds = 0.01, made.cancel_again_seconds / 100
-    return made
+    return SlurmScheduler(CONNECTION)
 
 
 @pytest.fixture
 def job(slurm, tmp_path):
-    handle = Handle(SITE, "test-a", "a", "f" * 32, str(tmp_path / "output"), 1, 0)
-    request, scheduling = json.dumps({"manifest": {"code": None}}), {"retries": 0, "suspend": False}
-    slurm.apply(made := Submission(handle, "ledger", "claim", scheduling, request, {}, {"script": ""}), None)
-    return made
+    identity = CONNECTION, "stack", "test-a", "a", "f" * 32, str(tmp_path / "output")
+    request, scheduling = json.dumps({"manifest": {"code": None}}), Scheduling({"retries": 0, "suspend": False})
+    return apply(JobDefinition(*identity, scheduling=scheduling, ledger="ledger", request=request, script=""))
+
+
+def rescheduled(job, **terms):
+    return apply(replace(job.definition, scheduling=Scheduling(job.definition.scheduling.terms | terms)), job)
 
 
 def test_a_job_that_is_held_after_a_failed_launch_is_submitted_anew(controller, slurm, job):
     controller.jobs["40"][:2] = "PENDING", "launch failed requeued held"
     status = slurm.observe(job.handle)
-    assert status.stuck and status.withdrawn and "`pulumi up`" in status.reason
-    slurm.apply(job, job)
+    assert status.stuck and status.needs_new_job and "`pulumi up`" in status.reason
+    apply(job.definition, job)
     assert controller.live() == ["41"]
 
 
 def test_a_suspended_run_whose_job_has_come_back_needs_an_update(controller, slurm, job):
-    suspended = replace(job, handle=replace(job.handle, suspended=True))
-    slurm.apply(suspended, job)
+    suspended = rescheduled(job, suspend=True)
     controller.jobs["40"][0] = "RUNNING"
-    assert slurm.observe(suspended.handle).withdrawn
-    slurm.apply(suspended, suspended)
+    assert slurm.observe(suspended.handle).needs_new_job
+    apply(suspended.definition, suspended)
     assert controller.live() == []
 
 
 def test_a_cancellation_that_is_lost_is_sent_again(controller, slurm, job):
     controller.cancels_to_lose = 1
-    slurm.remove(job.handle, "claim")
+    SERVICE.delete(job)
     assert controller.live() == []
 
 
 def test_destroy_stops_a_job_that_comes_back_after_its_cancellation(controller, slurm, job):
     controller.comeback = time.monotonic() + 0.5
-    slurm.remove(job.handle, "claim")
-    slurm.clear_stack("stack", "ledger", ())
+    SERVICE.delete(job)
+    SERVICE.clear_stack(CONNECTION, "stack", "ledger", ())
     assert controller.comeback is None and controller.live() == []
 
 
@@ -110,7 +118,53 @@ def test_a_job_that_only_the_accounts_call_running_is_lost(controller, slurm, jo
 
 def test_a_job_with_the_id_of_its_lost_forerunner_is_not_stopped_in_its_place(controller, slurm, job):
     controller.jobs, controller.next_id = {}, 40
-    resumed = replace(job, scheduling=job.scheduling | {"retries": 1})
-    slurm.apply(resumed, job)
-    slurm.apply(resumed, resumed)
+    resumed = rescheduled(job, retries=1)
+    apply(resumed.definition, resumed)
     assert controller.live() == ["40"]
+
+
+def test_an_unreadable_output_folder_does_not_hide_the_other_runs(controller, slurm, job, tmp_path, monkeypatch):
+    other = apply(replace(job.definition, name="test-b", run="b", output=str(tmp_path / "other")))
+    read_records = agent.records.read_records
+
+    def refusing(output, fingerprint):  # File modes would not stop root.
+        if output == job.handle.output:
+            raise PermissionError(13, "Permission denied", output)
+        return read_records(output, fingerprint)
+
+    monkeypatch.setattr(agent.records, "read_records", refusing)
+    assert [slurm.observe(each.handle).state for each in (job, other)] == [State.RUNNING] * 2
+    SERVICE.delete(job)
+    assert controller.live() == ["41"]
+
+
+@pytest.mark.parametrize(("state", "live", "token"), [("PENDING", "41", "new"), ("RUNNING", "40", None)])
+def test_a_new_secret_reaches_a_waiting_job_and_stops_no_running_one(controller, job, state, live, token):
+    controller.jobs["40"][0] = state
+    apply(replace(job.definition, secrets={"TOKEN": "new"}), job)
+    assert (controller.live(), controller.environment.get("TOKEN")) == ([live], token)
+
+
+def test_an_entry_of_a_newer_release_is_refused_for_its_own_run_only(slurm, job, tmp_path):
+    (path,) = (tmp_path / "home" / "slurm").glob("test-a-*.json")
+    path.write_text('{"format": 2}')
+    with pytest.raises(TrainstackError, match="newer trainstack"):
+        slurm.observe(job.handle)
+    assert slurm.jobs("test-b") == []
+
+
+def test_a_job_of_a_newer_release_is_refused(controller, slurm, job):
+    newer = replace(slurm.jobs("test-a")[0].metadata, submission=2, format=2)
+    controller.jobs["50"] = ["RUNNING", "None", job.handle.id, newer.text()]
+    with pytest.raises(TrainstackError, match="newer trainstack"):
+        slurm.observe(job.handle)
+
+
+@pytest.mark.parametrize(("state", "cause"), [("TIMEOUT", Cause.TIME_LIMIT), ("FAILED", Cause.WORKER_FAILED)])
+def test_a_time_limit_is_told_by_the_jobs_state_and_not_by_any_wording(controller, slurm, job, state, cause):
+    controller.jobs["40"][0] = state
+    folder = Path(job.handle.output)
+    (folder / "slurm" / job.handle.id / "slurm-40.log").write_text("the loader reached its time limit\n")
+    record = records.Record("a", job.handle.fingerprint, 0, 1, "host", 0, "failed", 1, 2, error="a time limit")
+    records.write_record(folder, record)
+    assert slurm.observe(job.handle).cause is cause

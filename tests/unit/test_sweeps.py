@@ -7,13 +7,14 @@ from trainstack.planning import cost_table
 from trainstack.planning.manifest import manifest
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
+from trainstack.targets import parse_target
 
 ECHO = {"command": ["echo", "${{ x }}"]}
 
 
 def planned(runs, **sections):
     config = {"target": {"kind": "slurm", "root": "/runs"}, "runs": runs, **sections}
-    return plan_stack(config, Planner(Scope("p", "s", Path("/"))))
+    return plan_stack(config, Planner(Scope("p", "s", Path("/"))), parse_target)
 
 
 def sent(plan):

@@ -12,6 +12,7 @@ from trainstack.planning.planner import Planner
 from trainstack.planning.sizing import llama_run
 from trainstack.planning.stack import plan_stack
 from trainstack.spec.parsing import parse
+from trainstack.targets import parse_target
 from trainstack_trainer.options import parse_options
 
 
@@ -49,7 +50,7 @@ def test_only_replicas_add_to_the_batch():
 def test_the_node_gets_the_tokenizers_path_and_the_time_out(tmp_path, written, sent):
     (tmp_path / "words").mkdir()
     run = {"trainer": {"workload": "llama", "tokenizer": written, "peer_timeout": "2m"}}
-    stack = plan_stack({"runs": {"a": run}}, Planner(Scope("p", "s", tmp_path)))
+    stack = plan_stack({"runs": {"a": run}}, Planner(Scope("p", "s", tmp_path)), parse_target)
     told = manifest(stack.runs["a"], variables={}, code={})
     assert told["entry"]["options"]["tokenizer"] == sent.format(tmp_path)
     assert told["peer_timeout_seconds"] == told["entry"]["options"]["peer_timeout_seconds"] == 120

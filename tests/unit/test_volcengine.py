@@ -5,7 +5,8 @@ import pytest
 from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
-from trainstack.targets.remote import JobMetadata
+from trainstack.runs.model import JobMetadata
+from trainstack.targets import parse_target
 from trainstack.targets.volcengine.api import request_model
 from trainstack.targets.volcengine.render import job_request
 
@@ -17,7 +18,7 @@ def plan(**run):
         "queues": {"q": {"gpus": 16, "gpu_type": "A100", "volcengine": {"resource_group": "r-example"}}},
         "runs": {"a": {"module": "train", "image": "a:1", "mounts": ["d"], **run}},
     }
-    return plan_stack(config, Planner(Scope("p", "s", Path("/"))))
+    return plan_stack(config, Planner(Scope("p", "s", Path("/"))), parse_target)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def plan(**run):
 def test_the_resources_follow_from_the_gpus_and_the_sdk_takes_the_request(run, resource):
     stack = plan(**run)
     assert stack.problems == []
-    body = job_request(stack.target, stack.runs["a"])["body"]
+    body = job_request(stack.target, stack.runs["a"]).body
     assert resource.items() <= body["ResourceConfig"]["Roles"][0]["Resource"].items()
     assert request_model("CreateJob", body).resource_config.roles[0].replicas == run.get("nodes", 1)
 
