@@ -76,7 +76,7 @@ class FolderStore(JournalStore):
         self.folder = folder
 
     def read(self, name: str | None) -> Iterable[str]:
-        return [path.read_text() for path in self.folder.glob(f"{name or '*'}/*.json")]
+        return [path.read_text(errors="replace") for path in self.folder.glob(f"{name or '*'}/*.json")]
 
     def write(self, name: str, key: str, text: str) -> None:
         with replacing(self.folder / name / f"{key}.json") as stream:
@@ -112,13 +112,20 @@ class Journal:
         """The last version of each run."""
         return list({entry.definition.name: entry for entry in self.entries()}.values())
 
-    def record(self, definition: JobDefinition, job_id: str, claim: str, archive: str | None) -> None:
+    def end_of(self, definition: JobDefinition) -> Status | None:
+        """How this version stood when it left the stack, or None if it has not left."""
+        key = _key(definition, self._place)
+        return next((entry.end for entry in self.entries(definition.name) if entry.key == key), None)
+
+    def record(
+        self, definition: JobDefinition, job_id: str, claim: str, archive: str | None, keep_end: bool = False
+    ) -> None:
         """Notes that the stack now wants this version. It is written before a job is submitted or changed."""
         entries = self.entries(definition.name)
         entry = self._entry(definition, entries, job_id, claim, archive)
         if not entries or entries[-1].key != entry.key:
             entry = replace(entry, sequence=1 + max((each.sequence for each in entries), default=0))
-        self._write(replace(entry, claim=claim, keeps_archive=True, end=None))
+        self._write(replace(entry, claim=claim, keeps_archive=True, end=entry.end if keep_end else None))
 
     def close(
         self, definition: JobDefinition, job_id: str, claim: str, archive: str | None, end: Status, keeps_archive: bool

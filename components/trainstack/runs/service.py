@@ -22,7 +22,7 @@ from trainstack.runs.model import (
     Submission,
 )
 from trainstack.runs.scheduler import Connect, Scheduler, SchedulerJob, Sighting
-from trainstack.runs.status import State, Status
+from trainstack.runs.status import INTERRUPTED, State, Status
 
 _USED_IDS_KEPT = 50
 
@@ -114,10 +114,14 @@ class RunService:
         with scheduler.lock(wanted.name, wanted.ledger):
             plan = self._plan(recorded, wanted, claim, previewing=False)
             handle = plan.submission.handle
-            journal.record(wanted, handle.id, claim, scheduler.archive_of(wanted))
+            # Until such a run has a job again, its end in the journal is the only sign that it is to resume.
+            is_half_deleted = plan.sighting is not None and self._is_half_deleted(recorded, plan.sighting, wanted)
+            journal.record(wanted, handle.id, claim, scheduler.archive_of(wanted), keep_end=is_half_deleted)
             is_same_run = recorded is not None and not self._is_replaced(recorded, wanted)
             old_end = self._final_status(recorded) if recorded and not is_same_run else None
             self._carry_out(scheduler, plan)
+            if is_half_deleted:
+                journal.record(wanted, handle.id, claim, scheduler.archive_of(wanted))
         if recorded and old_end:
             self._close(recorded, old_end)
         if recorded and (dropped := set(recorded.definition.needs or ()) - set(wanted.needs or ())):
@@ -211,7 +215,8 @@ class RunService:
     def _observation(self, sighting: Sighting[Any], recorded: RecordedJob | None, wanted: JobDefinition) -> Observation:
         has_rival = wanted.is_known and any(_is_rival(job, wanted) for job in sighting.jobs)
         if (job := sighting.job) is None:
-            return Observation(sighting.status, has_rival=has_rival)
+            status = INTERRUPTED if self._is_half_deleted(recorded, sighting, wanted) else sighting.status
+            return Observation(status, has_rival=has_rival)
         expected = {"", wanted.scheduling.revision, recorded.definition.scheduling.revision if recorded else ""}
         scheduling = job.scheduling
         if scheduling is None and job.status.state.live and job.metadata.revision not in expected and wanted.is_known:
@@ -219,6 +224,20 @@ class RunService:
             tried = [each for entry in self._journal_of(wanted).entries(wanted.name) for each in entry.schedulings]
             scheduling = next((each for each in tried if each.revision == job.metadata.revision), None)
         return Observation(sighting.status, job.metadata, scheduling, has_rival)
+
+    def _is_half_deleted(self, recorded: RecordedJob | None, sighting: Sighting[Any], wanted: JobDefinition) -> bool:
+        """Whether we stopped and removed the run's job, and Pulumi was killed before it dropped the run from its state.
+
+        On a declarative scheduler Pulumi makes the job's object again by itself.
+        """
+        if recorded is None or sighting.job or not sighting.status.state.unsuccessful or not wanted.is_known:
+            return False
+        if self._connect(wanted.connection).abilities.declarative or self._is_replaced(recorded, wanted):
+            return False
+        with contextlib.suppress(Unreachable):  # A preview goes on without the journal. `up` fails when it writes.
+            end = self._journal_of(wanted).end_of(wanted)
+            return end is not None and end.state is State.CANCELLED
+        return False
 
     def _carry_out(self, scheduler: Scheduler[Any], plan: _Plan) -> None:
         assert plan.sighting is not None
