@@ -1,0 +1,107 @@
+"""A stack file, the edits that a user makes to it, and the resources that the program declares for it.
+
+A new run key needs a field of `Run`, its values in `VALUES`, and its place in `definition`.
+"""
+
+import json
+from dataclasses import dataclass, field, replace
+
+from tests.lifecycle.engine import ObjectHandler, ObjectInputs
+from trainstack.common.names import digest
+from trainstack.common.records import UNKNOWN
+from trainstack.planning.connection import Connection
+from trainstack.planning.resource_request import ResourceRequest
+from trainstack.provider.job import DeclarativeRunHandler, JobHandler
+from trainstack.provider.ledger import LedgerHandler
+from trainstack.provider.snapshot import SnapshotHandler, SnapshotInputs
+from trainstack.runs.ledger import LedgerInputs, LedgerRun, LedgerTarget
+from trainstack.runs.model import JobDefinition, Scheduling
+
+CONNECTION = Connection({"kind": "memory"})
+STACK = "stack"
+NAMES = ("a", "b", "c")
+SECRET = "hunter"
+VALUES = {
+    "args": (0, 1),
+    "queue": ("small", "large"),
+    "retries": (0, 1, 2),
+    "time_limit": ("1h", "2h"),
+    "suspend": (False, True),
+    "frozen": (False, True),
+    "secret": (f"{SECRET}1", f"{SECRET}2"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    args: int = 0
+    queue: str = "small"
+    retries: int = 0
+    time_limit: str = "1h"
+    suspend: bool = False
+    frozen: bool = False
+    secret: str = f"{SECRET}1"
+
+
+@dataclass(frozen=True)
+class Program:
+    code: int = 0
+    runs: dict = field(default_factory=lambda: {"a": Run()})
+
+    @property
+    def archive(self):
+        return f"code-{self.code}"
+
+    def edited(self, random):
+        name, kind = random.choice(NAMES), random.choice([*VALUES, "code", "code", "add or remove", "rename"])
+        if kind == "code":
+            return replace(self, code=(self.code + random.choice((1, 2))) % 3)
+        runs = dict(self.runs)
+        if kind == "add or remove" or not runs:
+            if runs.pop(name, None) is None:
+                runs[name] = Run()
+        elif kind == "rename":
+            runs[name] = runs.pop(random.choice(sorted(runs)))
+        else:
+            name = random.choice(sorted(runs))
+            others = [value for value in VALUES[kind] if value != getattr(runs[name], kind)]
+            runs[name] = replace(runs[name], **{kind: random.choice(others)})
+        return replace(self, runs=runs)
+
+    def definition(self, name, ledger=""):
+        run = self.runs[name]
+        spec = {"code": self.code, "args": run.args}
+        fingerprint = digest(spec)[:32]
+        terms = {key: getattr(run, key) for key in ("queue", "retries", "time_limit", "suspend")}
+        return JobDefinition(
+            *(CONNECTION, STACK, name, name, fingerprint, f"/runs/{name}-{fingerprint[:12]}"),
+            spec=spec,
+            scheduling=Scheduling(terms),
+            frozen=run.frozen,
+            ledger=ledger,
+            request=json.dumps({"archive": self.archive}),
+            secrets={"TOKEN": run.secret},
+        )
+
+    def declare(self, command, declarative):
+        listed = {
+            name: LedgerRun(name, "target", ResourceRequest(), False, run.frozen, run.suspend)
+            for name, run in self.runs.items()
+        }
+        inputs = LedgerInputs({"target": LedgerTarget(CONNECTION, STACK)}, listed)
+        ledger = command.register("ledger", LedgerHandler(), inputs).id or UNKNOWN
+        if self.runs:
+            files = {"./train.py": str(self.code)}
+            snapshot = SnapshotInputs(CONNECTION, self.archive, "/code", self.archive, files, STACK, ledger)
+            command.register("snapshot", SnapshotHandler(), snapshot)
+        for name, run in self.runs.items():
+            definition = self.definition(name, ledger)
+            if not declarative:
+                command.register(f"run/{name}", JobHandler(), definition)
+                continue
+            definition = replace(definition, kinds=("Job",), secrets=None)  # Its secrets are an object of their own.
+            outputs = command.register(f"run/{name}", DeclarativeRunHandler(), definition)
+            if outputs and not run.suspend:
+                (document,) = json.loads(outputs.objects)
+                command.register(f"object/{name}", ObjectHandler(), ObjectInputs(document["name"], document))
+        command.delete_the_rest()

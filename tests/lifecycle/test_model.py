@@ -1,0 +1,120 @@
+"""Random stories of edits, commands, kills and outages keep the promises. LIFECYCLE_SEEDS=500 looks further."""
+
+import contextlib
+import itertools
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from tests.lifecycle.engine import Protected
+from tests.lifecycle.memory import Killed
+from tests.lifecycle.program import Program, Run
+from tests.lifecycle.world import World
+from trainstack.provider import ledger, snapshot
+from trainstack.provider.engine import KeptRuns
+from trainstack.runs import lifecycle, scheduler
+from trainstack.targets.airflow.scheduler import AirflowScheduler
+from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
+from trainstack.targets.local.scheduler import LocalScheduler
+from trainstack.targets.slurm.scheduler import SlurmScheduler
+from trainstack.targets.volcengine.scheduler import VolcengineScheduler
+
+TARGETS = [LocalScheduler, SlurmScheduler, VolcengineScheduler, AirflowScheduler, KubernetesScheduler]
+SEEDS = int(os.environ.get("LIFECYCLE_SEEDS", "12"))
+STEPS = 40
+
+
+@pytest.fixture
+def decisions(monkeypatch):
+    """Notes each decision. It also replaces threads, whose order no seed fixes, and the packing of real files."""
+    in_order = SimpleNamespace(map=lambda function, items: map(function, sorted(items)))
+    for module in (ledger, scheduler):
+        monkeypatch.setattr(module, "ThreadPoolExecutor", lambda _: contextlib.nullcontext(in_order))
+    monkeypatch.setattr(snapshot, "pack", lambda *_: None)
+    noted, decide = {}, lifecycle.decide
+
+    def noting(recorded, observed, wanted, abilities):
+        decision = decide(recorded, observed, wanted, abilities)
+        noted[wanted.name] = decision.action
+        return decision
+
+    monkeypatch.setattr(lifecycle, "decide", noting)
+    return noted
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_promises_hold(target, seed, decisions):
+    world = World(target.abilities, f"{target.__name__} {seed}", decisions)
+    try:
+        for _ in range(STEPS):
+            world.step()
+        world.up()
+        world.destroy()
+    except Exception:
+        print("\n".join(world.story))
+        raise
+
+
+def is_killed(world, command, moment):
+    world.cluster.kill_in = moment
+    try:
+        command()
+    except Killed:
+        return True
+    finally:
+        world.cluster.kill_in = None
+    return False
+
+
+@pytest.mark.parametrize("target", [SlurmScheduler, KubernetesScheduler])
+def test_a_run_resumes_wherever_destroy_was_killed(target, decisions):
+    for moment in itertools.count():
+        world = World(target.abilities, 0, decisions)
+        world.update()
+        if not is_killed(world, world.destroy, moment):
+            break
+        world.up()
+        assert world.cluster.live("a")
+
+
+def test_a_run_whose_job_a_killed_destroy_removed_resumes_wherever_up_is_killed(decisions):
+    for moment in itertools.count():
+        world = World(SlurmScheduler.abilities, 0, decisions)
+        world.update()
+        state = list(world.state)
+        world.destroy()
+        world.state[:] = state
+        if not is_killed(world, world.update, moment):
+            break
+        world.up()
+        assert len(world.cluster.submitted) == 2
+
+
+@pytest.mark.parametrize("target", [SlurmScheduler, KubernetesScheduler])
+def test_a_removed_run_that_the_engine_keeps_is_not_stopped(target, decisions):
+    world = World(target.abilities, 0, decisions)
+    world.update()
+    world.programs.append(Program(runs={}))
+    with pytest.raises(Protected):
+        world.update(kept=KeptRuns(protected=frozenset("a")))
+    assert world.cluster.live("a")
+
+
+@pytest.mark.parametrize("target", [SlurmScheduler, KubernetesScheduler])
+def test_a_retained_run_outlives_its_removal_and_a_later_destroy(target, decisions):
+    world = World(target.abilities, 0, decisions)
+    world.update()
+    world.programs.append(Program(runs={}))
+    world.update(kept=KeptRuns(retained=frozenset("a")))
+    world.command().delete_the_rest()
+    assert world.cluster.live("a")
+
+
+def test_more_retries_make_no_new_object_for_a_completed_run_whose_job_is_gone(decisions):
+    world = World(KubernetesScheduler.abilities, 0, decisions)
+    for step in (world.up, world.complete, world.refresh, world.forget):
+        step()
+    world.programs.append(Program(runs={"a": Run(retries=2)}))
+    assert world.update(previewing=True).steps == world.update().steps == [("update", "run/a")]

@@ -1,0 +1,200 @@
+"""A user, a stack and a cluster. Each step is something that one of them does, with the promises that it must keep.
+
+A new command or event is a method of `World` and its weight in `STEPS`.
+"""
+
+import copy
+import json
+from random import Random
+
+from tests.lifecycle.engine import Command
+from tests.lifecycle.memory import Cluster, DeclarativeScheduler, Killed, MemoryScheduler
+from tests.lifecycle.program import NAMES, SECRET, Program
+from trainstack.common.errors import Unreachable
+from trainstack.runs.status import State, Status
+
+STEPS = {
+    **{"edit": 10, "go_back": 2},
+    **{"up": 5, "killed_up": 5, "targeted_up": 1, "refresh": 1, "destroy": 1, "killed_destroy": 1, "outage": 1},
+    **{"start": 2, "complete": 1, "fail": 2, "forget": 1, "vanish": 1, "toggle_updates": 1},
+}
+
+
+class World:
+    def __init__(self, abilities, seed, decisions):
+        """`decisions` is filled from outside with the latest action that was decided for each run."""
+        self.abilities, self.random, self.decisions = abilities, Random(seed), decisions
+        self.cluster, self.state, self.programs = Cluster(), [], [Program()]
+        self.story = []
+        self.frozen_as = {}
+        """The fingerprints that frozen runs have to keep."""
+        self.ended_badly = {}
+        """By output folder: the job that failed or vanished, if no other has followed it."""
+
+    @property
+    def program(self):
+        return self.programs[-1]
+
+    def step(self):
+        (name,) = self.random.choices(list(STEPS), list(STEPS.values()))
+        self.story.append(name)
+        getattr(self, name)()
+        self.check_journal()
+
+    # The user's edits
+
+    def edit(self):
+        self.programs.append(self.program.edited(self.random))
+        self.story.append(f"    {self.program}")
+
+    def go_back(self):
+        self.programs.append(self.random.choice(self.programs[-4:]))
+        self.story.append(f"    {self.program}")
+
+    # Commands
+
+    def up(self):
+        before = self.everything()
+        previewed, actions = self.update(previewing=True), dict(self.decisions)
+        assert self.everything() == before, "a preview has changed something"
+        live, count = self.cluster.live(), len(self.cluster.submitted)
+        done = self.update()
+        assert (done.steps, self.decisions) == (previewed.steps, actions), "`up` differs from its preview"
+        self.check_actions(actions, live, self.cluster.submitted[count:])
+        self.check_wanted()
+        writes = self.cluster.writes
+        assert (self.update().steps, self.cluster.writes) == ([], writes), "an unchanged stack is not a no-op"
+
+    def killed_up(self):
+        self.killing(self.update)
+
+    def targeted_up(self):
+        name = self.random.choice(NAMES)
+        others = [job for job in self.cluster.live() if job.metadata.name != name]
+        self.story.append(f"    {name}")
+        self.update(targets={"ledger", "snapshot", f"run/{name}", f"object/{name}"})
+        assert all(job in self.cluster.live() for job in others), "a job that the engine keeps was stopped"
+
+    def refresh(self):
+        writes = self.cluster.writes
+        self.command().refresh()
+        assert self.cluster.writes == writes, "a refresh has changed the cluster"
+
+    def destroy(self):
+        count = len(self.cluster.submitted)
+        self.command().delete_the_rest()
+        assert (self.cluster.live(), len(self.cluster.submitted)) == ([], count), "a job is live after `destroy`"
+
+    def killed_destroy(self):
+        self.killing(self.destroy)
+
+    def outage(self):
+        def runs():
+            return [(each.urn, each.outputs.get("status")) for each in self.state if each.urn.startswith("run/")]
+
+        before, self.cluster.is_down = runs(), True
+        self.update(previewing=True)
+        try:
+            self.random.choice([self.update, self.refresh, self.destroy])()
+        except Unreachable:
+            self.story.append("    it failed")
+        self.cluster.is_down = False
+        assert runs() == before, "an outage was taken for an answer"
+
+    # What happens on the cluster
+
+    def start(self):
+        if job := self.any_live_job():
+            is_done = self.cluster.results.get(job.definition.output) is State.COMPLETED  # The launcher sees that.
+            job.status = Status(State.COMPLETED if is_done else State.RUNNING)
+
+    def complete(self):
+        if job := self.any_live_job():
+            job.status, self.cluster.results[job.definition.output] = Status(State.COMPLETED), State.COMPLETED
+
+    def fail(self):
+        if job := self.any_live_job():
+            job.status, self.ended_badly[job.definition.output] = Status(State.FAILED), job
+            self.cluster.results.setdefault(job.definition.output, State.FAILED)
+
+    def forget(self):
+        """A job that we stopped is left, since the real targets keep a note of that outside their schedulers."""
+        self.cluster.jobs = [job for job in self.cluster.jobs if job.status.state.live or job.status.needs_new_job]
+
+    def vanish(self):
+        if job := self.any_live_job():
+            self.cluster.jobs.remove(job)
+            self.ended_badly[job.definition.output] = job
+
+    def toggle_updates(self):
+        self.cluster.refuses_updates = not self.cluster.refuses_updates
+
+    # Promises
+
+    def check_actions(self, actions, was_live, submitted):
+        for name, action in actions.items():
+            is_new = any(job.metadata.name == name for job in submitted)
+            if not self.abilities.declarative and action.name != "UPDATE":
+                assert is_new == action.submits, f"{action} was previewed for {name}"
+            if action.name in ("KEEP", "ADOPT") and name in self.program.runs:
+                wanted = self.in_force(name)
+                own = [job for job in was_live if job.definition.output == wanted.output]
+                assert wanted.scheduling.suspend or all(job.status.state.live for job in own), f"{name} was stopped"
+
+    def check_wanted(self):
+        """After an `up` that has succeeded."""
+        assert {job.metadata.name for job in self.cluster.live()} <= set(self.program.runs), "a removed run is live"
+        for name, run in self.program.runs.items():
+            wanted, live = self.in_force(name) if run.frozen else self.program.definition(name), self.cluster.live(name)
+            if run.frozen:
+                assert self.frozen_as.setdefault(name, wanted.fingerprint) == wanted.fingerprint, f"{name} has thawed"
+            if run.suspend:
+                assert not live, f"{name} is suspended and live"
+            elif live:
+                actual = live[0].definition
+                assert (actual.output, actual.request) == (wanted.output, wanted.request), f"{name} is another version"
+                assert actual.scheduling == wanted.scheduling, f"{name} has other scheduling"
+            elif self.cluster.results.get(wanted.output) is not State.COMPLETED:
+                own = [job for job in self.cluster.submitted if job.definition.output == wanted.output]
+                assert own and own[-1] is self.ended_badly.get(wanted.output), f"{name} has no job"
+
+    def check_journal(self):
+        texts = self.cluster.journal.values()
+        assert not any(SECRET in text for text in texts), "the journal holds a secret"
+        noted = {json.loads(text)["definition"]["output"] for text in texts}
+        assert {job.definition.output for job in self.cluster.submitted} <= noted, "a run is not in the journal"
+
+    # Helpers
+
+    def command(self, **options):
+        kind = DeclarativeScheduler if self.abilities.declarative else MemoryScheduler
+        return Command(self.state, lambda connection: kind(connection, self.cluster, self.abilities), **options)
+
+    def update(self, **options):
+        self.decisions.clear()
+        command = self.command(**options)
+        for name, run in self.program.runs.items():
+            if not (run.frozen or command.previewing):
+                self.frozen_as.pop(name, None)
+        self.program.declare(command, self.abilities.declarative)
+        return command
+
+    def killing(self, command):
+        self.cluster.kill_in = self.random.randrange(self.random.choice((20, 50)))
+        try:
+            command()
+        except Killed:
+            self.story.append("    killed")
+        self.cluster.kill_in = None
+
+    def in_force(self, name):
+        (found,) = (each for each in self.state if each.urn == f"run/{name}" and not each.awaits_deletion)
+        return found.recorded().inputs
+
+    def any_live_job(self):
+        job = self.random.choice(self.cluster.live() or [None])
+        self.story.append(f"    {job and job.definition.output}")
+        return job
+
+    def everything(self):
+        return self.cluster.writes, copy.deepcopy([(each.inputs, each.outputs) for each in self.state])
