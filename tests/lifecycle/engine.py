@@ -3,12 +3,17 @@
 import threading
 from dataclasses import dataclass, replace
 
+from tests.lifecycle.memory import Killed
 from trainstack.common.records import Record, reveal
 from trainstack.provider.engine import Engine, KeptRuns
 from trainstack.provider.handler import Call, Diff, Handler, Recorded
 from trainstack.runs.changes import changes
 
 NOTHING_KEPT = KeptRuns()
+
+
+class KilledWhileDeletingObject(Killed):
+    """The state may still have an object that is gone. Only `refresh` tells that from a deletion from outside."""
 
 
 class Protected(Exception):
@@ -55,7 +60,10 @@ class ObjectHandler(Handler):
         return recorded if call.connect(None).has_object(recorded.inputs.name) else None
 
     def delete(self, call, recorded):
-        call.connect(None).delete_object(recorded.inputs.name)
+        try:
+            call.connect(None).delete_object(recorded.inputs.name)
+        except Killed:
+            raise KilledWhileDeletingObject from None
 
 
 class Command(Engine):

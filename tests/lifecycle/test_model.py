@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lifecycle.engine import Protected
-from tests.lifecycle.memory import Killed
 from tests.lifecycle.program import Program, Run
 from tests.lifecycle.world import World
 from trainstack.provider import ledger, snapshot
@@ -57,23 +56,12 @@ def test_the_promises_hold(target, seed, decisions):
         raise
 
 
-def is_killed(world, command, moment):
-    world.cluster.kill_in = moment
-    try:
-        command()
-    except Killed:
-        return True
-    finally:
-        world.cluster.kill_in = None
-    return False
-
-
 @pytest.mark.parametrize("target", [SlurmScheduler, KubernetesScheduler])
 def test_a_run_resumes_wherever_destroy_was_killed(target, decisions):
     for moment in itertools.count():
         world = World(target.abilities, 0, decisions)
         world.update()
-        if not is_killed(world, world.destroy, moment):
+        if not world.killing(world.destroy, moment):
             break
         world.up()
         assert world.cluster.live("a")
@@ -86,7 +74,7 @@ def test_a_run_whose_job_a_killed_destroy_removed_resumes_wherever_up_is_killed(
         state = list(world.state)
         world.destroy()
         world.state[:] = state
-        if not is_killed(world, world.update, moment):
+        if not world.killing(world.update, moment):
             break
         world.up()
         assert len(world.cluster.submitted) == 2

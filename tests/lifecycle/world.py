@@ -7,7 +7,7 @@ import copy
 import json
 from random import Random
 
-from tests.lifecycle.engine import Command
+from tests.lifecycle.engine import Command, KilledWhileDeletingObject
 from tests.lifecycle.memory import Cluster, DeclarativeScheduler, Killed, MemoryScheduler
 from tests.lifecycle.program import NAMES, SECRET, Program
 from trainstack.common.errors import Unreachable
@@ -179,13 +179,19 @@ class World:
         self.program.declare(command, self.abilities.declarative)
         return command
 
-    def killing(self, command):
-        self.cluster.kill_in = self.random.randrange(self.random.choice((20, 50)))
+    def killing(self, command, moment=None):
+        """Whether the command was killed before its end."""
+        self.cluster.kill_in = self.random.randrange(self.random.choice((20, 50))) if moment is None else moment
         try:
             command()
-        except Killed:
+        except Killed as kill:
+            self.cluster.kill_in = None
             self.story.append("    killed")
+            if isinstance(kill, KilledWhileDeletingObject):  # Pulumi asks for this after an interrupted deletion.
+                self.refresh()
+            return True
         self.cluster.kill_in = None
+        return False
 
     def in_force(self, name):
         (found,) = (each for each in self.state if each.urn == f"run/{name}" and not each.awaits_deletion)
