@@ -106,3 +106,15 @@ def test_more_retries_make_no_new_object_for_a_completed_run_whose_job_is_gone(d
         step()
     world.programs.append(Program(runs={"a": Run(retries=2)}))
     assert world.update(previewing=True).steps == world.update().steps == [("update", "run/a")]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_frozen_run_comes_back_after_destroy_with_its_code(target, decisions):
+    world = World(target.abilities, 0, decisions)
+    for code in range(3):
+        world.programs.append(Program(code, {"a": Run(frozen=True)}))
+        world.up()
+    world.destroy()
+    world.up()
+    (job,) = world.cluster.live()
+    assert job.definition.request == Program(0).definition("a").request

@@ -72,8 +72,10 @@ class World:
         name = self.random.choice(NAMES)
         others = [job for job in self.cluster.live() if job.metadata.name != name]
         self.story.append(f"    {name}")
+        listed = self.in_ledger() - {name}
         self.update(targets={"ledger", "snapshot", f"run/{name}", f"object/{name}"})
         assert all(job in self.cluster.live() for job in others), "a job that the engine keeps was stopped"
+        assert listed <= self.in_ledger(), "the ledger has dropped a run that the engine keeps"
 
     def refresh(self):
         writes = self.cluster.writes
@@ -196,6 +198,9 @@ class World:
     def in_force(self, name):
         (found,) = (each for each in self.state if each.urn == f"run/{name}" and not each.awaits_deletion)
         return found.recorded().inputs
+
+    def in_ledger(self):
+        return {name for each in self.state if each.urn == "ledger" for name in each.inputs["runs"]}
 
     def any_live_job(self):
         job = self.random.choice(self.cluster.live() or [None])
