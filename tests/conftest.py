@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from tests.harness.beds import BEDS
-from tests.harness.project import Project, isolated_environment
+from tests.harness.project import Project, isolated_environment, remembered_pip_list
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -57,7 +57,8 @@ def bed(request, tmp_path):
 @pytest.fixture
 def project(bed, tmp_path):
     """A new project with the stack `test`, whose runs go to the bed."""
-    made = Project(tmp_path / "my project", isolated_environment(tmp_path) | bed.environment, bed)
+    environment = isolated_environment(tmp_path) | remembered_pip_list() | bed.environment
+    made = Project(tmp_path / "my project", environment, bed)
     made.create()
     yield made
     made.close()

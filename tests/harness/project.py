@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -53,6 +55,25 @@ def isolated_environment(folder):
         "VOLCENGINE_CLI_CONFIG_FILE": str(folder / "no-such-profile"),
         "AWS_EC2_METADATA_DISABLED": "true",
     }
+
+
+@functools.cache
+def remembered_pip_list():
+    """The variable that gives Pulumi a Python which answers `pip list` as it did the first time.
+
+    Pulumi asks that before every operation, and it is a sixth of the operation's work. The tests of installing, of
+    upgrading and of stored formats, and the benchmarks, go without this.
+    """
+    script, python = Path(_scratch.name, "python"), shlex.quote(sys.executable)
+    script.write_text(
+        f"""#!/bin/sh
+[ "$*" = "-m pip list -v --format json" ] || exec {python} "$@"
+[ -e "$0.list" ] || {{ {python} "$@" >"$0.$$" && mv "$0.$$" "$0.list"; }} || exit
+exec cat "$0.list"
+"""
+    )
+    script.chmod(0o755)
+    return {"PULUMI_PYTHON_CMD": str(script)}
 
 
 class Project:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from trainstack.common.errors import Problem, TrainstackError, suggest
 from trainstack.planning.connection import Connection
-from trainstack.runs.scheduler import Scheduler
 from trainstack.targets.base import TargetPlugin
 
 if TYPE_CHECKING:
     from trainstack.planning.target import Target
+    from trainstack.runs.scheduler import Scheduler
     from trainstack.spec.base import Model
 
 TARGETS = {
@@ -36,7 +36,7 @@ def option_models(section: str) -> "dict[str, type[Model]]":
     return {options.key: model for options in declared if (model := getattr(options, section))}
 
 
-def connect(connection: Connection) -> Scheduler[Any]:
+def connect(connection: Connection) -> "Scheduler[Any]":
     """The scheduler that a connection leads to. It is not asked anything yet."""
     return plugin(connection.kind).scheduler(connection)
 
@@ -44,6 +44,7 @@ def connect(connection: Connection) -> Scheduler[Any]:
 def parse_target(written: Any) -> "tuple[Target | None, list[Problem]]":
     """Reads `target`, which may be missing or just a kind."""
     from trainstack.planning.target import Target
+    from trainstack.runs.scheduler import Scheduler
     from trainstack.spec.base import snake_case, value_of
     from trainstack.spec.parsing import parse
 

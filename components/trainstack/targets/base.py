@@ -12,11 +12,11 @@ from trainstack.common.records import Record, stored_as
 from trainstack.planning.connection import Connection
 from trainstack.planning.resource_request import ANY_TYPE, Capacity, ResourceRequest
 from trainstack.runs.model import STATE_FORMAT, JobDefinition
-from trainstack.runs.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from trainstack.planning.stack import StackPlan
     from trainstack.planning.target import Target
+    from trainstack.runs.scheduler import Scheduler
     from trainstack.spec.base import Model
 
 
@@ -98,7 +98,7 @@ class TargetPlugin(ABC):
         return None
 
     @abstractmethod
-    def scheduler(self, connection: Connection) -> Scheduler[Any]: ...
+    def scheduler(self, connection: Connection) -> "Scheduler[Any]": ...
 
     def managed_resources(self) -> Mapping[str, ManagedResource[Any, Any]]:
         """By the last part of their type tokens, such as `Queue`."""

@@ -7,12 +7,12 @@ from trainstack.common.checks import Check
 from trainstack.planning.connection import Connection
 from trainstack.planning.resource_request import ResourceRequest
 from trainstack.runs.model import JobDefinition
-from trainstack.runs.scheduler import Scheduler
 from trainstack.targets.base import ManagedResource, TargetPlugin
 
 if TYPE_CHECKING:
     from trainstack.planning.stack import StackPlan
     from trainstack.planning.target import Target
+    from trainstack.runs.scheduler import Scheduler
 
 
 class LocalPlugin(TargetPlugin):
@@ -21,7 +21,7 @@ class LocalPlugin(TargetPlugin):
 
         return LocalTarget
 
-    def scheduler(self, connection: Connection) -> Scheduler[Any]:
+    def scheduler(self, connection: Connection) -> "Scheduler[Any]":
         from trainstack.targets.local.scheduler import LocalScheduler
 
         return LocalScheduler(connection)

@@ -253,7 +253,7 @@ def read(path: str, start: int) -> str | None:
 
 
 def read_journal(stack: str, name: str | None) -> list[str]:
-    return [path.read_text() for path in (_home() / "journal" / stack).glob(f"{name or '*'}/*.json")]
+    return [path.read_text(errors="replace") for path in (_home() / "journal" / stack).glob(f"{name or '*'}/*.json")]
 
 
 def write_journal(stack: str, name: str, key: str, text: str) -> None:
