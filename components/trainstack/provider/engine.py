@@ -24,6 +24,7 @@ from trainstack.common.records import Document
 from trainstack.targets.kubernetes.names import RUN
 
 _SELECTS_RESOURCES = re.compile(r"--target|--exclude(=|$|-dependents)|-[dfjry]*t")
+_DELETING_COMMANDS = {"up", "update", "watch", "destroy", "down", "dn"}
 _EXPORT_SECONDS = 300
 
 
@@ -48,9 +49,7 @@ class Engine(ABC):
         """Going by the options in the state. None if the state cannot be read."""
 
     def may_stop(self, name: str) -> bool:
-        """Whether the engine is sure to delete or replace a run's job, given that the program has removed or changed
-        it.
-        """
+        """Whether the engine is sure to delete or replace the job of a run that the program has removed or changed."""
         kept = None if self.is_partial() else self.kept_runs()
         return kept is not None and name not in kept
 
@@ -72,6 +71,9 @@ class PulumiProcess(Engine):
         with contextlib.suppress(psutil.Error):
             return self._process.cmdline()[1:] if self._process else ()
         return ()
+
+    def may_delete(self) -> bool:
+        return not _DELETING_COMMANDS.isdisjoint(self.arguments)
 
     def is_partial(self) -> bool:
         by_variable = any(os.environ.get(f"PULUMI_OPTION_{name}") for name in ("TARGET", "TARGET_REPLACE", "EXCLUDE"))
@@ -126,11 +128,8 @@ def kept_runs_in(resources: Sequence[Document]) -> KeptRuns:
 
 def _run_of(resource: Document) -> str | None:
     """The name of the run whose job the resource is, if it is one."""
-    package, kind, inputs = (
-        resource["type"].partition(":")[0],
-        resource["type"].rpartition(":")[2],
-        resource.get("inputs", {}),
-    )
+    package, *_, kind = resource["type"].split(":")
+    inputs = resource.get("inputs", {})
     if package == "trainstack" and kind in ("Job", "Run"):
         return str(inputs["name"])
     if package == "kubernetes" and kind.endswith("Job"):

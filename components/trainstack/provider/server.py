@@ -35,7 +35,6 @@ from trainstack.runs.service import Level
 AnyHandler = Handler[Any, Any]
 
 _LIMITS = [("grpc.max_receive_message_length", 400 * 2**20), ("grpc.max_send_message_length", 400 * 2**20)]
-_DESTROY_COMMANDS = {"destroy", "down", "dn"}
 _HANDLERS: Mapping[str, AnyHandler] = {
     "Ledger": LedgerHandler(),
     "Wait": WaitHandler(),
@@ -94,7 +93,6 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         channel = grpc.insecure_channel(engine_address, [("grpc.enable_http_proxy", 0)])
         self._logger = engine_pb2_grpc.EngineStub(channel)
         self._warned: dict[str, object] = {}
-        self._is_used_by_the_program = False
 
     def log(self, urn: str, level: Level, message: str) -> None:
         if level is Level.STACK_WARNING and self._warned.setdefault(message, mine := object()) is not mine:
@@ -107,19 +105,12 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return plugin_pb2.PluginInfo()
 
     def CheckConfig(self, request: Any, context: Any) -> Any:
-        self._is_used_by_the_program = True
         return provider_pb2.CheckResponse(inputs=request.news)
 
     def DiffConfig(self, request: Any, context: Any) -> Any:
         return provider_pb2.DiffResponse(changes=provider_pb2.DiffResponse.DIFF_NONE)
 
     def Configure(self, request: Any, context: Any) -> Any:
-        # The ledger may be about to go, and needs to know which jobs are retained. By the time that it is deleted,
-        # Pulumi has dropped those from the state without telling us. So the state is read now, before the first
-        # deletion.
-        command = set(self.engine.arguments)
-        if command & _DESTROY_COMMANDS or not (self._is_used_by_the_program or "refresh" in command):
-            self.engine.kept_runs()
         return provider_pb2.ConfigureResponse(acceptSecrets=True, supportsPreview=True)
 
     def Cancel(self, request: Any, context: Any) -> Empty:
@@ -128,7 +119,14 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     @_operation
     def Check(self, handler: AnyHandler, call: Call, request: Any) -> Any:
-        new = handler.inputs.load(decode(request.news))
+        try:
+            new = handler.inputs.load(decode(request.news))
+        except TypeError:
+            if not call.engine.is_partial():
+                raise
+            # Outside a preview, the SDK leaves out the inputs that it does not know.
+            fix = "Target the runs whose results it uses with `--target '**::NAME'`, or update the whole stack."
+            raise TrainstackError(f"This update leaves out a resource that gives it a value. {fix}") from None
         checked = handler.check(call, _old_inputs(handler, request.olds), new)
         return provider_pb2.CheckResponse(inputs=request.news if checked == new else encode(checked.dump()))
 
@@ -193,6 +191,10 @@ def main() -> None:
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     signal.signal(signal.SIGINT, lambda *_: provider.cancelled.set())
+    # Pulumi drops a retained resource from the state without calling us, and does not wait for `Configure` to answer.
+    # It does wait for the port, so this is the last moment at which the state surely shows what is retained.
+    if provider.engine.may_delete():
+        provider.engine.kept_runs()
     print(port, flush=True)
     # An engine that is killed cannot end its plugins, so we end ourselves. Every operation may be cut short at any
     # point.
