@@ -121,7 +121,7 @@ class Deployment:
 
     def check_name(self, section: str, key: str) -> None:
         """Refuses a component that has no name of its own, or that is declared too late."""
-        if self.has_ended:
+        if self.has_ended or (self._ledger is None and sdk.has_program_ended()):
             fix = "Declare it in the program's body, and pass it the Outputs that it needs."
             report([Problem((section, key), f"it is declared inside `apply`, where a preview may not see it. {fix}")])
         if not isinstance(key, str) or not key:

@@ -120,18 +120,18 @@ class _Submissions:
     """Jobs that are yet to be registered with the engine."""
 
     def __init__(self) -> None:
-        self._resources: list[pulumi.Resource] = []
+        self._pending: list[pulumi.Resource] = []
 
     def expect(self, runs: Sequence[DeclaredRun]) -> None:
         """They count only once their component is registered. One that depends on another run's result is not yet."""
         if runs:
-            runs[0].component.urn.apply(lambda _: self._resources.extend(run.submit_resource for run in runs))
+            runs[0].component.urn.apply(lambda _: self._pending.extend(run.submit_resource for run in runs))
 
     @functools.cached_property
     def done(self) -> asyncio.Future[None]:
         async def drain() -> None:
-            while self._resources:
-                await sdk.value_of(self._resources.pop().urn)
+            while self._pending:
+                await sdk.value_of(self._pending.pop().urn)
 
         return asyncio.ensure_future(drain())
 

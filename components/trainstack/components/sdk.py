@@ -9,7 +9,7 @@ import dis
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pulumi
 from pulumi.runtime import mocks, settings
@@ -56,26 +56,66 @@ def when_program_ends(callback: Callable[[BaseException | None, bool], None]) ->
     Should a later SDK make that call where the exception cannot be seen, a crashed program would look like one that has
     dropped its runs. So Python itself is asked too, whether the program's outermost frame has ended in a return.
     """
-    stack = pulumi.runtime.get_root_resource()
-    if is_mocked() or not isinstance(stack, pulumi.ComponentResource):
+    stack: Any = pulumi.runtime.get_root_resource()
+    if is_mocked() or stack is None:
         asyncio.get_event_loop().call_soon(callback, None, True)
         return
-    register, program = stack.register_outputs, _program_frame()
+    register, entry_is_done = stack.register_outputs, _watch_async_entry(stack)
+    program = _program_frame() or _awaited_program_frame()
 
     def end_and_register(outputs: Any) -> None:
         failure = sys.exception()
-        callback(failure, failure is None and (program is None or _has_returned(program)))
+        callback(failure, failure is None and entry_is_done() and (program is None or _has_returned(program)))
         register(outputs)
 
-    stack.register_outputs = end_and_register  # type: ignore[method-assign]
+    stack.register_outputs = end_and_register
+
+
+def has_program_ended() -> bool:
+    """Whether the program's body is over, so that the caller must be a callback of `apply`. Never under mocks."""
+    stack = pulumi.runtime.get_root_resource()
+    if is_mocked() or stack is None:
+        return False
+    # An SDK without that attribute has no `pulumi.run` either, and runs all of a program inside one call.
+    return bool(getattr(stack, "_outputs_registered", _program_frame() is None))
+
+
+def _watch_async_entry(stack: Any) -> Callable[[], bool]:
+    """Gives a test that is false if a function for `pulumi.run`, which has yet to start now, has not returned."""
+    if getattr(stack, "_async_program_registration_closed", True):
+        return lambda: True
+    accept, results = stack._add_program_outputs, []
+
+    def note_and_accept(outputs: object) -> None:
+        results.append(outputs)
+        accept(outputs)
+
+    stack._add_program_outputs = note_and_accept
+    return lambda: bool(results) or stack._async_program is None
 
 
 def _program_frame() -> FrameType | None:
     """The frame that the SDK called in order to run the program. None inside a task that the program has started."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_back and frame.f_back.f_globals.get("__name__") != "pulumi.runtime.stack":
+    while frame and frame.f_back and not _runs_programs(frame.f_back):
         frame = frame.f_back
     return frame if frame and frame.f_back else None
+
+
+def _awaited_program_frame() -> FrameType | None:
+    """The frame of an async program that is waiting, as it is while a task of its own runs."""
+    for task in asyncio.all_tasks():
+        coroutine: Any = task.get_coro()
+        is_below_the_sdk = False
+        while frame := getattr(coroutine, "cr_frame", None):
+            if is_below_the_sdk and not _runs_programs(frame):
+                return cast(FrameType, frame)
+            coroutine, is_below_the_sdk = coroutine.cr_await, _runs_programs(frame)
+    return None
+
+
+def _runs_programs(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "pulumi.runtime.stack"
 
 
 def _has_returned(frame: FrameType) -> bool:
