@@ -15,7 +15,7 @@ from trainstack.components.declaration import Declaration, given_keys
 from trainstack.components.deployment import Deployment
 from trainstack.components.late import Staged, is_late, split
 from trainstack.components.problems import ProgramError, passphrase_problems, report, reported, validated
-from trainstack.components.resources import JobResource, WaitResource
+from trainstack.components.resources import JobResource, WaitResource, unless_skipped
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
 from trainstack.planning.target import Target
 from trainstack.runs.status import State, Status
@@ -205,7 +205,7 @@ class DeclaredRun(Declaration[RunPlan]):
     def handle(self) -> pulumi.Output[Document]:
         """It is a secret if the target's connection holds one."""
         if not self.deployment.is_mocked:
-            return self.job.handle
+            return unless_skipped(self.job.handle)
         plan = pulumi.Output.all(self.plan.final, self.job.urn).apply(lambda known: known[0])
         return plan.apply(_mocked_handle)
 
@@ -229,12 +229,17 @@ class DeclaredRun(Declaration[RunPlan]):
         if self.deployment.is_mocked:
             status = self.identity.apply(lambda handle: _mocked_status(self.plan.early.spec, handle))
         elif self.wait is None:
-            status = self.job.status
+            status = unless_skipped(self.job.status)
         else:
-            status = pulumi.Output.all(self.wait.statuses, self.identity).apply(lambda known: known[0][known[1]["id"]])
+            status = pulumi.Output.all(self.wait.statuses, self.identity).apply(lambda known: _waited_status(*known))
         if self.plan.early.spec.wait == "completed":
             return status
         return pulumi.Output.all(status, self.component.urn).apply(lambda known: known[0])
+
+
+def _waited_status(statuses: Mapping[str, Document] | None, handle: Document) -> Any:
+    """Unknown if `--target` has left out the run's Wait, which then has not seen this job."""
+    return (statuses or {}).get(handle["id"], pulumi.UNKNOWN)
 
 
 def _mocked_handle(plan: RunPlan) -> Document:

@@ -174,7 +174,12 @@ def left_out(resource: pulumi.Resource, actual: pulumi.Input[Any], wanted: pulum
 
     def reason(known: list[Any]) -> str | None:
         urn, has, wants = known
-        fix = f"Add `--target '{urn}'`, or update the whole stack."
-        return None if has == wants else f"This update leaves out the resource that gives the run {what}. {fix}"
+        if has == wants:
+            return None
+        return (
+            f"This update leaves out the resource that gives the run {what}. Add `--target '{urn}'`, or update the "
+            "whole stack. With `--target-dependents` that selects every run which uses it. To select one, leave that "
+            "flag out and give `--target '**::NAME'`, with the run's name."
+        )
 
     return pulumi.Output.all(resource.urn, actual, wanted).apply(reason)

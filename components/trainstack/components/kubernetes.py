@@ -19,7 +19,7 @@ from trainstack.components.declaration import Declaration
 from trainstack.components.job import Blocker, declare_run_resource, declare_snapshot, left_out
 from trainstack.components.late import Staged, staged_inputs
 from trainstack.components.problems import report
-from trainstack.components.resources import ArchiveResource, JobResource
+from trainstack.components.resources import ArchiveResource, JobResource, unless_skipped
 from trainstack.planning.connection import is_file_content
 from trainstack.planning.plan import RunPlan
 from trainstack.targets.kubernetes import pod
@@ -94,7 +94,7 @@ def declare_run(run: "DeclaredRun") -> tuple[JobResource, pulumi.Resource]:
     if run.deployment.is_mocked:  # No provider outputs the objects.
         documents = pulumi.Output.from_input(run.render(_job_objects).final)
     else:
-        documents = own.objects.apply(json.loads)
+        documents = unless_skipped(own.objects).apply(json.loads)
     last: pulumi.Resource = own
     for index, expected in enumerate([] if plan.spec.suspend else shape):
         document = {key: expected[key] if key in ("apiVersion", "kind") else documents[index][key] for key in expected}

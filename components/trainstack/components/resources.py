@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import psutil
 import pulumi
@@ -17,6 +17,7 @@ from trainstack.common.names import resource_name
 from trainstack.common.records import Document, Secret
 from trainstack.runs.model import STATE_FORMAT
 
+T = TypeVar("T")
 _PLUGIN = "pulumi-resource-trainstack"
 
 
@@ -57,6 +58,12 @@ class ArchiveResource(PluginResource):
     output_names = ("address", "content")
     address: pulumi.Output[str]
     content: pulumi.Output[str]
+
+
+def unless_skipped(output: pulumi.Output[T]) -> pulumi.Output[T]:
+    """Unknown, as in a preview, if `--target` has left out the resource's creation. Pulumi would give None."""
+    unknown: Any = pulumi.UNKNOWN
+    return output.apply(lambda value: unknown if value is None else value)
 
 
 def as_input(stored: Any) -> Any:

@@ -1,6 +1,5 @@
 """The TrainingRun and Sweep components."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -22,6 +21,13 @@ from trainstack.spec.sweep import Point, expand, filled
 
 if TYPE_CHECKING:
     from trainstack.components.arguments import RunArgs, SweepArgs, TargetArgs
+
+
+class _MockedMetrics(dict[str, Any]):
+    """Every metric is zero, so that a program under mocks can ask for any."""
+
+    def __missing__(self, name: str) -> float:
+        return 0.0
 
 
 class Run:
@@ -52,8 +58,8 @@ class Run:
 
     @cached_property
     def metrics(self) -> pulumi.Output[dict[str, Any]]:
-        if self._declared.deployment.is_mocked:  # So that a program can ask for any metric.
-            return self._declared.status.apply(lambda _: defaultdict(float))
+        if self._declared.deployment.is_mocked:
+            return self._declared.status.apply(lambda _: _MockedMetrics())
         return self._declared.status["metrics"]
 
     @cached_property
