@@ -1,0 +1,169 @@
+"""The components under Pulumi's plain mocks, as in a user's unit tests."""
+
+import asyncio
+import json
+import re
+import runpy
+import socket
+import subprocess
+from pathlib import Path
+
+import pulumi
+import pytest
+from pulumi.runtime import settings
+
+from trainstack import Queue, SpecError, Storage, Sweep, TrainingRun
+
+TARGETS = {
+    "local": {},
+    "slurm": {},
+    "kubeflow": {},
+    "volcano": {},
+    "volcengine": {"resource_group": "r-1", "zone": "cn-beijing-a"},
+    "airflow": {"url": "http://127.0.0.1:1", "dags_folder": "/dags"},
+}
+WITH_OUTPUTS = {
+    "local": {"root": "/runs"},
+    "slurm": {"root": "/runs", "host": "login", "ssh_config": "/ssh/config"},
+    "kubeflow": {"root": "/work/runs", "namespace": "team", "context": "lab"},
+    "volcano": {"root": "/work/runs", "namespace": "team", "context": "lab"},
+    "volcengine": {"root": "/work/runs", "endpoint": "http://127.0.0.1:1", "project": "p", "resource_group": "r-1"},
+    "airflow": {"root": "/runs", "url": "http://127.0.0.1:1", "dags_folder": "/dags", "worker_queue": "gpu"},
+}
+MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
+KUBECONFIG = "apiVersion: v1\nusers: [{name: me, user: {token: hush-hush}}]\n"
+
+
+class Recorder(pulumi.runtime.Mocks):
+    def __init__(self):
+        self.resources = []
+
+    def new_resource(self, args):
+        self.resources.append(args)
+        return f"{args.name}-id", args.inputs
+
+    def call(self, args):
+        return {}
+
+    def inputs(self, ending):
+        return [each.inputs for each in self.resources if each.typ.endswith(ending)]
+
+
+@pytest.fixture
+def mocks(tmp_path, monkeypatch):
+    """Nothing may reach a scheduler or look for GPUs, so both connections and child processes fail the test."""
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "for tests")
+    for owner, name in ((socket.socket, "connect"), (socket, "getaddrinfo"), (subprocess.Popen, "__init__")):
+        monkeypatch.setattr(owner, name, lambda *args, **_: pytest.fail(f"mocks reached outside: {args}"))
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    settings.reset_options()
+    pulumi.runtime.set_mocks(recorder := Recorder(), preview=False)
+    yield recorder
+    settings.reset_options()
+    asyncio.set_event_loop(None)
+    loop.close()
+
+
+def resolved(program):
+    """The values of what a test under `pulumi.runtime.test` returns."""
+    found = []
+    pulumi.runtime.test(lambda: pulumi.Output.from_input(program()).apply(found.append))()
+    (values,) = found
+    return values
+
+
+def outputs(run):
+    return {key: getattr(run, key) for key in ("id", "output", "gpus", "state", "metrics", "checkpoint")}
+
+
+def declare_everything(target):
+    kind = target["kind"]
+    on_kubernetes, in_container = kind in ("kubeflow", "volcano"), kind in ("kubeflow", "volcano", "volcengine")
+    gpu_type = {"gpu_type": "A800"} if kind == "volcengine" else {}
+    priorities = {"priorities": {"urgent": 6}}
+    queue = Queue("research", gpus=16, target=target, **priorities, **gpu_type)
+    if in_container:
+        stores = [Storage("work", kind="vepfs", id="vepfs-1", mount="/work", target=target)]
+    else:
+        stores = [Storage("work", kind="host", path="/work", target=target)]
+    if on_kubernetes:
+        stores.append(Storage("scratch", kind="pvc", size="1Gi", mount="/scratch", target=target))
+    keys = {"code": "src", "script": "train.py", "gpus": 8, "queue": queue, "mounts": stores, **gpu_type}
+    keys |= {"image": "python:3"} if in_container else {}
+    first = TrainingRun("first", wait="completed", priority="urgent", secrets={"TOKEN": "abc"}, **keys)
+    sweep = Sweep("grid", sweep={"lr": [1, 2]}, args=["${{ lr }}"], after=[first], priority=4, **keys)
+    last = TrainingRun("last", args=[first.checkpoint, first.metrics["loss"]], after=[sweep], **keys)
+    runs = {"first": first, "last": last, **sweep.runs}
+    return {name: outputs(run) for name, run in runs.items()} | {
+        "names": [queue.name, stores[0].name, stores[0].mount],
+    }
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_every_output_has_a_value(mocks, kind):
+    values = resolved(lambda: declare_everything({"kind": kind, **TARGETS[kind]}))
+    assert all(values.pop("names")) and len(values) == 4
+    for run in values.values():
+        assert run["id"] and run["gpus"] == 8 and run["checkpoint"].startswith(run["output"]) and run["metrics"] == {}
+    assert (values["first"]["state"], values["last"]["state"]) == ("completed", "queued")
+    assert len(mocks.inputs(":Ledger")[0]["runs"]) == 4
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_a_target_of_outputs_declares_what_the_plain_one_does(mocks, kind):
+    def declared(wrap):
+        mocks.resources.clear()
+        target = {"kind": kind, **TARGETS[kind], **{key: wrap(value) for key, value in WITH_OUTPUTS[kind].items()}}
+        if "namespace" in target:
+            target["kubeconfig"] = pulumi.Output.secret(KUBECONFIG)
+        values = resolved(lambda: declare_everything(target))
+        # The ledger's estimates and the launcher's digest of the runs are made before Outputs are known.
+        final = [each for each in mocks.resources if not each.typ.endswith((":Ledger", ":Launcher"))]
+        return values, sorted(json.dumps([each.typ, each.inputs], sort_keys=True) for each in final)
+
+    plain, late = declared(lambda value: value), declared(pulumi.Output.from_input)
+    assert [each for each in late[1] if "not-yet-known" in each] == []
+    assert late == plain
+    (ledger,) = mocks.inputs(":Ledger")
+    assert "not-yet-known" not in json.dumps([ledger["sites"], ledger["names"], list(ledger["runs"])])
+    assert "not-yet-known" not in json.dumps([queue["name"] for queue in ledger["queues"].values()])
+
+
+def test_a_kubeconfig_reaches_resources_only_as_a_secret(mocks):
+    def in_the_clear(value):
+        if isinstance(value, dict):
+            return "4dabf18193072939515e22adb298388d" not in value and any(map(in_the_clear, value.values()))
+        return any(map(in_the_clear, value)) if isinstance(value, list) else "hush-hush" in str(value)
+
+    resolved(lambda: declare_everything({"kind": "kubeflow", "kubeconfig": pulumi.Output.from_input(KUBECONFIG)}))
+    assert "hush-hush" in json.dumps(mocks.inputs("providers:kubernetes"))
+    assert [each.typ for each in mocks.resources if in_the_clear(each.inputs)] == []
+
+
+def test_components_from_import_time_serve_several_tests(mocks):
+    queue = Queue("research", gpus=8)
+    base = TrainingRun("base", command=["true"], gpus=8, queue=queue, wait="completed")
+    assert resolved(lambda: base.gpus) == 8
+
+    def same_name_in_each_test():
+        return TrainingRun("next", command=["echo", base.checkpoint], queue=queue, after=[base]).id
+
+    assert resolved(same_name_in_each_test) == resolved(same_name_in_each_test)
+    with pytest.raises(SpecError, match="queue `research` holds 8"):
+        resolved(lambda: TrainingRun("next", command=["true"], gpus=16, queue=queue).id)
+    assert resolved(lambda: [same_name_in_each_test(), base.state])[1] == "completed"
+
+
+def test_the_examples_of_the_manual(mocks, tmp_path):
+    (tmp_path / "src" / "evaluate.py").touch()
+    defined = {}
+    for number, text in enumerate(re.findall(r"^```python\n(.*?)^```", MANUAL.read_text(), re.DOTALL | re.MULTILINE)):
+        (path := tmp_path / f"example_{number}.py").write_text(text)
+        defined |= runpy.run_path(str(path))
+        resolved(dict)
+    defined["test_the_run_has_eight_gpus"]()
+    resolved(defined["program"])
+    assert resolved(lambda: defined["train_on"](pulumi.Output.secret(KUBECONFIG), pulumi.Output.from_input("ml")).id)
