@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import contextvars
+import gc
 import re
 import sys
 from pathlib import Path
@@ -54,6 +55,13 @@ def run(program, runner=stack.run_in_stack):
         return monitor.requests
 
     return contextvars.copy_context().run(in_own_context)
+
+
+@pytest.fixture
+def failing_tasks():
+    """A failed task logs a traceback when it is collected. Python 3.11 breaks if that happens inside `ast.parse`."""
+    yield
+    gc.collect()
 
 
 def test_settings_options_and_exports():
@@ -158,7 +166,7 @@ def ending(form, rest):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_only_a_program_that_ran_to_its_end_is_complete(form):
+def test_only_a_program_that_ran_to_its_end_is_complete(form, failing_tasks):
     assert ending(form, healthy) == (None, True, None)
     assert ending(form, exception) == (ValueError, False, ValueError)
     assert ending(form, sys.exit) == (SystemExit, False, SystemExit)
@@ -172,7 +180,7 @@ def test_a_crash_is_noticed_even_if_the_sdk_hides_the_exception(form, monkeypatc
     assert ending(form, exception) == (None, False, ValueError)
 
 
-def test_a_first_component_inside_apply_is_refused_and_does_not_hang():
+def test_a_first_component_inside_apply_is_refused_and_does_not_hang(failing_tasks):
     def program():
         pulumi.Output.from_input(1).apply(lambda _: trainstack.TrainingRun("a", command=["true"]))
 
