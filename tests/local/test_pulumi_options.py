@@ -4,8 +4,6 @@ import textwrap
 
 import pytest
 
-from tests.harness.waiting import eventually
-
 pytestmark = pytest.mark.targets("local")
 
 PREAMBLE = """
@@ -95,45 +93,40 @@ def test_a_job_that_a_transform_or_the_state_keeps_lives_on(project):
     assert project.is_alive("retained") and project.is_alive("stays")
 
 
-def test_a_retained_job_lives_on_when_the_last_run_is_removed(project):
-    write(project, 'probe("a", opts=new_style(retain_on_delete=True))')
-    project.up()
-    project.await_starts("a")
-    write(project, "")
-    project.up()
-    assert project.is_alive("a") and not any("trainstack:" in each["type"] for each in project.resources())
+def test_outputs_of_other_runs_and_changes_that_cannot_be_ignored(project):
+    def declare(version, last):
+        program = f"""
+            first = probe("first", {version!r}, wait="completed")
+            root = first.output.apply(lambda _: {str(root)!r})
+            probe("second", first.metrics["loss"], target={{"kind": "local", "root": root}})
+            {last}
+        """
+        write(project, program)
 
-
-def test_results_that_are_not_final_and_changes_that_cannot_be_ignored(project):
-    write(project, 'probe("a")')
-    project.up()
-    project.await_starts("a")
-    write(project, 'a = probe("a"); probe("b", a.checkpoint, after=[a])')
-    assert "Give that run `wait: completed`" in project.up("--refresh", ok=False)
-
-    write(project, 'probe("a", "more", opts=ResourceOptions(ignore_changes=["args"]))')
-    printed = project.up(ok=False)
-    assert "`args` has changed" in printed and "`frozen`" in printed
-    assert stopped(project) == [] and not project.starts("b")
-
-
-def test_outputs_in_the_target_and_in_arguments_that_turn_out_unchanged(project):
-    program = """
-        first = probe("first", {version!r}, wait="completed")
-        root = first.output.apply(lambda _: {root!r})
-        probe("second", first.metrics["loss"], target={{"kind": "local", "root": root}})
-    """
     root = project.bed.shared / "elsewhere"
     project.finish("first")
-    write(project, program.format(version="1", root=str(root)))
+    live = 'live = probe("live", opts=new_style(retain_on_delete=True))'
+    declare("1", live)
     project.up()
     assert project.await_starts("second")[0]["output"].startswith(f"{root}/")
     assert "not-yet-known" not in project.state_file.read_text()
 
-    write(project, program.format(version="2", root=str(root)))
+    declare("2", live)
     assert "may become a new run" in project.pulumi("up", "--yes")
-    eventually(lambda: len(project.starts("first")) == 2, "the first run to be repeated")
-    assert stopped(project) == [] and len(project.starts("second")) == 1
+    assert len(project.starts("first")) == 2 and len(project.starts("second")) == 1
+
+    declare("2", f'{live}; probe("early", live.checkpoint, after=[live])')
+    assert "Give that run `wait: completed`" in project.up("--refresh", ok=False)
+
+    declare("2", 'probe("live", "more", opts=ResourceOptions(ignore_changes=["args"]))')
+    printed = project.up(ok=False)
+    assert "`args` has changed" in printed and "`frozen`" in printed
+    assert stopped(project) == [] and not project.starts("early")
+
+    write(project, "")  # With the last run the ledger goes too, and must still leave the retained job.
+    project.up()
+    assert stopped(project) == ["second"] and project.is_alive("live")
+    assert not any("trainstack:" in each["type"] for each in project.resources())
 
 
 def test_a_large_program_can_still_log_and_an_unused_provider_is_named(project):
