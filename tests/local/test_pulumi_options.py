@@ -9,7 +9,7 @@ pytestmark = pytest.mark.targets("local")
 PREAMBLE = """
 import pulumi
 from pulumi import ResourceOptions
-from trainstack import TrainingRun
+from trainstack import Sweep, TrainingRun
 
 def probe(name, *args, **keys):
     return TrainingRun(name, code="src", script="probe.py", launcher="direct", args=[{shared!r}, name, *args], **keys)
@@ -41,10 +41,12 @@ def stopped(project):
 
 
 def test_a_targeted_update_changes_only_its_runs(project):
-    write(project, 'probe("a"); probe("b"); probe("c"); probe("never", wait="running"); probe("nor", after=["never"])')
+    left_out = 'probe("never", wait="running"); Sweep("nor", sweep={"n": [1]}, command=["${{ n }}"], after=["never"])'
+    write(project, f'probe("a"); probe("b"); probe("c"); {left_out}')
     project.up(*SHARED_RESOURCES, "--target", "**::a", "--target", "**::b", "--target", "**::c")
     project.await_starts(None, 3)
-    assert project.outputs()["runs"]["a"]["gpus"] == 0
+    exported = project.outputs()["runs"]
+    assert exported["a"]["gpus"] == 0 and not exported.get("nor/n=1")
 
     write(project, 'probe("a"); probe("b"); probe("c")')
     project.edit_code(2)

@@ -154,6 +154,7 @@ async def _exported(run: DeclaredRun) -> Any:
     """What a TrainingRun exports, as one value. Six Outputs for each of a thousand points would take seconds."""
     handle, status = await sdk.value_of(run.identity), await sdk.value_of(run.status)
     if not (handle and status):
-        return pulumi.UNKNOWN
+        # Outside a preview, `--target` has left the run out. Pulumi would store an unknown as a meaningless id.
+        return pulumi.UNKNOWN if pulumi.runtime.is_dry_run() else None
     known = {"id": handle["id"], "output": handle["output"], "gpus": int(handle["gpus"])}
     return known | {"state": status["state"], "metrics": status["metrics"], "checkpoint": status["checkpoint"] or None}
