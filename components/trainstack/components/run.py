@@ -1,6 +1,5 @@
 """The TrainingRun and Sweep components."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -22,6 +21,13 @@ from trainstack.spec.sweep import Point, expand, filled
 
 if TYPE_CHECKING:
     from trainstack.components.arguments import RunArgs, SweepArgs, TargetArgs
+
+
+class _MockedMetrics(dict[str, Any]):
+    """Every metric is zero, so that a program under mocks can ask for any."""
+
+    def __missing__(self, name: str) -> float:
+        return 0.0
 
 
 class Run:
@@ -52,8 +58,8 @@ class Run:
 
     @cached_property
     def metrics(self) -> pulumi.Output[dict[str, Any]]:
-        if self._declared.deployment.is_mocked:  # So that a program can ask for any metric.
-            return self._declared.status.apply(lambda _: defaultdict(float))
+        if self._declared.deployment.is_mocked:
+            return self._declared.status.apply(lambda _: _MockedMetrics())
         return self._declared.status["metrics"]
 
     @cached_property
@@ -148,6 +154,7 @@ async def _exported(run: DeclaredRun) -> Any:
     """What a TrainingRun exports, as one value. Six Outputs for each of a thousand points would take seconds."""
     handle, status = await sdk.value_of(run.identity), await sdk.value_of(run.status)
     if not (handle and status):
-        return pulumi.UNKNOWN
+        # Outside a preview, `--target` has left the run out. Pulumi would store an unknown as a meaningless id.
+        return pulumi.UNKNOWN if pulumi.runtime.is_dry_run() else None
     known = {"id": handle["id"], "output": handle["output"], "gpus": int(handle["gpus"])}
     return known | {"state": status["state"], "metrics": status["metrics"], "checkpoint": status["checkpoint"] or None}
