@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from trainstack.common.errors import TrainstackError
+from trainstack.planning.connection import Connection
 from trainstack.provider.handler import Call, Diff, Handler, Recorded
 from trainstack.runs.ledger import LedgerInputs, LedgerOutputs
 from trainstack.runs.service import Level
 
 RecordedLedger = Recorded[LedgerInputs, LedgerOutputs]
+_UNREADABLE = "The state could not be read with `pulumi stack export`"
 
 
 class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
@@ -61,15 +63,14 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         leaving = _leaving(call, old, new)
         kept = call.engine.kept_runs() if leaving else None
         if leaving and kept is None:
-            cause = "The state could not be read with `pulumi stack export`"
-            call.log(Level.WARNING, f"{cause}, so removed runs are stopped only at the end of this update.")
+            call.log(Level.WARNING, f"{_UNREADABLE}, so removed runs are stopped only at the end of this update.")
         with ThreadPoolExecutor(32) as pool:
             stoppable = filter(call.engine.may_stop, leaving)
             list(pool.map(lambda name: call.service.stop_run(old.connection_of(name), name, ledger_id), stoppable))
 
         # Pulumi forgets what it retains, so only we can remember that `destroy` has to leave it.
         retained = {*((recorded and recorded.outputs.retained) or ()), *_kept_by_the_program(old)}
-        retained |= kept.retained if kept else set()
+        retained |= kept.retained if kept else set(leaving)
         still_there = {*new.runs, *(queue.name for queue in new.queues.values())}
         return LedgerOutputs(ledger_id, tuple(sorted(retained - still_there)) or None)
 
@@ -77,8 +78,18 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         kept = call.engine.kept_runs()
         keep = {*(recorded.outputs.retained or ()), *_kept_by_the_program(recorded.inputs)}
         keep |= kept.retained if kept else set()
+        ledger_id = recorded.outputs.id or ""
         for target in recorded.inputs.targets.values():
-            call.service.clear_stack(target.connection, target.stack, recorded.outputs.id or "", keep)
+            doubtful = set() if kept else _live_runs(call, target.connection, ledger_id) - keep
+            if doubtful:
+                cause = f"{_UNREADABLE}, so these jobs may be ones that Pulumi retains"
+                call.log(Level.WARNING, f"{cause}. They go on until you stop them: {', '.join(sorted(doubtful))}.")
+            call.service.clear_stack(target.connection, target.stack, ledger_id, keep | doubtful)
+
+
+def _live_runs(call: Call, connection: Connection, ledger_id: str) -> set[str]:
+    jobs = call.connect(connection).list_jobs(None)
+    return {job.metadata.name for job in jobs if job.status.state.live and job.metadata.ledger == ledger_id}
 
 
 def _with_frozen_runs(call: Call, old: LedgerInputs, new: LedgerInputs) -> LedgerInputs:

@@ -272,7 +272,7 @@ def _action(
     if status.needs_new_job and status.state.live:
         return Action.RESTART, f"its job has to go, although it is {status.summary()}"
     if status.needs_new_job:
-        return Action.SUBMIT, f"it resumes: {status.reason}"
+        return Action.SUBMIT, f"it resumes: {status.reason}" if recorded or job else ""
     if status.state.live:
         return _for_a_live_job(recorded, observed, status, wanted, abilities)
     if before is None and job is None:

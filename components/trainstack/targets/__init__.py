@@ -44,7 +44,6 @@ def connect(connection: Connection) -> "Scheduler[Any]":
 def parse_target(written: Any) -> "tuple[Target | None, list[Problem]]":
     """Reads `target`, which may be missing or just a kind."""
     from trainstack.planning.target import Target
-    from trainstack.runs.scheduler import Scheduler
     from trainstack.spec.base import snake_case, value_of
     from trainstack.spec.parsing import parse
 
