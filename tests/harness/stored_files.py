@@ -13,6 +13,8 @@ from tests.harness.names import digest
 _SUFFIX = ".in"
 """Added to every stored file, so that no formatter touches code whose digest is in the state."""
 _BINARY = (".gz", ".zip")
+_DECLARED_ORDER = ("train/lr=0.1", "train/lr=0.01", "unlucky", "evaluate")
+_CLUSTER_SCHEDULING = ("kubernetes", "gpu_nodes", "scheduler", "flavors")
 _SITE_KEY = r'"(local|slurm|kubeflow|volcano|volcengine|airflow)-[0-9a-f]{8}"'
 
 
@@ -37,6 +39,7 @@ def _with_placeholders(text, replacements):
     for particular, placeholder in replacements.items():
         text = text.replace(particular, placeholder)
     text = re.sub(_SITE_KEY, r'"\1-@SITE@"', text)
+    text = re.sub(r'"runs": "[0-9a-f]{12}"', '"runs": "@RUNS@"', text)
     text = re.sub(rf'(?<=["(]){re.escape(socket.gethostname())}(?=[")\\])', "@HOST@", text)
     for path in (sys.prefix, str(Path(__file__).parents[2]), f"{Path.home()}/"):
         assert path not in text, f"{path} would be in the fixture"
@@ -58,6 +61,7 @@ def restore(fixture, folder, server=""):
 def _without_placeholders(text, folder, server):
     text = text.replace("@FOLDER@", str(folder)).replace("@HOST@", socket.gethostname()).replace("@SERVER@", server)
     text = re.sub(r"@DIGEST\((.*?)\)@", lambda found: digest(found[1])[:8], text)
+    text = text.replace("@RUNS@", _runs_digest(json.loads(text))) if "@RUNS@" in text else text
     return text.replace("@SITE@", _site_digest(json.loads(text))) if "@SITE@" in text else text
 
 
@@ -68,6 +72,24 @@ def _site_digest(state):
     if "parse_seconds" in entry["site"]:  # It was hashed as a float, and Pulumi's state drops the `.0`.
         entry["site"]["parse_seconds"] = float(entry["site"]["parse_seconds"])
     return digest(entry)[:8]
+
+
+def _runs_digest(state):
+    """On Kubernetes the Launcher has a digest of every run's scheduling, which includes the folder that it mounts.
+
+    This is format 1's rule, and must not follow the product's.
+    """
+    runs = {
+        each["inputs"]["run"]: each["inputs"]
+        for each in state["checkpoint"]["latest"]["resources"]
+        if each["type"].endswith(":Run")
+    }
+    versions = []
+    for run in map(runs.get, _DECLARED_ORDER):
+        of_cluster = {key: value for key, value in run["scheduling"].items() if key in _CLUSTER_SCHEDULING}
+        own = {key: value for key, value in run["scheduling"].items() if key not in _CLUSTER_SCHEDULING}
+        versions.append([f"{run['name']}-{run['fingerprint'][:8]}", own, of_cluster])
+    return digest(versions)[:12]
 
 
 def train(options, folder):
