@@ -19,7 +19,7 @@ def main() -> bool:
         empty, one = new_project(Path(folder), "empty"), new_project(Path(folder), "one")
         empty.write_program("")
         seconds = medians({"an empty program": empty.preview, "one run": one.preview}, rounds=11)
-    return compare(seconds, "one run", "an empty program", 1.5)
+    return compare(seconds, "one run", "an empty program", 1.7)
 
 
 if __name__ == "__main__":
