@@ -8,7 +8,7 @@ import pytest
 from tests.lifecycle.program import SECRET, Program
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.planning.connection import Connection
-from trainstack.runs.journal import FolderStore, Journal, JournalStore, store_on_this_machine
+from trainstack.runs.journal import ClosedVersion, FolderStore, Journal, JournalStore, store_on_this_machine
 from trainstack.runs.status import State, Status
 
 FIRST, SECOND = (Program(code).definition("a") for code in (0, 1))
@@ -31,7 +31,12 @@ def journal_in(store, warn=pytest.fail, place="here"):
 
 def record(journal, *definitions, claim="claim"):
     for definition in definitions:
-        journal.record(definition, "id", claim, None)
+        with journal.recording(definition, "id", claim, None, submits=True):
+            pass
+
+
+def close(journal, definition, claim, end):
+    journal.close(ClosedVersion(definition, "id", claim, None, False, end, was_live=False))
 
 
 @pytest.fixture
@@ -47,16 +52,16 @@ def test_the_version_that_was_wanted_last_comes_last(store):
 
 def test_only_the_resource_that_answers_for_a_version_closes_it(store):
     record(journal := journal_in(store), FIRST, claim="new")
-    journal.close(FIRST, "id", "old", None, Status(State.FAILED), False)
+    close(journal, FIRST, "old", Status(State.FAILED))
     assert journal.end_of(FIRST) is None
-    journal.close(FIRST, "id", "new", None, Status(State.FAILED), False)
+    close(journal, FIRST, "new", Status(State.FAILED))
     assert journal.end_of(FIRST) == Status(State.FAILED)
 
 
 def test_no_secret_is_written(store):
     definition = replace(FIRST, connection=Connection({"kind": "memory", "kubeconfig": f"token:\n {SECRET}"}))
     record(journal := journal_in(store), definition)
-    journal.close(definition, "id", "claim", None, Status(State.FAILED, f"exit 1\n{SECRET}", {"note": SECRET}), False)
+    close(journal, definition, "claim", Status(State.FAILED, f"exit 1\n{SECRET}", {"note": SECRET}))
     assert SECRET not in "".join(store.read(None))
 
 
@@ -81,7 +86,21 @@ def test_this_machine_takes_what_the_target_refuses(error):
     assert "on this machine" in warnings[0] and "Forbidden" in warnings[0]
 
 
-def test_an_outage_is_not_taken_for_a_refusal():
+def test_an_outage_holds_up_no_job_and_is_never_read_as_an_empty_journal():
+    record(journal := journal_in(FailingStore(Unreachable("Down.")), lambda _: None), FIRST)
+    assert len(journal.readable_entries()) == 1
     with pytest.raises(Unreachable):
-        record(journal_in(FailingStore(Unreachable("Down."))), FIRST)
-    assert store_on_this_machine("stack").read(None) == []
+        journal.entries()
+
+
+def test_a_store_that_can_be_written_and_not_read_gets_no_entry(store, monkeypatch):
+    monkeypatch.setattr(store, "read", FailingStore(TrainstackError("No right to list.")).read)
+    record(journal := journal_in(store, lambda _: None), FIRST)
+    assert len(journal.entries()) == 1 and journal.refusal == "No right to list" and not store.folder.exists()
+
+
+def test_a_version_that_failed_to_start_is_listed_and_does_not_become_the_runs_version(store):
+    record(journal := journal_in(store), FIRST)
+    with pytest.raises(TrainstackError), journal.recording(SECOND, "id", "claim", None, submits=True):
+        raise TrainstackError("The scheduler refuses it.")
+    assert [each.definition.output for each in journal.entries()] == [SECOND.output, FIRST.output]

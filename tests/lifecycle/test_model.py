@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lifecycle.engine import Protected
+from tests.lifecycle.memory import MemoryScheduler
 from tests.lifecycle.program import Program, Run
 from tests.lifecycle.world import World
+from trainstack.common.errors import TrainstackError
 from trainstack.provider import ledger, snapshot
 from trainstack.provider.engine import KeptRuns
 from trainstack.runs import lifecycle, scheduler
@@ -118,3 +120,34 @@ def test_a_frozen_run_comes_back_after_destroy_with_its_code(target, decisions):
     world.up()
     (job,) = world.cluster.live()
     assert job.definition.request == Program(0).definition("a").request
+
+
+def test_a_frozen_run_that_completed_does_not_train_again_when_its_folder_is_gone(decisions):
+    world = World(SlurmScheduler.abilities, 0, decisions)
+    world.programs.append(Program(0, {"a": Run(frozen=True)}))
+    for step in (world.up, world.complete, world.destroy, world.cluster.results.clear):
+        step()
+    for _ in range(2):
+        world.update()
+        assert [each.outputs["status"]["state"] for each in world.state if each.urn == "run/a"] == ["completed"]
+        world.destroy()
+    assert len(world.cluster.submitted) == 1
+
+
+def test_a_version_that_failed_to_start_is_not_what_a_frozen_run_comes_back_as(decisions, monkeypatch):
+    def refuse(*_):
+        raise TrainstackError("The scheduler refuses it.")
+
+    world, frozen = World(SlurmScheduler.abilities, 0, decisions), Program(0, {"a": Run(frozen=True)})
+    world.programs.append(frozen)
+    world.up()
+    world.programs.append(Program(1, {"a": Run()}))
+    with monkeypatch.context() as patched, pytest.raises(TrainstackError):
+        patched.setattr(MemoryScheduler, "stage", refuse)
+        world.update()
+    world.programs.append(frozen)
+    world.update()
+    world.destroy()
+    world.programs.append(Program(1, {"a": Run(frozen=True)}))
+    world.update()
+    assert [job.definition.fingerprint for job in world.cluster.live()] == [frozen.definition("a").fingerprint]

@@ -87,3 +87,7 @@ def test_an_input_that_a_targeted_update_leaves_unknown_is_not_called_a_bug():
 
     assert error("up --target u").startswith("This update leaves out a resource")
     assert error("up").startswith("This is a bug")
+
+
+def test_a_component_of_the_users_may_have_any_type():
+    assert "a" not in kept_runs_in([{"urn": "urn:pulumi:s::p::Experiment::a", "type": "Experiment", "protect": True}])

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.lifecycle.program import Program
 from trainstack.common.errors import TrainstackError
 from trainstack.common.records import SECRET, UNKNOWN, Record, Secret, refuse_newer, reveal, stored_as
 from trainstack.provider.wire import decode, encode
+from trainstack.runs.model import JobDefinition
 from trainstack.runs.status import State, Status
 
 
@@ -55,3 +57,8 @@ def test_a_metric_that_no_float_can_hold_is_shown_and_stored():
     status = Status(State.RUNNING, metrics={"step": 1, "loss": 10**400, "more": [-(10**400)]})
     assert status.summary() == "running: step 1"
     assert decode(encode(status.dump()))["metrics"] == {"step": 1, "loss": "inf", "more": ["-inf"]}
+
+
+def test_a_secret_that_is_a_number_reaches_a_job_as_text():
+    stored = Program().definition("a").dump() | {"secrets": {"PIN": Secret(5)}}
+    assert JobDefinition.load(stored).secrets == {"PIN": "5"}

@@ -1,32 +1,47 @@
-"""Uploads snapshots to an S3-compatible bucket, and deletes them."""
+"""Uploads, reads and deletes objects in an S3-compatible bucket: snapshots, and on Volcengine the journal."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from trainstack.common.errors import TrainstackError, missing_extra
+from trainstack.common.errors import TrainstackError, Unreachable, missing_extra
+
+_CREATING = threading.Lock()
 
 
 @contextlib.contextmanager
 def _client(location: Mapping[str, Any], keys: Mapping[str, str]) -> Iterator[Any]:
-    """An S3 client whose errors become TrainstackErrors. If `keys` is empty, boto3 finds the user's credentials."""
+    """An S3 client whose errors become ours. If `keys` is empty, boto3 finds the user's credentials."""
     try:
-        import boto3
-        from botocore import config, exceptions
+        from botocore import exceptions
     except ImportError:
         raise missing_extra("`code_store`", "s3") from None
+    try:
+        with _CREATING:
+            credentials = tuple(map(keys.get, ("access_key", "secret_key", "session_token")))
+            client = _connect(location.get("endpoint"), location["region"], location["virtual_hosts"], credentials)
+        yield client
+    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+        status = getattr(error, "response", None) and error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        is_outage = isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError) or (status or 0) >= 500
+        message = f"Bucket {location['bucket']}: {error}. Check `code_store` and your keys."
+        raise (Unreachable if is_outage else TrainstackError)(message) from None
+
+
+@functools.cache
+def _connect(endpoint: str | None, region: str, virtual_hosts: bool, credentials: tuple[str | None, ...]) -> Any:
+    """Making a client takes a fifth of a second, so all threads share one."""
+    import boto3
+    from botocore import config
+
     settings = config.Config(
-        s3={"addressing_style": "virtual" if location["virtual_hosts"] else "path"},
+        s3={"addressing_style": "virtual" if virtual_hosts else "path"},
         connect_timeout=10,
         request_checksum_calculation="when_required",  # Many compatible services refuse Amazon's newer checksums.
     )
-    try:
-        session = boto3.Session(
-            *map(keys.get, ("access_key", "secret_key", "session_token")), region_name=location["region"]
-        )
-        yield session.client("s3", endpoint_url=location.get("endpoint"), config=settings)
-    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-        raise TrainstackError(f"Bucket {location['bucket']}: {error}. Check `code_store` and your keys.") from None
+    return boto3.Session(*credentials, region_name=region).client("s3", endpoint_url=endpoint, config=settings)
 
 
 def upload(location: Mapping[str, Any], keys: Mapping[str, str], key: str, stream: IO[bytes]) -> None:

@@ -128,7 +128,7 @@ def kept_runs_in(resources: Sequence[Document]) -> KeptRuns:
 
 def _run_of(resource: Document) -> str | None:
     """The name of the run whose job the resource is, if it is one."""
-    package, *_, kind = resource["type"].split(":")
+    package, kind = resource["type"].partition(":")[0], resource["type"].rpartition(":")[2]
     inputs = resource.get("inputs", {})
     if package == "trainstack" and kind in ("Job", "Run"):
         return str(inputs["name"])

@@ -75,8 +75,11 @@ class DeclarativeRunHandler(JobHandler):
 
     def delete(self, call: Call, recorded: RecordedResource) -> None:
         """A transform may have told Pulumi to retain the job's own object, and not this resource."""
-        kept = call.engine.kept_runs()
-        if kept is None or recorded.inputs.name not in kept.retained:
+        kept, definition = call.engine.kept_runs(), recorded.inputs
+        # Pulumi has deleted that object by now, unless it retains it.
+        if not (
+            definition.name in kept.retained if kept else call.service.is_live(definition.connection, definition.name)
+        ):
             super().delete(call, recorded)
 
 

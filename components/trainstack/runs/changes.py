@@ -10,6 +10,8 @@ from typing import Any
 from trainstack.common.errors import format_path, shorten
 from trainstack.common.records import UNKNOWN, Record, Secret
 
+_USERS_KEYS = {"output_as_written": "output", "site": "target"}
+
 
 class ChangeKind(StrEnum):
     ADD = "added"
@@ -30,9 +32,14 @@ class Change:
             return ChangeKind.ADD
         return ChangeKind.DELETE if self.new is None else ChangeKind.UPDATE
 
+    @property
+    def name(self) -> str:
+        """Its path as the user knows it."""
+        return format_path(self.path[1:]) or _USERS_KEYS.get(self.path[0], self.path[0])
+
     def describe(self) -> str:
         """Such as `trainer.lr: 0.0003 => 0.0001`."""
-        name = format_path(self.path[1:] or self.path)
+        name = self.name
         if any(isinstance(value, str) and "\n" in value for value in (self.old, self.new)):
             return f"{name} changed"
         return f"{name}: {_show(self.old)} => {_show(self.new)}"
@@ -60,8 +67,8 @@ def _addressable(key: str) -> bool:
 
 
 def _show(value: Any) -> str:
-    if value is None or value == UNKNOWN:
-        return "(none)" if value is None else "(known later)"
+    if value in (None, "", UNKNOWN):
+        return {None: "(none)", "": '""', UNKNOWN: "(known later)"}[value]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return shorten(shlex.join(value), 200)
     if isinstance(value, str | Secret):

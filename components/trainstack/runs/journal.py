@@ -7,9 +7,10 @@ document.
 
 import contextlib
 import json
+import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from trainstack.runs.model import InlineArchive, JobDefinition, Scheduling
 from trainstack.runs.status import Status
 
 JOURNAL_FORMAT = 1
+NOT_CHOSEN = -1
 _SCHEDULINGS_KEPT = 5
 
 
@@ -36,8 +38,9 @@ class JournalEntry(Record):
     """The id of its latest job."""
     place: str
     """A digest of which scheduler it went to. Stacks of one name on several schedulers may share a store."""
-    sequence: int
-    """Orders the versions of a run. The one that the stack wanted last has the highest."""
+    chosen: float
+    """When an update last made it the run's version. It is 0 if that was before the stack had a journal, and
+    `NOT_CHOSEN` if no update has got that far."""
     claim: str
     created: float
     updated: float
@@ -46,13 +49,27 @@ class JournalEntry(Record):
     """Whether its archive has to stay, if this is the run's last version."""
     schedulings: tuple[Scheduling, ...] = ()
     """The last few with which a job of it may have been submitted."""
+    in_stack: bool = True
     end: Status | None = None
-    """How it stood when it left the stack, or None while it is there."""
+    """How it stood when it last left the stack. That holds until it gets another job."""
     format: int = JOURNAL_FORMAT
 
     @property
     def key(self) -> str:
         return _key(self.definition, self.place)
+
+
+@dataclass(frozen=True)
+class ClosedVersion:
+    """A version of a run at the moment that it leaves the stack."""
+
+    definition: JobDefinition
+    job_id: str
+    claim: str
+    archive: str | None
+    keeps_archive: bool
+    end: Status
+    was_live: bool
 
 
 def _key(definition: JobDefinition, place: str) -> str:
@@ -72,14 +89,15 @@ class JournalStore(ABC):
 
 
 class FolderStore(JournalStore):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, mode: int = 0o600) -> None:
+        self.folder, self._mode = folder, mode
 
     def read(self, name: str | None) -> Iterable[str]:
         return [path.read_text(errors="replace") for path in self.folder.glob(f"{name or '*'}/*.json")]
 
     def write(self, name: str, key: str, text: str) -> None:
         with replacing(self.folder / name / f"{key}.json") as stream:
+            os.fchmod(stream.fileno(), self._mode)
             stream.write(text.encode())
 
 
@@ -90,7 +108,7 @@ def store_on_this_machine(stack_id: str) -> FolderStore:
 class Journal:
     """Reads every store, and writes to the first that takes the entry.
 
-    This machine is the last resort, so that a user who may submit jobs but not write to the target's store can deploy.
+    This machine is the last resort, so that a user who may submit jobs but not use the target's store can deploy.
     """
 
     def __init__(
@@ -99,62 +117,89 @@ class Journal:
         self._place, self._warn = digest(place)[:8], warn
         self._last_resort = store_on_this_machine(stack_id)
         self._stores = [*stores, self._last_resort]
+        self._unread: dict[JournalStore, Exception] = {}
+
+    @property
+    def refusal(self) -> str | None:
+        """Why a store could not be read, so that entries may have been missed."""
+        return next((str(error).rstrip(".") for error in self._unread.values()), None)
 
     def entries(self, name: str | None = None) -> list[JournalEntry]:
-        """The versions of one run, or of every run, oldest first."""
+        """The versions of one run, or of every run, with the one that was chosen last at the end.
+
+        It raises `Unreachable` if a store does not answer, since silence does not mean that there is no entry.
+        """
+        entries = self.readable_entries(name)
+        for error in self._unread.values():
+            if isinstance(error, Unreachable):
+                raise error
+        return entries
+
+    def readable_entries(self, name: str | None = None) -> list[JournalEntry]:
+        """The same from the stores that answer, for what must go on without the others."""
         found: dict[tuple[str, str], JournalEntry] = {}
         for entry in sorted(self._read(name), key=lambda entry: entry.updated):
             if entry.place == self._place:
                 found[entry.definition.name, entry.key] = entry
-        return sorted(found.values(), key=lambda entry: (entry.sequence, entry.updated))
-
-    def latest_entries(self) -> list[JournalEntry]:
-        """The last version of each run."""
-        return list({entry.definition.name: entry for entry in self.entries()}.values())
+        return sorted(found.values(), key=lambda entry: (entry.chosen, entry.updated))
 
     def end_of(self, definition: JobDefinition) -> Status | None:
-        """How this version stood when it left the stack, or None if it has not left."""
+        """How this version stood when it last left the stack, unless it has had a job since."""
         key = _key(definition, self._place)
         return next((entry.end for entry in self.entries(definition.name) if entry.key == key), None)
 
-    def record(
-        self, definition: JobDefinition, job_id: str, claim: str, archive: str | None, keep_end: bool = False
-    ) -> None:
-        """Notes that the stack now wants this version. It is written before a job is submitted or changed."""
-        entries = self.entries(definition.name)
-        entry = self._entry(definition, entries, job_id, claim, archive)
-        if not entries or entries[-1].key != entry.key:
-            entry = replace(entry, sequence=1 + max((each.sequence for each in entries), default=0))
-        self._write(replace(entry, claim=claim, keeps_archive=True, end=entry.end if keep_end else None))
+    @contextlib.contextmanager
+    def recording(
+        self, definition: JobDefinition, job_id: str, claim: str, archive: str | None, submits: bool
+    ) -> Iterator[None]:
+        """Writes the version's entry before its job is touched, so that no job is forgotten if `up` is killed.
 
-    def close(
-        self, definition: JobDefinition, job_id: str, claim: str, archive: str | None, end: Status, keeps_archive: bool
-    ) -> None:
-        """Notes that this version has left the stack, unless another resource has adopted it since."""
-        entry = self._entry(definition, self.entries(definition.name), job_id, claim, archive)
-        if entry.claim == claim:
-            metrics = end.dump()["metrics"]
-            end = Status(end.state, end.reason.partition("\n")[0], metrics)
-            self._write(replace(entry, keeps_archive=keeps_archive, end=end))
+        Only if the block succeeds does it become the run's version. One that failed to start must not be what a frozen
+        run later comes back as.
+        """
+        entries = self.readable_entries(definition.name)
+        entry = self._entry(definition, entries, job_id, claim, archive, NOT_CHOSEN)
+        entry = replace(entry, claim=claim, in_stack=True, keeps_archive=True)
+        self._write(entry)
+        yield
+        is_latest = entry.chosen != NOT_CHOSEN and entries[-1].key == entry.key
+        if not is_latest or (submits and entry.end):
+            chosen = entry.chosen if is_latest else _after(entries)
+            self._write(replace(entry, chosen=chosen, end=None if submits else entry.end, updated=time.time()))
+
+    def close(self, entry: ClosedVersion) -> None:
+        """Notes that a version has left the stack, unless another resource has adopted it since."""
+        entries = self.readable_entries(entry.definition.name)
+        stored = self._entry(entry.definition, entries, entry.job_id, entry.claim, entry.archive, 0)
+        if stored.claim == entry.claim:
+            end = Status(entry.end.state, entry.end.reason.partition("\n")[0], entry.end.dump()["metrics"])
+            chosen = _after(entries) if entry.was_live and stored.chosen == NOT_CHOSEN else stored.chosen
+            self._write(replace(stored, chosen=chosen, in_stack=False, keeps_archive=entry.keeps_archive, end=end))
 
     def _entry(
-        self, definition: JobDefinition, entries: Sequence[JournalEntry], job_id: str, claim: str, archive: str | None
+        self,
+        definition: JobDefinition,
+        entries: Sequence[JournalEntry],
+        job_id: str,
+        claim: str,
+        archive: str | None,
+        chosen_if_new: float,
     ) -> JournalEntry:
-        """The version's entry, brought up to date. A run that was deployed without a journal gets its first here."""
+        """The version's entry, brought up to date."""
         now, stored = time.time(), _without_secrets(definition)
         entry = next((each for each in entries if each.key == _key(definition, self._place)), None)
-        entry = entry or JournalEntry(stored, job_id, self._place, 0, claim, now, now)
+        entry = entry or JournalEntry(stored, job_id, self._place, chosen_if_new, claim, now, now)
         earlier = [each for each in entry.schedulings if each != definition.scheduling]
         schedulings = (*earlier, definition.scheduling)[-_SCHEDULINGS_KEPT:]
         return replace(entry, definition=stored, id=job_id, archive=archive, schedulings=schedulings, updated=now)
 
-    def _read(self, name: str | None) -> Iterable[JournalEntry]:
+    def _read(self, name: str | None) -> Iterator[JournalEntry]:
+        self._unread = {}
         for store in self._stores:
             try:
                 texts = list(store.read(name))
-            except Unreachable:
-                raise
-            except (TrainstackError, OSError):  # Whoever may not read a store has written elsewhere.
+            except (TrainstackError, OSError) as error:
+                self._unread[store] = error
                 continue
             for text in texts:
                 with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # Damaged from outside.
@@ -163,20 +208,32 @@ class Journal:
                     yield JournalEntry.load(stored)
 
     def _write(self, entry: JournalEntry) -> None:
-        text, refusal = json.dumps(reveal(entry.dump()), indent=1), None
+        """A store that could not be read is passed over, since an entry there could not be found again."""
+        text, refusal = json.dumps(reveal(entry.dump()), indent=1), self.refusal
         for store in self._stores:
+            if store in self._unread and store is not self._last_resort:
+                continue
             try:
                 store.write(entry.definition.name, entry.key, text)
-            except Unreachable:
-                raise
             except (TrainstackError, OSError) as error:
                 refusal = refusal or str(error).rstrip(".")
                 continue
-            if refusal and store is self._last_resort:
+            if refusal and store is self._last_resort and len(self._stores) > 1:
                 where = f"on this machine, in {self._last_resort.folder}"
                 self._warn(f"The stack's journal is kept {where}, since the target does not take it. {refusal}.")
             return
         self._warn(f"The stack's journal cannot be written: {refusal}. After `destroy`, a frozen run may be forgotten.")
+
+
+def archives_to_keep(entries: Sequence[JournalEntry]) -> set[str]:
+    """The archives of the runs that are in the stack, and of frozen ones that may come back to it."""
+    latest = {entry.definition.name: entry for entry in entries if entry.chosen != NOT_CHOSEN}
+    return {entry.archive for entry in latest.values() if entry.archive and entry.keeps_archive}
+
+
+def _after(entries: Sequence[JournalEntry]) -> float:
+    """Now, or just after the latest choice if another machine's clock is ahead of this one's."""
+    return max([time.time(), *(entry.chosen + 0.001 for entry in entries)])
 
 
 def _without_secrets(definition: JobDefinition) -> JobDefinition:

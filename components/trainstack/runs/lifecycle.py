@@ -13,13 +13,14 @@ from pathlib import PurePosixPath
 from trainstack.common.errors import TrainstackError
 from trainstack.common.records import UNKNOWN
 from trainstack.runs.changes import Change, changes
-from trainstack.runs.journal import JournalEntry
+from trainstack.runs.journal import NOT_CHOSEN, JournalEntry
 from trainstack.runs.model import InlineArchive, JobDefinition, JobMetadata, RecordedJob, Scheduling
 from trainstack.runs.scheduler import Abilities
 from trainstack.runs.status import State, Status
 
 _IDENTITY = ("fingerprint", "output_as_written", "name")
 _SAME_RUN = ("scheduling", "secrets", "frozen", "site")
+_STAYS_FROZEN = "frozen: it stays as it was submitted"
 _TERMS_OF_KEY = {
     "function": ("function", "function_source"),
     "secrets": ("secret_names",),
@@ -53,13 +54,16 @@ def resolve(
     """
     if wanted.frozen and recorded:
         return _stay_frozen(wanted, recorded, abilities)
+    journal = [entry for entry in journal if entry.chosen != NOT_CHOSEN]
     if wanted.frozen and journal and _can_restore(journal[-1], archive, abilities):
-        return _stay_frozen(wanted, _restored(journal[-1], wanted), abilities)
+        held = _stay_frozen(wanted, _restored(journal[-1], wanted), abilities)
+        source = f"frozen: it is the run {journal[-1].id} of the stack's journal, with its folder and its code"
+        return replace(held, note=source + held.note.removeprefix(_STAYS_FROZEN))
     if wanted.unreadable_code:
         raise TrainstackError(wanted.unreadable_code)
     if wanted.frozen and journal:
-        lost = "it was not frozen when it left the stack, so its code was not kept"
-        return Resolution(wanted, warning=f"{lost}. It is submitted as it is defined now.")
+        lost = "no `up` had frozen it before it left the stack, so its code was not kept"
+        return Resolution(wanted, warning=f"{lost}. It starts again as it is defined now, in a new folder.")
     if wanted.frozen:
         return Resolution(wanted, warning="it is frozen but has not been submitted, so it starts as it is defined now.")
     if recorded and not identity_changes(recorded, wanted, abilities) and _can_reach(recorded.output, wanted):
@@ -91,9 +95,15 @@ def _stay_frozen(wanted: JobDefinition, earlier: JobDefinition, abilities: Abili
         blocker=None,
         ignored_keys=(),
     )
-    if identity_changes(held, wanted, abilities) or changes(held, wanted, ["scheduling"]):
-        return Resolution(held, note="frozen: it stays as it was submitted, although its definition has changed")
+    found = changes(held, wanted, ("spec", "scheduling")) or identity_changes(held, wanted, abilities)
+    if keys := sorted({_term(change) for change in found if change.new != UNKNOWN}):
+        return Resolution(held, note=f"{_STAYS_FROZEN}, although this has changed: {', '.join(keys)}")
     return Resolution(held)
+
+
+def _term(change: Change) -> str:
+    """The run's key that a change is in."""
+    return change.path[1] if len(change.path) > 1 else change.name
 
 
 def _can_restore(entry: JournalEntry, archive: str | None, abilities: Abilities) -> bool:
@@ -259,10 +269,11 @@ def _action(
     """The action, and what comes of it in words."""
     before, after = recorded.definition.scheduling if recorded else None, wanted.scheduling
     was_suspended, job = before is not None and before.suspend, observed.job if observed else None
+    unless = "unless you unfreeze it and raise" if wanted.frozen else "unless you raise"
     if status and status.state is State.COMPLETED:
         if abilities.declarative and was_suspended and not after.suspend:
             return Action.SUBMIT, "it has completed, so its job is made again only to find that, and ends at once"
-        return Action.KEEP, "it has completed and is not repeated, unless you raise `attempt`"
+        return Action.KEEP, f"it has completed and is not repeated, {unless} `attempt`"
     if after.suspend:
         if status and status.state.live:
             return Action.STOP, f"its job has to go, although it is {status.summary()}" if was_suspended else ""
@@ -281,7 +292,7 @@ def _action(
         return Action.SUBMIT, "it resumes"
     if status.state is State.SUSPENDED:
         return Action.KEEP, ""
-    return Action.KEEP, f"it stays {status.state}, unless you raise `retries` or `time_limit`"
+    return Action.KEEP, f"it stays {status.state}, {unless} `retries` or `time_limit`"
 
 
 def _for_a_live_job(
@@ -303,7 +314,9 @@ def _for_a_live_job(
     has_new_secrets = recorded is not None and recorded.definition.secrets != wanted.secrets
     if has_new_secrets and not abilities.updates_secrets:
         if status.state is State.QUEUED:
-            return Action.RESTART, "its job is still waiting, so it is submitted again with the new secrets"
+            is_certain = "secrets" not in wanted.unknown and UNKNOWN not in (wanted.secrets or {}).values()
+            when = "with the new secrets" if is_certain else "if its secrets turn out to have changed"
+            return Action.RESTART, f"its job is still waiting, so it is submitted again {when}"
         action = Action.KEEP if actual == after else Action.UPDATE
         return action, "its running job keeps the old secrets, and its next job gets the new ones"
     if actual != after or has_new_secrets:

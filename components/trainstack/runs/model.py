@@ -6,7 +6,7 @@ They are kept in Pulumi's state and on schedulers, so their stored keys are fixe
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any, Self
 
 from trainstack.common.names import digest, job_id
@@ -192,6 +192,14 @@ class JobDefinition(Record):
     def handle(self, origin: str = "") -> Handle:
         identity = self.connection, self.name, self.run, self.fingerprint, self.output, self.nodes, self.gpus
         return Handle(*identity, origin, suspended=self.scheduling.suspend, revision=self.scheduling.revision)
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        """A secret may be given as a number, and reaches the workers as text."""
+        definition = super().load(stored)
+        if not definition.secrets:
+            return definition
+        return replace(definition, secrets={name: str(value) for name, value in definition.secrets.items()})
 
     def dump(self) -> Document:
         if self.secrets is None:

@@ -11,7 +11,7 @@ from typing import Any
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.runs import lifecycle
-from trainstack.runs.journal import Journal, JournalEntry
+from trainstack.runs.journal import ClosedVersion, Journal, JournalEntry, archives_to_keep
 from trainstack.runs.lifecycle import Action, Decision, Observation
 from trainstack.runs.model import (
     Handle,
@@ -66,8 +66,12 @@ class RunService:
         scheduler = self._connect(wanted.connection)
         entries: Sequence[JournalEntry] = ()
         if wanted.frozen and recorded is None and wanted.connection.is_known:
+            journal = self._journal_of(wanted)
             try:
-                entries = self._journal_of(wanted).entries(wanted.name)
+                entries = journal.entries(wanted.name)
+                if journal.refusal and not entries:
+                    missed = "so an earlier version of a frozen run may be missed"
+                    self._warn(f"A part of the stack's journal cannot be read, {missed}. {journal.refusal}.")
             except Unreachable as error:
                 self._warn(f"{error} Skipped: looking up frozen runs in the stack's journal.")
         archive = scheduler.archive_of(wanted) if entries and "request" not in wanted.unknown else None
@@ -82,7 +86,8 @@ class RunService:
     def diff(self, recorded: RecordedJob, wanted: JobDefinition) -> Decision:
         """Decides about a run that is in the state, and tells the user."""
         sighting = self._try_to_look(self._recorded_handle(recorded, wanted))
-        decision = self._decide(recorded, sighting, wanted)
+        observed = self._observation(sighting, recorded, wanted)
+        decision = self._decide(recorded, observed, wanted)
         self._tell(decision.sentence, decision.warnings)
         return decision
 
@@ -114,21 +119,19 @@ class RunService:
         with scheduler.lock(wanted.name, wanted.ledger):
             plan = self._plan(recorded, wanted, claim, previewing=False)
             handle = plan.submission.handle
-            # Until such a run has a job again, its end in the journal is the only sign that it is to resume.
-            is_half_deleted = plan.sighting is not None and self._is_half_deleted(recorded, plan.sighting, wanted)
-            journal.record(wanted, handle.id, claim, scheduler.archive_of(wanted), keep_end=is_half_deleted)
-            is_same_run = recorded is not None and not self._is_replaced(recorded, wanted)
-            old_end = self._final_status(recorded) if recorded and not is_same_run else None
-            self._carry_out(scheduler, plan)
-            if is_half_deleted:
-                journal.record(wanted, handle.id, claim, scheduler.archive_of(wanted))
-        if recorded and old_end:
-            self._close(recorded, old_end)
+            replaced = recorded if recorded and self._is_replaced(recorded, wanted) else None
+            last_status = self._last_status(replaced) if replaced else None
+            with journal.recording(
+                wanted, handle.id, claim, scheduler.archive_of(wanted), plan.decision.action.submits
+            ):
+                self._carry_out(scheduler, plan)
+        if replaced and last_status:
+            self._close(replaced, last_status)
         if recorded and (dropped := set(recorded.definition.needs or ()) - set(wanted.needs or ())):
             scheduler.release_unneeded(handle, dropped)
 
         if not declarative:
-            status = scheduler.observe(handle).or_recorded(recorded.status if recorded else None)
+            status = scheduler.observe(handle).or_recorded(None if plan.decision.action.submits else plan.status)
             return JobOutputs(handle, status, claim)
         earlier = [each for each in (recorded.used_ids if recorded else ()) if each != handle.id]
         used_ids = (*earlier, handle.id)[-_USED_IDS_KEPT:]
@@ -139,13 +142,10 @@ class RunService:
 
     def delete(self, recorded: RecordedJob) -> None:
         """The journal is written first, since the job takes its status and its copy of the code with it."""
-        definition, scheduler = recorded.definition, self._connect(recorded.definition.connection)
-        end = self._final_status(recorded)
-        if definition.frozen and end.state is not State.COMPLETED:
-            with contextlib.suppress(OSError):  # A full disk must not keep the job from being stopped.
-                scheduler.restore_archive(definition)
-        self._close(recorded, end)
-        scheduler.remove(recorded.handle, definition.ledger, recorded.claim)
+        self._close(recorded, self._last_status(recorded))
+        self._connect(recorded.definition.connection).remove(
+            recorded.handle, recorded.definition.ledger, recorded.claim
+        )
 
     def stop_run(self, connection: Connection, name: str, ledger: str, except_fingerprint: str | None = None) -> None:
         """Stops a run that is about to be deleted or replaced. If the update then fails, the next one can resume it."""
@@ -157,25 +157,27 @@ class RunService:
     def clear_stack(self, connection: Connection, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         """Removes what Pulumi's state did not know of, except the runs and queues in `keep`."""
         scheduler, journal = self._connect(connection), self.journal(connection, stack_id)
-        for entry in journal.entries():
-            if entry.end is None and entry.definition.ledger == ledger and entry.definition.name not in keep:
-                definition = replace(entry.definition, connection=connection)
-                recorded = RecordedJob(definition, definition.handle(), Status(State.QUEUED), entry.claim)
-                self._close(recorded, self._final_status(recorded))
-        kept_archives = self.archives_to_keep(connection, stack_id)
+        entries = journal.readable_entries()
+        unrecorded = [
+            entry
+            for entry in entries
+            if entry.in_stack and entry.definition.ledger == ledger and entry.definition.name not in keep
+        ]
+        for entry in unrecorded:
+            definition = replace(entry.definition, connection=connection)
+            recorded = RecordedJob(definition, definition.handle(), entry.end or Status(State.QUEUED), entry.claim)
+            self._close(recorded, self._last_status(recorded))
+        kept_archives = archives_to_keep(journal.readable_entries() if unrecorded else entries)
         scheduler.clear_stack(stack_id, ledger, keep, kept_archives)
-        # An archive that was kept for a frozen run has no resource any more to delete it.
-        unwanted = {entry.archive for entry in journal.entries() if entry.archive} - kept_archives
+        # An archive that was kept for one of these runs may have no resource any more to delete it.
+        once_kept = [*unrecorded, *(entry for entry in entries if entry.definition.frozen)]
+        unwanted = {entry.archive for entry in once_kept if entry.archive} - kept_archives
         if unwanted and (in_use := scheduler.archives_in_use(stack_id, ledger)) is not None:
             for archive in unwanted.difference(in_use):
                 scheduler.discard_archive(archive)
 
-    def archives_to_keep(
-        self, connection: Connection, stack_id: str, location: JournalLocation | None = None
-    ) -> set[str]:
-        """The archives of the runs that are in the stack, and of frozen ones that may come back to it."""
-        entries = self.journal(connection, stack_id, location).latest_entries()
-        return {entry.archive for entry in entries if entry.archive and entry.keeps_archive}
+    def archives_to_keep(self, connection: Connection, stack_id: str, location: JournalLocation | None) -> set[str]:
+        return archives_to_keep(self.journal(connection, stack_id, location).entries())
 
     # The steps of the above
 
@@ -187,7 +189,8 @@ class RunService:
             recorded = None
         new_handle = _unused_handle(wanted.handle(scheduler.origin()), used_ids)
         sighting = look(self._recorded_handle(recorded, wanted) if recorded else replace(new_handle, suspended=False))
-        decision = self._decide(recorded, sighting, wanted)
+        observed = self._observation(sighting, recorded, wanted)
+        decision = self._decide(recorded, observed, wanted)
         if recorded is None:  # Otherwise `diff` has told it.
             self._tell(decision.sentence, decision.warnings)
 
@@ -202,42 +205,57 @@ class RunService:
             objects = scheduler.render_objects(submission)
         if decision.action.submits or decision.action is Action.UPDATE:
             scheduler.dry_run(submission, self._warn, previewing)
-        status = lifecycle.current_status(recorded, Observation(sighting.status) if sighting else None)
+        status = lifecycle.current_status(recorded, observed)
         return _Plan(decision, submission, sighting, status, objects)
 
-    def _decide(self, recorded: RecordedJob | None, sighting: Sighting[Any] | None, wanted: JobDefinition) -> Decision:
-        observed = self._observation(sighting, recorded, wanted) if sighting else None
+    def _decide(self, recorded: RecordedJob | None, observed: Observation | None, wanted: JobDefinition) -> Decision:
         decision = lifecycle.decide(recorded, observed, wanted, self._connect(wanted.connection).abilities)
         if decision.action is Action.REFUSE:
             raise TrainstackError(decision.sentence)
         return decision
 
-    def _observation(self, sighting: Sighting[Any], recorded: RecordedJob | None, wanted: JobDefinition) -> Observation:
+    def _observation(
+        self, sighting: Sighting[Any] | None, recorded: RecordedJob | None, wanted: JobDefinition
+    ) -> Observation | None:
+        if sighting is None:
+            return None
         has_rival = wanted.is_known and any(_is_rival(job, wanted) for job in sighting.jobs)
         if (job := sighting.job) is None:
-            status = INTERRUPTED if self._is_half_deleted(recorded, sighting, wanted) else sighting.status
-            return Observation(status, has_rival=has_rival)
+            return Observation(self._without_a_job(sighting.status, recorded, wanted), has_rival=has_rival)
         expected = {"", wanted.scheduling.revision, recorded.definition.scheduling.revision if recorded else ""}
         scheduling = job.scheduling
         if scheduling is None and job.status.state.live and job.metadata.revision not in expected and wanted.is_known:
             # An `up` that was killed has submitted or changed the job. Only the journal knows what it asked for.
-            tried = [each for entry in self._journal_of(wanted).entries(wanted.name) for each in entry.schedulings]
+            tried = [
+                each for entry in self._journal_of(wanted).readable_entries(wanted.name) for each in entry.schedulings
+            ]
             scheduling = next((each for each in tried if each.revision == job.metadata.revision), None)
         return Observation(sighting.status, job.metadata, scheduling, has_rival)
 
-    def _is_half_deleted(self, recorded: RecordedJob | None, sighting: Sighting[Any], wanted: JobDefinition) -> bool:
-        """Whether we stopped and removed the run's job, and Pulumi was killed before it dropped the run from its state.
+    def _without_a_job(self, status: Status, recorded: RecordedJob | None, wanted: JobDefinition) -> Status:
+        """What the journal adds to the status of a run that has no job and no result.
 
-        On a declarative scheduler Pulumi makes the job's object again by itself.
+        On a declarative scheduler it adds nothing, since Pulumi makes the job's object again in any case.
         """
-        if recorded is None or sighting.job or not sighting.status.state.unsuccessful or not wanted.is_known:
-            return False
-        if self._connect(wanted.connection).abilities.declarative or self._is_replaced(recorded, wanted):
-            return False
-        with contextlib.suppress(Unreachable):  # A preview goes on without the journal. `up` fails when it writes.
-            end = self._journal_of(wanted).end_of(wanted)
-            return end is not None and end.state is State.CANCELLED
-        return False
+        if (
+            not (status.state.unsuccessful and wanted.is_known)
+            or self._connect(wanted.connection).abilities.declarative
+        ):
+            return status
+        if recorded is None:
+            # A frozen run that has completed stays so, even if its folder has been cleared or cannot be read from here.
+            end = self._end_in_the_journal(wanted) if wanted.frozen else None
+            return end if end and end.state is State.COMPLETED else status
+        if recorded.status.state is State.COMPLETED or self._is_replaced(recorded, wanted):
+            return status
+        # We may have stopped and removed its job, and Pulumi been killed before it dropped the run from its state.
+        end = self._end_in_the_journal(wanted)
+        return INTERRUPTED if end and end.state is State.CANCELLED else status
+
+    def _end_in_the_journal(self, wanted: JobDefinition) -> Status | None:
+        with contextlib.suppress(Unreachable):  # `up` does not start a frozen run without the journal.
+            return self._journal_of(wanted).end_of(wanted)
+        return None
 
     def _carry_out(self, scheduler: Scheduler[Any], plan: _Plan) -> None:
         assert plan.sighting is not None
@@ -273,19 +291,27 @@ class RunService:
         if (held.fingerprint, held.output) != (wanted.fingerprint, wanted.output):
             raise TrainstackError("The journal has an earlier version of this frozen run. Run `pulumi up` again.")
 
-    def _close(self, recorded: RecordedJob, end: Status) -> None:
+    def _close(self, recorded: RecordedJob, status: Status) -> None:
+        """Notes that a version leaves the stack, and keeps the code of a frozen one that may run again."""
         definition, scheduler = recorded.definition, self._connect(recorded.definition.connection)
-        may_run_again = end.state is not State.COMPLETED or scheduler.abilities.declarative
-        archive, keeps_archive = scheduler.archive_of(definition), definition.frozen and may_run_again
-        self._journal_of(definition).close(definition, recorded.handle.id, recorded.claim, archive, end, keeps_archive)
-
-    def _final_status(self, recorded: RecordedJob) -> Status:
-        """How a run that is about to leave the stack ends. It raises if the run's job cannot be seen from here."""
-        status = self._connect(recorded.definition.connection).observe(recorded.handle)
-        status = lifecycle.current_status(recorded, Observation(status)) or status
+        keeps_archive = definition.frozen and (status.state is not State.COMPLETED or scheduler.abilities.declarative)
+        if keeps_archive:
+            with contextlib.suppress(OSError):  # A full disk must not keep the job from being stopped.
+                scheduler.restore_archive(definition)
+        end = status
         if status.state.live or status.needs_new_job:
-            return Status(State.CANCELLED, "it was stopped when it left the stack", status.metrics)
-        return status
+            end = Status(State.CANCELLED, "it was stopped when it left the stack", status.metrics)
+        archive, job_id = scheduler.archive_of(definition), recorded.handle.id
+        closed = ClosedVersion(definition, job_id, recorded.claim, archive, keeps_archive, end, status.state.live)
+        self._journal_of(definition).close(closed)
+
+    def _last_status(self, recorded: RecordedJob) -> Status:
+        """The status of a run that is about to leave the stack. It raises if the run's job cannot be seen from here."""
+        try:
+            status = self._connect(recorded.definition.connection).observe(recorded.handle)
+        except OSError:  # An output folder that cannot be read must not keep the job from being stopped.
+            return recorded.status
+        return lifecycle.current_status(recorded, Observation(status)) or status
 
     def _is_replaced(self, recorded: RecordedJob, wanted: JobDefinition) -> bool:
         abilities = self._connect(wanted.connection).abilities

@@ -30,6 +30,10 @@ _tokens: dict[str, str] = {}
 _LOGGING_IN = threading.Lock()
 
 
+class Forbidden(TrainstackError):
+    """The user's role lacks the right."""
+
+
 def path(*parts: object) -> str:
     return "/".join(quote(str(part), safe="") for part in parts)
 
@@ -52,22 +56,24 @@ def _pool(url: str) -> urllib3.PoolManager:
 
 class Api:
     def __init__(self, url: str) -> None:
-        self._url = url
+        self.url = url
 
     def call(self, method: str, route: str, body: Any = None, allow: Collection[int] = (), **query: Any) -> Any:
         """The reply, or None for a status in `allow`."""
         address = f"/api/v2/{route}?{urlencode(query)}" if query else f"/api/v2/{route}"
         status, reply = self._send(method, address, body, self._token())
-        if status in (401, 403) and _tokens.pop(self._url, "") != "":  # The token may have expired.
+        if status in (401, 403) and _tokens.pop(self.url, "") != "":  # The token may have expired.
             status, reply = self._send(method, address, body, self._token())
         if status < 300 or status in allow:
             return reply if status < 300 else None
         # A reply can repeat what was sent, and a Variable may hold secrets.
         detail = "" if route.startswith("variables") else shorten(str(reply.get("detail", "")), 500)
         if status == 401:
-            raise Unreachable(f"Airflow at {self._url} does not accept the token. {_LOGIN}")
-        fix = " Ask for a role that may, such as Op." if status == 403 else ""
-        raise TrainstackError(f"Airflow answers {method} {route} with {status}: {detail.rstrip('.')}.{fix}")
+            raise Unreachable(f"Airflow at {self.url} does not accept the token. {_LOGIN}")
+        message = f"Airflow answers {method} {route} with {status}: {detail.rstrip('.')}."
+        raise (
+            Forbidden(f"{message} Ask for a role that may, such as Op.") if status == 403 else TrainstackError(message)
+        )
 
     def items(self, route: str, key: str, **query: Any) -> Iterator[Any]:
         """The items under `key` on every page of a list."""
@@ -88,22 +94,22 @@ class Api:
         if token := os.environ.get("AIRFLOW_TOKEN"):
             return token.strip()
         with _LOGGING_IN:
-            if self._url not in _tokens:
+            if self.url not in _tokens:
                 login = {key: os.environ.get(f"AIRFLOW_{key.upper()}") for key in ("username", "password")}
                 if not all(login.values()):
-                    raise Unreachable(f"There are no credentials for Airflow at {self._url}. {_LOGIN}")
+                    raise Unreachable(f"There are no credentials for Airflow at {self.url}. {_LOGIN}")
                 status, reply = self._send("POST", "/auth/token", login, "")
                 if status >= 300:
-                    raise Unreachable(f"Airflow at {self._url} refuses {login['username']} with {status}. {_LOGIN}")
-                _tokens[self._url] = reply["access_token"]
-            return _tokens[self._url]
+                    raise Unreachable(f"Airflow at {self.url} refuses {login['username']} with {status}. {_LOGIN}")
+                _tokens[self.url] = reply["access_token"]
+            return _tokens[self.url]
 
     def _send(self, method: str, address: str, body: Any, token: str) -> tuple[int, Any]:
         """A redirect is not followed, so that the token and the password go nowhere else."""
         headers = {"Accept": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         try:
-            reply = _pool(self._url).request(
-                method, self._url + address, json=body, headers=headers, retries=_RETRIES, redirect=False, timeout=120
+            reply = _pool(self.url).request(
+                method, self.url + address, json=body, headers=headers, retries=_RETRIES, redirect=False, timeout=120
             )
             if reply.status < 300 or (400 <= reply.status < 500 and reply.status != 429):
                 return reply.status, json.loads(reply.data or "{}")
@@ -113,4 +119,4 @@ class Api:
         except ValueError:
             cause = "its reply is not JSON"
         fix = "Check that `target.url` is the API server of Airflow 3, or try again later."
-        raise Unreachable(f"Airflow at {self._url} does not answer: {cause}. {fix}")
+        raise Unreachable(f"Airflow at {self.url} does not answer: {cause}. {fix}")

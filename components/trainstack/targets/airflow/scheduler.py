@@ -20,7 +20,7 @@ from trainstack.runs.journal import JournalStore
 from trainstack.runs.model import Handle, JobDefinition, JobMetadata, Scheduling, Submission
 from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
 from trainstack.runs.status import INTERRUPTED, Cause, State, Status, status_from_folder
-from trainstack.targets.airflow.api import Api, path
+from trainstack.targets.airflow.api import Api, Forbidden, path
 from trainstack.targets.airflow.dag_run import DagRun
 from trainstack.targets.airflow.folder import Folder
 from trainstack.targets.airflow.stored import AirflowConnection, AirflowRequest
@@ -237,6 +237,10 @@ class AirflowScheduler(Scheduler[DagRun]):
         self.folder.snapshot(address).unlink(missing_ok=True)
 
 
+_may_not_read_variables: dict[str, Forbidden] = {}
+"""By the API's address. A refusal is remembered, since each one makes us log in again."""
+
+
 class _VariableStore(JournalStore):
     """The journal in Airflow's Variables.
 
@@ -249,7 +253,14 @@ class _VariableStore(JournalStore):
 
     def read(self, name: str | None) -> Iterable[str]:
         prefix = self._prefix + (f"{digest(name)[:12]}." if name else "")
-        for each in self._api.items("variables", "variables", variable_key_pattern=prefix):
+        if self._api.url in _may_not_read_variables:
+            raise _may_not_read_variables[self._api.url]
+        try:
+            variables = list(self._api.items("variables", "variables", variable_key_pattern=prefix))
+        except Forbidden as error:
+            _may_not_read_variables[self._api.url] = error
+            raise
+        for each in variables:
             with contextlib.suppress(ValueError, OSError, EOFError):  # Someone has edited it.
                 yield gzip.decompress(base64.b64decode(each["value"] or "")).decode()
 

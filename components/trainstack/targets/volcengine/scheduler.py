@@ -273,7 +273,7 @@ class VolcengineScheduler(Scheduler[list[str]]):
         if location and location.bucket:
             stores.append(_BucketStore(location))
         if location and location.folder and location.mount and self._on_this_machine(location.mount).is_dir():
-            stores.append(FolderStore(self._on_this_machine(location.folder)))
+            stores.append(FolderStore(self._on_this_machine(location.folder), mode=0o644))
         return stores
 
     def _has_store(self, location: JournalLocation | None) -> bool:
