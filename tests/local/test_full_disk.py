@@ -6,6 +6,7 @@ import resource
 import psutil
 import pytest
 
+from tests.harness.service import SERVICE
 from tests.local.test_scheduler import machine  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it limits other processes")
@@ -27,7 +28,7 @@ def test_a_job_can_be_removed(machine):  # noqa: F811
     job = machine.submit("a")
     machine.watch.await_starts("a")
     with full_disk(*machine.bed.processes("local.supervisor")):
-        machine.client.remove(job.handle, "claim")
+        SERVICE.delete(job)
     assert not machine.watch.is_alive("a") and machine.bed.objects() == []
 
 
@@ -35,7 +36,7 @@ def test_a_job_that_an_update_stopped_resumes_although_its_supervisor_could_not_
     job = machine.submit("a")
     machine.watch.await_starts("a")
     with full_disk(*machine.bed.processes("local.supervisor")):
-        machine.client.withdraw(job.handle.name, "ledger")
+        SERVICE.stop_run(job.definition.connection, job.handle.name, "ledger")
     machine.submit("a", previous=job)
     assert machine.status(job).state == "running"
     assert machine.watch.await_starts("a", 2)[1]["resumed"]
