@@ -6,10 +6,17 @@ ETCD=3.4.16
 COREDNS=1.8.4
 SEAWEEDFS=4.18
 KUEUE=v0.17.0
-TRAINER=v2.2.0
-JOBSET=v0.11.1
-JOBSET_CONTROLLER_RUNTIME=v0.22.4 # From JobSet's go.mod. It does not compile with Kueue's.
-VOLCANO=v1.14.1
+TRAINER=${TRAINSTACK_TEST_TRAINER:-v2.4.0}
+if [ "$TRAINER" = v2.2.0 ]; then # The oldest that we support. It is built with Kueue's libraries, and so is its JobSet.
+  JOBSET=v0.11.1
+  JOBSET_CONTROLLER_RUNTIME=v0.22.4 # From JobSet's go.mod. It does not compile with Kueue's.
+  TRAINER_GO=
+else
+  JOBSET=v0.13.0
+  JOBSET_CONTROLLER_RUNTIME=
+  TRAINER_GO=go1.27.3 # Trainer needs Go 1.27. The go command fetches it as a module.
+fi
+VOLCANO=v1.15.2
 PROVIDER=4.25.0
 PULUMI=v3.277.0
 PULUMI_PYTHON_HOST=3.125.0

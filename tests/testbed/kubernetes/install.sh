@@ -45,14 +45,15 @@ build() { # name, main package, flags for the linker, flags for compiling all bu
 }
 
 # Each program has a Go module of its own, since they need different versions of controller-runtime and of Pulumi. A
-# module starts with the library versions that Kueue chose, so that Go reuses the packages compiled for Kueue. Left to
-# themselves, the programs differ in patch releases, and each compiles all of Kubernetes' client again.
-new_module() { # name
-  if [ "$1" = kueue ]; then
-    go mod init testbed/kueue
+# module may start with the library versions of an earlier one, so that Go reuses the packages compiled for that. Left
+# to themselves, the programs differ in patch releases, and each compiles all of Kubernetes' client again.
+new_module() { # name; BASE is the folder of the earlier module, if any
+  if [ -z "${BASE:-}" ]; then
+    go mod init "testbed/$1"
   else
-    cp "$KUEUE_DIR"/go.{mod,sum} .
-    go mod edit -module "testbed/$1" -droptool sigs.k8s.io/kueue/cmd/kueue
+    cp "$BASE"/go.{mod,sum} .
+    sed -i '/^tool /d' go.mod
+    go mod edit -module "testbed/$1"
   fi
 }
 
@@ -96,7 +97,7 @@ volcano_crds() {
   mkdir generator
   (
     cd generator
-    new_module generator
+    BASE=$KUEUE_DIR new_module generator
     go get -tool $generator@v0.19.0
     build controller-gen $generator
   )
@@ -124,9 +125,14 @@ debian_packages
 part "$KUBERNETES_DIR" conda kubernetes-{server,node,client}"==$KUBERNETES" "etcd==$ETCD" "coredns==$COREDNS"
 part "$SEAWEEDFS_DIR" conda "seaweedfs==$SEAWEEDFS"
 part "$KUEUE_DIR" controller kueue sigs.k8s.io/kueue "$KUEUE" /cmd/kueue
-part "$TRAINER_DIR" controller trainer github.com/kubeflow/trainer/v2 "$TRAINER" /cmd/trainer-controller-manager
-part "$JOBSET_DIR" controller jobset sigs.k8s.io/jobset "$JOBSET" "" "$JOBSET_CONTROLLER_RUNTIME"
+(
+  if [ -n "$TRAINER_GO" ]; then export GOTOOLCHAIN=$TRAINER_GO; else BASE=$KUEUE_DIR; fi
+  part "$TRAINER_DIR" controller trainer github.com/kubeflow/trainer/v2 "$TRAINER" /cmd/trainer-controller-manager
+  BASE=$TRAINER_DIR
+  part "$JOBSET_DIR" controller jobset sigs.k8s.io/jobset "$JOBSET" "" "$JOBSET_CONTROLLER_RUNTIME"
+  for folder in "$TRAINER_DIR" "$JOBSET_DIR"; do link_source "$folder"; done
+)
 part "$VOLCANO_DIR" volcano_crds
 part "$PROVIDER_DIR" provider
 part "$PULUMI_DIR" current_pulumi
-for folder in "$KUEUE_DIR" "$TRAINER_DIR" "$JOBSET_DIR"; do link_source "$folder"; done
+link_source "$KUEUE_DIR"

@@ -50,7 +50,7 @@ isolate() {
   ip link set cni0 up
 }
 
-# One CA, and one certificate both for serving and as the admin client.
+# One CA, one certificate both for serving and as the admin client, and one for each of Kubernetes' own controllers.
 certificates() {
   local name
   mkdir -m 700 pki
@@ -59,12 +59,21 @@ certificates() {
   openssl req -x509 -key pki/node.key -CA pki/ca.crt -CAkey pki/ca.key -subj /O=system:masters/CN=admin -days 30 \
     -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth \
     -addext "subjectAltName=IP:127.0.0.1,IP:$IP,DNS:node1" -out pki/node.crt 2>log/openssl.log
-  cat >kubeconfig <<CONF
+  kubeconfig_for node >kubeconfig
+  for name in kube-scheduler kube-controller-manager; do
+    openssl req -x509 -key pki/node.key -CA pki/ca.crt -CAkey pki/ca.key -subj "/CN=system:$name" -days 30 \
+      -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=clientAuth -out "pki/$name.crt" 2>>log/openssl.log
+    kubeconfig_for $name >$name.kubeconfig
+  done
+}
+
+kubeconfig_for() { # certificate
+  cat <<CONF
 apiVersion: v1
 kind: Config
 current-context: test
 clusters: [{name: test, cluster: {server: "https://127.0.0.1:6443", certificate-authority: $WORK/pki/ca.crt}}]
-users: [{name: admin, user: {client-certificate: $WORK/pki/node.crt, client-key: $WORK/pki/node.key}}]
+users: [{name: admin, user: {client-certificate: $WORK/pki/$1.crt, client-key: $WORK/pki/node.key}}]
 contexts: [{name: test, context: {cluster: test, user: admin}}]
 CONF
 }
@@ -149,14 +158,15 @@ cluster.local in-addr.arpa {
   }
 }
 CONF
-  start kube-scheduler "${CLIENT[@]}"
+  start kube-scheduler --kubeconfig kube-scheduler.kubeconfig "${CLIENT[@]}"
   start kubelet --kubeconfig kubeconfig --config kubelet.yaml --node-ip "$IP" \
     --node-labels nvidia.com/gpu.product=NVIDIA-H100-80GB-HBM3,topology.example.com/rack=r1
   start coredns -conf Corefile
 }
 
 controller_manager() {
-  start kube-controller-manager "${CLIENT[@]}" --root-ca-file pki/ca.crt --service-account-private-key-file pki/sa.key \
+  start kube-controller-manager --kubeconfig kube-controller-manager.kubeconfig "${CLIENT[@]}" \
+    --use-service-account-credentials --root-ca-file pki/ca.crt --service-account-private-key-file pki/sa.key \
     --flex-volume-plugin-dir /var/lib/kubelet/volumeplugins --pvclaimbinder-sync-period 1s
 }
 
@@ -177,7 +187,7 @@ schedulable() {
   [ "$(kubectl get node node1 -o 'jsonpath={.status.allocatable.nvidia\.com/gpu}{.spec.taints}')" = "$GPUS" ]
 }
 
-CLIENT=(--kubeconfig kubeconfig --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 1000)
+CLIENT=(--leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 1000)
 operators() { "$VENV/bin/python" "$HERE/operators.py" "$1" "$WORK" "$KUEUE_DIR" "$TRAINER_DIR" "$JOBSET_DIR" "$VOLCANO_DIR"; }
 
 isolate

@@ -1,5 +1,7 @@
 """Installs the CRDs (`define`), and runs JobSet, Kubeflow Trainer and Kueue as plain processes (`start`).
 
+Each has only the rights of the ClusterRole that its release ships.
+
 usage: operators.py define|start WORK KUEUE TRAINER JOBSET VOLCANO    (the last four are folders in the cache)
 """
 
@@ -44,7 +46,28 @@ def define(kueue, trainer, jobset, volcano):
     subprocess.run(wait, check=True, stdout=subprocess.DEVNULL)
 
 
-def launch(work, name, command, api_version, settings):
+def log_in(work, name, role_file):
+    """Makes a service account that is bound to the shipped role, and returns the path of its kubeconfig."""
+    (role,) = (each for each in read(role_file) if each["kind"] == "ClusterRole")
+    named, rbac = {"name": f"{name}-controller"}, "rbac.authorization.k8s.io"
+    account = named | {"namespace": "kube-system"}
+    binding = {
+        "roleRef": named | {"apiGroup": rbac, "kind": "ClusterRole"},
+        "subjects": [account | {"kind": "ServiceAccount"}],
+    }
+    create(
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account},
+        role | {"metadata": named},
+        {"apiVersion": f"{rbac}/v1", "kind": "ClusterRoleBinding", "metadata": named, **binding},
+    )
+    command = ["kubectl", "create", "token", named["name"], "--namespace", "kube-system", "--duration", "720h"]
+    (kubeconfig,) = read(work / "kubeconfig")
+    kubeconfig["users"][0]["user"] = {"token": subprocess.check_output(command, text=True).strip()}
+    (path := work / f"{name}.kubeconfig").write_text(json.dumps(kubeconfig))
+    return path
+
+
+def launch(work, name, role_file, command, api_version, settings):
     config = {
         "apiVersion": api_version,
         "kind": "Configuration",
@@ -57,7 +80,8 @@ def launch(work, name, command, api_version, settings):
     with (work / f"log/{name}.log").open("w") as log:
         return subprocess.Popen(
             [REVIVE, *command, "--config", work / f"{name}.json"],
-            env=os.environ | {"TMPDIR": str(work)},  # Where JobSet and Trainer look for their certificate.
+            # JobSet and Trainer look for their certificate in TMPDIR.
+            env=os.environ | {"TMPDIR": str(work), "KUBECONFIG": str(log_in(work, name, role_file))},
             stdout=log,
             stderr=log,
         )
@@ -128,7 +152,12 @@ def start(work, kueue, trainer, jobset):
             },
         ),
     }
-    processes = {name: launch(work, name, *controller) for name, controller in controllers.items()}
+    roles = {
+        "jobset": jobset / "source/config/components/rbac/role.yaml",
+        "trainer": trainer / "source/manifests/base/rbac/role.yaml",
+        "kueue": kueue / "source/config/components/rbac/role.yaml",
+    }
+    processes = {name: launch(work, name, roles[name], *controller) for name, controller in controllers.items()}
     for name, process in processes.items():
         await_ready(name, process)
 
@@ -138,6 +167,7 @@ def start(work, kueue, trainer, jobset):
         *webhooks(work, "trainer", trainer / "source/manifests/base/webhook/manifests.yaml", lambda kind: True),
         *webhooks(work, "kueue", kueue / manifest, lambda kind: kind in KUEUE_HOOKS),
         *read(trainer / "source/manifests/base/runtimes/torch_distributed.yaml"),
+        *read(trainer / "source/manifests/base/runtimes/jax_distributed.yaml"),
         *trainer_version(trainer),
     )
 

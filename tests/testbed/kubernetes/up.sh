@@ -40,6 +40,7 @@ done
 (
   while read -r cgroup; do echo $BASHPID >"$cgroup/cgroup.procs"; done <"$WORK/cgroups"
   exec env --ignore-environment --default-signal PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME="$WORK" TRAINSTACK_TEST_CACHE="$CACHE" \
+    TRAINSTACK_TEST_TRAINER="$TRAINER" \
     setsid unshare --net --pid --mount --uts --ipc --cgroup --fork --kill-child --mount-proc \
     catatonit -- "$HERE/node.sh" "$WORK" "$GPUS"
 ) </dev/null >"$WORK/log/up.log" 2>&1 &
