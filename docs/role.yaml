@@ -13,6 +13,10 @@ rules:
   - apiGroups: [""]
     resources: [pods, pods/log, events]
     verbs: [get, list, watch]
+  # With these, preview checks a run against the namespace's rules, and a pod gets the CPU limit that they demand.
+  - apiGroups: [""]
+    resources: [namespaces, limitranges, resourcequotas]
+    verbs: [get, list]
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues, workloads]
     verbs: [get, list]

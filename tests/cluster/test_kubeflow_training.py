@@ -105,6 +105,10 @@ def test_a_snapshot_of_50_mb_goes_through_the_bucket(project):
 def test_the_main_job_under_the_current_pulumi(project, target):
     project.environment["PATH"] = f"{needed('TEST_CURRENT_PULUMI_BIN')}:{project.environment['PATH']}"
     assert "v3.125" not in project.command("pulumi", "version")
+    # The repository around it is uv's, and has nothing of trainstack.
+    repository = project.path.parent
+    (repository / "pyproject.toml").write_text('[project]\nname = "lab"\nversion = "1"\nrequires-python = ">=3.11"\n')
+    project.command("uv", "lock", "--offline", cwd=repository)
     example = yaml.safe_load((project.path / "stacks" / "Pulumi.local.yaml").read_text())["config"]
     if target == "kubeflow":
         example["runs"]["llama"]["trainer"]["device"] = "cpu"
@@ -119,4 +123,4 @@ def test_the_main_job_under_the_current_pulumi(project, target):
     assert project.status()["llama"]["metrics"]["step"] == 200
     project.up("--refresh", "--expect-no-changes")
     project.destroy()
-    assert project.bed.objects() == []
+    assert project.bed.objects() == [] and not (repository / ".venv").exists()

@@ -1,12 +1,16 @@
 """Queues under the real Kueue."""
 
 import json
+import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import yaml
 
+from tests.harness.release import RELEASE
 from tests.harness.waiting import eventually
+from trainstack.runs.model import Handle
+from trainstack.targets import connect, parse_target
 
 pytestmark = pytest.mark.targets("kubeflow")
 REPOSITORY = Path(__file__).parents[2]
@@ -22,6 +26,22 @@ def test_a_held_run_is_admitted_when_the_queue_grows_and_no_run_is_disturbed(pro
     project.up()
     project.await_reason("second", "insufficient unused quota for nvidia.com/gpu")
     assert "insufficient unused quota" in project.trainstack("logs", "second", ok=False)
+    (queue,) = project.bed.get("localqueues")
+    pause = ("patch", "localqueue", queue["metadata"]["name"], "--type=merge", "--patch")
+    project.bed.kubectl(*pause, '{"spec": {"stopPolicy": "Hold"}}')
+    client = connect(
+        parse_target(project.bed.config()["target"] | {"kubeconfig": str(project.bed.kubeconfig)})[0].connection()
+    )
+    (handle,) = (
+        Handle.load(each["outputs"]["handle"]) for each in project.resources() if each["urn"].endswith(":Run::second")
+    )
+    paused = eventually(
+        lambda: (
+            "LocalQueue" in (status := client.observe(replace(handle, connection=client.connection))).reason and status
+        )
+    )
+    assert not paused.stuck, "a pause for maintenance is waited out"
+    project.bed.kubectl(*pause, '{"spec": {"stopPolicy": "None"}}')
     project.write(runs, queues={"q": {"gpus": 2, "memory": "1024Gi", "cpus": 1.5}})
     assert "replace" not in project.up()
     project.await_starts("second")
@@ -68,6 +88,8 @@ def test_types_borrowing_and_topology(project, gpu_run):
 
 def test_a_user_of_one_namespace_works_on_a_platforms_queue(project, tmp_path):
     bed, platform = project.bed, project.other_stack("platform")
+    platform.write(queues={"q": {"kubernetes": {"namespace": "nowhere"}}})
+    assert "There is no namespace nowhere" in platform.trainstack("doctor", ok=False)
     platform.write(queues={"team": {"gpus": 2, "kubernetes": {"name": "gpus"}}})
     platform.up()
     assert platform.outputs()["queues"] == {"team": {"name": "gpus"}}
@@ -75,15 +97,18 @@ def test_a_user_of_one_namespace_works_on_a_platforms_queue(project, tmp_path):
     project.write({"a": project.probe("a", queue="q", nodes=3, gpus_per_node=1)}, queues=queues)
     assert "needs 3 nvidia.com/gpu (3 x 1) and could never start: queue gpus can hold 2" in project.preview(ok=False)
 
-    bed.kubectl("apply", "--filename", str(REPOSITORY / "docs" / "role.yaml"))
-    bed.kubectl("create", "serviceaccount", "ada")
-    bed.kubectl("create", "rolebinding", "ada", "--role=trainstack-user", f"--serviceaccount={bed.namespace}:ada")
-    theirs = yaml.safe_load(bed.kubeconfig.read_text())
-    theirs["users"][0]["user"] = {"token": bed.kubectl("create", "token", "ada").strip()}
-    (project.path / "ada.kubeconfig").write_text(json.dumps(theirs))
+    # The last release's role, which must stay enough.
+    role = subprocess.check_output(["git", "show", f"{RELEASE}:docs/role.yaml"], cwd=REPOSITORY)
+    (tmp_path / "role.yaml").write_bytes(role)
+    (project.path / "ada.kubeconfig").write_text(json.dumps(bed.member(tmp_path / "role.yaml")))
     project.environment = project.environment | {"KUBECONFIG": "/dev/null"}
     target = {"kubeconfig": "ada.kubeconfig"}
 
+    project.write(queues={"q": {"kubernetes": {"namespace": "other"}}}, target=target)
+    said = project.trainstack("doctor", ok=False)
+    assert "you may not manage: resourceflavors, clusterqueues, localqueues in namespace other" in said
+    project.write({"a": project.probe("a", kubernetes={"runtime": "jax-distributed"})}, target=target)
+    assert "lacks the policy `torch`" in project.preview(ok=False)
     project.write({"a": project.probe("a", queue="q")}, queues={"q": {"existing": "gpu"}}, target=target)
     assert "There is no LocalQueue gpu. Did you mean `gpus`?" in project.preview(ok=False)
     named = {"kubernetes": {"runtime": "torch-distributed"}}

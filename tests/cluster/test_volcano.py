@@ -52,7 +52,7 @@ def test_n_retries_are_n_restarts_and_the_last_failure_is_still_there_to_read(pr
     assert "try 2 is over" in project.trainstack("logs", "a")
 
 
-@volcano
+@pytest.mark.targets("kubeflow", "volcano")
 def test_the_time_limit_is_not_retried(project):
     project.write({"a": project.probe("a", nodes=2, retries=2, time_limit="4s", wait="completed")})
     assert "reached its time limit" in project.up(ok=False)
@@ -84,17 +84,23 @@ def test_an_existing_queue_is_checked_at_preview_and_render_passes_strict_valida
 @pytest.mark.targets("kubeflow")
 def test_volcano_gang_schedules_a_train_job_in_its_own_queue(project, gpu_run):
     sections = {"queues": {"q": {"gpus": 2}}, "target": {"scheduler": "volcano"}}
-    runs = {"first": gpu_run("first")}
+    if "resourceClaimsPerNode" not in project.bed.kubectl("explain", "trainjob.spec.trainer"):
+        project.write({"a": gpu_run("a")}, **sections)
+        assert "Trainer is older than 2.4" in project.preview(ok=False)
+        return
+    runs = {"first": gpu_run("first", gpus=2, nodes=2)}
     project.write(runs, **sections)
     project.up()
-    project.await_starts("first")
-    project.write(runs | {"gang": gpu_run("gang", gpus=2, nodes=2, priority=3)}, **sections)
+    project.await_starts("first", 2)
+    project.write(runs | {"gang": gpu_run("gang", gpus=2, nodes=2, priority=3, time_limit="1h")}, **sections)
     project.up("--policy-pack", "policy")
     project.await_reason("gang", "queue resource quota insufficient")
     assert not project.starts("gang")
-    project.finish("first")
+    assert not any("activeDeadlineSeconds" in job["spec"] for job in project.bed.get("trainjobs"))
+    project.fail("first")  # Its TrainJob stays, and must not keep the queue's GPUs.
     project.await_starts("gang", 2)
-    groups = eventually(lambda: project.bed.get("podgroups.scheduling.volcano.sh"))
-    assert {group["spec"]["queue"] for group in groups} == {project.outputs()["queues"]["q"]["name"]}
+    assert project.status()["first"]["state"] == "failed"
+    (group,) = eventually(lambda: project.bed.get("podgroups.scheduling.volcano.sh"))
+    assert group["spec"]["queue"] == project.outputs()["queues"]["q"]["name"]
     project.destroy()
     assert project.bed.objects() == []

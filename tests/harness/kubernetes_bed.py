@@ -16,6 +16,7 @@ from tests.harness.bed import Bed
 from tests.harness.names import namespace_suffix
 from tests.harness.waiting import eventually
 
+ROLE = Path(__file__).parents[2] / "docs" / "role.yaml"
 VOLCANO_WIDE = ("queues.scheduling.volcano.sh", "priorityclasses")
 
 
@@ -23,11 +24,13 @@ def needed(variable):
     return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
 
 
-def link_provider(folder):
+def link_provider(folder, version=None):
     """Installs pulumi-kubernetes' plugin for a test: the one that the test bed built, or else the user's."""
-    name = f"resource-kubernetes-v{metadata.version('pulumi-kubernetes')}"
+    name = f"resource-kubernetes-v{version or metadata.version('pulumi-kubernetes')}"
     installed = Path(os.environ.get("PULUMI_HOME", Path.home() / ".pulumi"), "plugins", name)
     plugin = folder / "pulumi-home" / "plugins" / name
+    if plugin.exists():
+        return
     plugin.mkdir(parents=True)
     program = os.environ.get("TEST_KUBERNETES_PROVIDER") or installed / "pulumi-resource-kubernetes"
     (plugin / "pulumi-resource-kubernetes").symlink_to(program)
@@ -38,7 +41,7 @@ class KubeflowBed(Bed):
     job_kind = "trainjobs"
     namespaced = ("trainjobs", "trainingruntimes", "localqueues")
     cluster_wide = ("clusterqueues", "resourceflavors", "topologies", "workloadpriorityclasses", *VOLCANO_WIDE)
-    shortest_time_limit = "15s"
+    shortest_time_limit = "5s"
     remembers_forgotten_jobs = False
 
     def __init__(self, folder):
@@ -64,6 +67,30 @@ class KubeflowBed(Bed):
 
     def get(self, *words):
         return json.loads(self.kubectl("get", *words, "--output", "json"))["items"]
+
+    def create(self, kind, name, api="v1", **fields):
+        document = {"apiVersion": api, "kind": kind, "metadata": {"name": name}, **fields}
+        self.kubectl("create", "-f", "-", stdin=json.dumps(document))
+
+    def member(self, role=ROLE):
+        """A kubeconfig of a user who has only that role."""
+        self.kubectl("apply", "--filename", str(role))
+        self.kubectl("create", "serviceaccount", "ada")
+        self.kubectl("create", "rolebinding", "ada", "--role=trainstack-user", f"--serviceaccount={self.namespace}:ada")
+        theirs = yaml.safe_load(self.kubeconfig.read_text())
+        theirs["users"][0]["user"] = {"token": self.kubectl("create", "token", "ada").strip()}
+        return theirs
+
+    @contextlib.contextmanager
+    def disk(self):
+        """A volume of the storage class that has the namespace's name. It is the folder `shared`."""
+        self.shared.chmod(0o777)
+        offered = {"capacity": {"storage": "4Gi"}, "accessModes": ["ReadWriteMany"], "storageClassName": self.namespace}
+        self.create("PersistentVolume", self.namespace, spec=offered | {"hostPath": {"path": str(self.shared)}})
+        try:
+            yield {"kind": "pvc", "size": "1Gi", "mount": "/shared", "kubernetes": {"storage_class": self.namespace}}
+        finally:
+            self.kubectl("delete", "persistentvolume", self.namespace, "--wait=false")
 
     def config(self):
         return {
@@ -141,4 +168,3 @@ class VolcanoBed(KubeflowBed):
     job_kind = "jobs.batch.volcano.sh"
     namespaced = (job_kind,)
     cluster_wide = VOLCANO_WIDE
-    shortest_time_limit = "5s"

@@ -59,6 +59,17 @@ def test_module_and_function_are_imported_from_the_workdir(run):
     assert run.metrics() == {"lr": 0.1}
 
 
+def test_a_function_in_a_file_sees_its_neighbours_and_can_be_pickled(run):
+    (run.folder / "my jobs").mkdir()
+    (run.folder / "my jobs" / "beside.py").write_text("LOSS = 2")
+    source = (
+        "import beside, pickle\ndef fit(): return {'loss': beside.LOSS, 'same': pickle.loads(pickle.dumps(fit)) is fit}"
+    )
+    (run.folder / "my jobs" / "sample-job.py").write_text(f"{source}\nassert __name__ != '__main__'")
+    run.set(workdir=str(run.folder), entry={"kind": "function", "name": "fit", "path": "my jobs/sample-job.py"})
+    assert run.finish() == 0 and run.metrics() == {"loss": 2, "same": True}
+
+
 def test_only_rank_zero_reports_what_a_function_returns(run, awkward):
     source = "import os, array\ndef fit(**p): return {**p, 'rank': os.environ['RANK'], 1: array.array('i', [2])}"
     params = {"text": awkward, "deep": {"${{ output }}": ["${{ num_nodes }}", 1e-4]}}

@@ -1,7 +1,8 @@
-"""What is rendered for Kubernetes, and how its answers are read. tests/cluster sends it to a real one."""
+"""What is rendered for Kubernetes. tests/cluster sends it to a real one."""
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,15 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.stacks import definition_of
-from trainstack.common.errors import TrainstackError
 from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.stack_file import Project
-from trainstack.targets import parse_target
+from trainstack.runs.lifecycle import resolve
+from trainstack.targets import connect, parse_target
 from trainstack.targets.kubernetes import pods
-from trainstack.targets.kubernetes.kubeflow import preflight
-from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
 from trainstack.targets.kubernetes.names import parse_quantity, quantity
 from trainstack.targets.kubernetes.patch import patched
 from trainstack.targets.kubernetes.resource_request import resource_request
@@ -132,6 +131,12 @@ def test_names_fit_and_two_stacks_share_no_cluster_wide_one():
         ({"kubernetes": {"pod_patch": {"initContainers": "a"}}}, {}, "wrong shape"),
         ({"kubernetes": {"pod_patch": {"volumes": None}}}, {}, "without a volume"),
         ({"kubernetes": {"required_topology": "rack"}}, {}, "no level"),
+        ({"kubernetes": {"env_from": [{"key": "A"}]}}, {}, "either `secret` or `config_map`"),
+        ({"kubernetes": {"env_from": [{"secret": "a", "key": "a.b"}]}}, {}, "cannot name a variable"),
+        ({"kubernetes": {"env_from": [{"secret": "a", "name": "A"}]}}, {}, "add `key`"),
+        ({"env": {"A": "1"}, "kubernetes": {"env_from": [{"secret": "a", "key": "A"}]}}, {}, "sets A twice"),
+        ({"kubernetes": {"volumes": [{"secret": "a", "mount": "/d/"}]}}, {}, "another mount"),
+        ({"kubernetes": {"run_as_group": 5}}, {}, "goes with `run_as_user`"),
         ({"gpus": 3}, {"gpus": 2, "kubernetes": {"cohort": "c"}}, "holds 2"),
         ({}, {"kubernetes": {"borrow": 1}}, "Add `cohort`"),
         ({}, {"kubernetes": {"topology": ["rack"]}}, "needs `node_labels`"),
@@ -180,23 +185,6 @@ def test_the_node_that_failed_first_is_the_one_reported():
     assert pods.first_failure(found) == "node 2 (pod-2): rank 2 exited with code 7\n    bad luck"
 
 
-@pytest.mark.parametrize(
-    ("api", "schema", "group", "message"),
-    [
-        (TRAINER, b'"podTemplateOverrides"', {"name": "x"}, "Trainer is older than 2.2"),
-        (KUEUE, b'"podSets"', {"name": "x"}, "Kueue is older than 0.17"),
-        (KUEUE, None, {"name": "x"}, "Kueue is older than 0.17"),
-        (KUEUE, None, {}, "Kueue is not installed"),
-    ],
-)
-def test_controllers_that_do_not_fit_are_refused(api, schema, group, message, request):
-    from types import SimpleNamespace
-
-    cluster = SimpleNamespace(read=lambda *_: schema, get=lambda _: group)
-    with pytest.raises(TrainstackError, match=message):
-        preflight.check_release(SimpleNamespace(api=cluster, origin=lambda: request.node.name), api)
-
-
 def test_a_nodes_signature_is_the_one_that_botocore_makes():
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest
@@ -236,6 +224,12 @@ def test_a_cohort_becomes_volcanos_shares():
         ({"deserved": 9}, {}, "more than its cap, 8"),
         ({"weight": 0}, {}, "1 or more"),
         ({"parent": "p"}, {"p": {"gpus": 4}}, "more than that of its parent `p`"),
+        (
+            {"deserved": 5, "parent": "p"},
+            {"p": {"gpus": 8, "kubernetes": {"deserved": 4}}},
+            "add up to 5 nvidia.com/gpu",
+        ),
+        ({"guaranteed": 1, "parent": "p"}, {"p": {"gpus": 8, "kubernetes": {"guaranteed": 0}}}, "and it has 0 nvidia"),
         ({}, {"child": {"kubernetes": {"parent": "q"}}}, "only a leaf"),
         ({"parent": "q"}, {}, "each other's parents: q -> q"),
     ],
@@ -259,3 +253,71 @@ def test_other_nodes_for_a_queue_make_its_runs_resume_and_another_size_does_not(
         return stack.target.scheduling(stack.runs["a"])
 
     assert scheduling() == scheduling(gpus=4) != scheduling(kubernetes={"node_labels": {"pool": "b"}})
+
+
+def test_a_parent_gets_the_shares_without_which_volcano_would_refuse_its_children():
+    child = {"gpus": 8, "kubernetes": {"parent": "p", "deserved": 4, "guaranteed": 3}}
+    stack = plan(target={"kind": "volcano"}, queues={"p": {"gpus": 12}, "a": child, "b": child})
+    spec = rendered(stack)[0]["spec"]
+    assert (spec["deserved"], spec["guarantee"]["resource"]) == ({"nvidia.com/gpu": "12"}, {"nvidia.com/gpu": "6"})
+    (warning,) = stack.problems
+    assert "caps of the queues below `p` add up to 16 nvidia.com/gpu, and it has 12" in str(warning)
+
+
+def test_what_volcano_does_not_heed_is_a_warning():
+    queues = {"q": {"gpus": 1, "kubernetes": {"strict_order": True}}}
+    run = {"kubernetes": {"pod_patch": {"containers": [{"name": "exporter", "image": "b:1"}]}}}
+    stack = plan(run, target={"kind": "volcano"}, queues=queues)
+    assert "dequeueStrategy" not in rendered(stack)[0]["spec"]
+    assert ["never reads it" in str(stack.problems[0]), "which is `exporter`" in str(stack.problems[1])] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("target", "queue", "by_launcher"),
+    [({}, "q", False), ({}, None, True), ({"scheduler": "volcano"}, "q", True), ({"kind": "volcano"}, "q", True)],
+)
+def test_neither_the_queue_nor_a_slow_image_uses_up_the_time_limit(target, queue, by_launcher):
+    documents = rendered(plan({"time_limit": "2h", "queue": queue}, target=target, queues={"q": {}}))
+    manifest = json.loads(documents[-2]["data"]["manifest.json"])
+    assert (manifest.get("limits", {}).get("seconds") == 7200) == by_launcher
+    assert ("activeDeadlineSeconds" in documents[-1]["spec"]) != by_launcher
+    assert ('"activeDeadlineSeconds": 10800' in json.dumps(documents)) == by_launcher
+
+
+def test_a_run_without_gpus_gets_none_of_its_named_runtimes():
+    resources = rendered(plan({"kubernetes": {"runtime": "big"}}))[-1]["spec"]["trainer"]["resourcesPerNode"]
+    assert resources["limits"]["nvidia.com/gpu"] == resources["requests"]["nvidia.com/gpu"] == "0"
+
+
+def test_results_do_not_go_to_a_folder_of_devices():
+    devices = {"kind": "host", "path": "/dev/infiniband"}
+    storage = {"ib": devices, "d": {"kind": "host", "path": "/data"}}
+    assert plan({"mounts": ["ib", "d"]}, storage=storage).runs["a"].output.startswith("/data/")
+    stack = plan({"mounts": ["ib"], "output": "/dev/infiniband/out"}, storage=storage)
+    assert "on no mount" in str(stack.problems[0])
+    assert not resource_request(definition_of(stack.target, stack.runs["a"])).durable
+
+
+def test_a_deployed_run_keeps_its_folder_among_the_devices():
+    stack = plan(
+        {"mounts": ["ib", "d"]}, storage={n: {"kind": "host", "path": p} for n, p in [("ib", "/dev/i"), ("d", "/d")]}
+    )
+    wanted = definition_of(stack.target, stack.runs["a"], durable_folders=stack.target.durable_folders(stack.runs["a"]))
+    recorded = replace(wanted, output="/dev/i/trainstack/a")
+    assert resolve(wanted, recorded, (), connect(wanted.connection).abilities).definition == recorded
+
+
+def test_render_leaves_out_what_kubectl_would_start_too_early():
+    run = {"module": "train", "image": "a:1"}
+    stack = plan(runs={"a": run, "b": run | {"after": "a"}})
+    assert [each["kind"] for each in rendered(stack)].count("TrainJob") == 1
+    assert "# Left out: run `b`" in stack.target.render([], [], list(stack.runs.values()))
+    alone = stack.target.render([], [], [stack.runs["b"]])
+    assert "kind: TrainJob" in alone and "# Run `b` comes after `a`" in alone
+
+
+def test_a_hosts_network_keeps_the_clusters_names_and_claims_its_port():
+    job = rendered(plan({"kubernetes": {"host_network": True}}, target={"kind": "volcano"}))[-1]
+    pod = job["spec"]["tasks"][0]["template"]["spec"]
+    assert (pod["hostNetwork"], pod["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    assert pod["containers"][0]["ports"][0]["hostPort"] == 29500

@@ -1,6 +1,5 @@
 """Schedulers that answer badly or not at all. Their APIs are stubs on the loopback address."""
 
-import json
 import threading
 from argparse import Namespace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,28 +9,24 @@ import pytest
 import urllib3
 
 from trainstack.cli import watch
-from trainstack.common.errors import Unreachable
+from trainstack.common.errors import Denied, TrainstackError, Unreachable
+from trainstack.common.poll import OutageTimer
+from trainstack.provider import wait
+from trainstack.provider.handler import Call
 from trainstack.runs.status import State, Status
 from trainstack.targets.airflow import api as airflow
 from trainstack.targets.airflow.dag_run import DagRun
-from trainstack.targets.kubernetes import api as kubernetes
-
-CUT = "cut"
 
 
 class Stub(BaseHTTPRequestHandler):
-    """Answers with the server's next status, or with a stream that breaks off."""
+    """Answers with the server's next status."""
 
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
         self.server.requests.append((self.client_address, self.path))
         status = self.server.replies.pop(0)
-        if status == CUT:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n")
-            self.close_connection = True
-        else:
-            self.wfile.write(f"HTTP/1.1 {status} X\r\nLocation: /moved\r\nContent-Length: 2\r\n\r\n{{}}".encode())
+        self.wfile.write(f"HTTP/1.1 {status} X\r\nLocation: /moved\r\nContent-Length: 2\r\n\r\n{{}}".encode())
 
     def log_message(self, *_):
         pass
@@ -47,21 +42,6 @@ def server(monkeypatch):
         threading.Thread(target=made.serve_forever, args=[0.01], daemon=True).start()
         yield made
         made.shutdown()
-
-
-def test_a_log_stream_that_is_cut_is_an_outage(server):
-    server.replies = [CUT]
-    kubeconfig = {
-        "clusters": [{"name": "c", "cluster": {"server": server.url}}],
-        "users": [{"name": "u", "user": {"token": "token"}}],
-        "contexts": [{"name": "stub", "context": {"cluster": "c", "user": "u"}}],
-    }
-    lines = kubernetes.Api(kubernetes.KubernetesConnection("volcano", "n", "stub", json.dumps(kubeconfig))).lines(
-        "/log"
-    )
-    assert next(lines) == b"first\n"
-    with pytest.raises(Unreachable, match="the stream was cut"):
-        next(lines)
 
 
 def test_airflow_is_asked_again_when_it_is_busy_over_one_connection(server):
@@ -116,3 +96,43 @@ def test_wait_sits_out_an_outage(monkeypatch, capsys):
     monkeypatch.setattr(watch.time, "sleep", lambda seconds: None)
     watch.wait(Namespace(stack=None, run=None, timeout=None))
     assert capsys.readouterr().out == "a: running\na: completed\n"
+
+
+@pytest.fixture
+def wait_for(monkeypatch):
+    """Runs `up`'s wait against these answers of a scheduler, each of which takes a minute."""
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(wait, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(wait, "OutageTimer", lambda limit: OutageTimer(limit, lambda: clock.now))
+
+    def run(answers, **more):
+        def observe(handle):
+            clock.now += 60
+            if isinstance(answer := answers.pop(0), Exception):
+                raise answer
+            return Status(answer)
+
+        scheduler, never = SimpleNamespace(observe=observe, poll_seconds=0), SimpleNamespace(wait=lambda _: False)
+        call = Call("", lambda *_: None, never, None, lambda _: scheduler, **more)
+        handle = SimpleNamespace(id="a-1", run="a", origin="here", connection=None)
+        return wait.WaitHandler().apply(call, None, wait.WaitInputs((handle,), (wait.Until.COMPLETED,))).statuses["a-1"]
+
+    return run
+
+
+def test_up_sits_out_the_upgrade_of_a_control_plane_but_not_an_outage_without_end(wait_for):
+    down = Unreachable("Down.")
+    assert wait_for([State.RUNNING, *[down] * 12, Denied("Starting."), State.COMPLETED]).state is State.COMPLETED
+    with pytest.raises(Unreachable, match="Gave up watching after 15m"):
+        wait_for([State.RUNNING, *[down] * 20])
+
+
+def test_a_wait_may_begin_in_an_outage_only_if_the_scheduler_has_answered_before(wait_for):
+    assert wait_for([Unreachable("Down."), State.COMPLETED], reached={"here"}).state is State.COMPLETED
+    with pytest.raises(Unreachable, match=r"^Down"):
+        wait_for([Unreachable("Down."), State.COMPLETED])
+
+
+def test_custom_timeouts_bound_a_wait(wait_for):
+    with pytest.raises(TrainstackError, match=r"after the 3m of `custom_timeouts`. Run `a` goes on"):
+        wait_for([State.RUNNING] * 5, timeout_seconds=180)

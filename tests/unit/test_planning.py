@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.unit.stacks import errors, plan, plan_run
 from trainstack import RunSpec, StorageSpec
 from trainstack.archives.run_files import RunFiles
 from trainstack.common.names import Scope, folder_name
@@ -123,3 +124,14 @@ def test_only_numbers_among_the_metrics_enter_the_state():
     written = {"loss": "nan", "by_class": {"a": [1, 2.5]}, "config": {"token": "hunter2"}, "checkpoint": "/a"}
     dumped = Status(State.RUNNING, metrics=written).dump()
     assert (dumped["metrics"], dumped["checkpoint"]) == ({"loss": "nan", "by_class": {"a": [1, 2.5]}}, "/a")
+
+
+def test_a_functions_file_is_found_as_a_script_is(tmp_path):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs" / "sample-job.py").write_text("def train(): pass")
+    for keys, path in [({}, "sample-job.py"), ({"code": "."}, "jobs/sample-job.py")]:
+        run = plan_run(tmp_path, "local", {"function": "jobs/sample-job.py:train", **keys})[1]
+        entry = manifest(run, variables={}, code={})["entry"]
+        assert (entry["name"], entry["path"]) == ("train", path) and path in run.run_files.code.files
+    (error,) = errors(plan(tmp_path, {"runs": {"a": {"function": "sample_job.py:train", "code": "jobs"}}}))
+    assert error.startswith("runs.a.function") and "Did you mean `sample-job.py`?" in error

@@ -32,7 +32,7 @@ class RunFiles:
 
     code: Code | None = None
     script: str | None = None
-    """The script's path as the node sees it."""
+    """The path of the script, or of the function's file, as the node sees it."""
     function_source: str | None = None
     nanotron_config: dict[str, Any] | None = None
     accelerate_config: dict[str, Any] | None = None
@@ -65,13 +65,13 @@ class RunFileReader:
         ), problems
 
     def _read_code(self, spec: RunSpec) -> tuple[RunFiles, list[Problem]]:
-        code, script, source = None, spec.nanotron.script if spec.nanotron else spec.script, None
+        code, script, source = None, spec.nanotron.script if spec.nanotron else spec.script or spec.function_file, None
         place: Location = ("code",)
         value: Any = spec.code
         try:
             if spec.code:
                 code = self._snapshot(self._existing(spec.code, "folder"))
-            place, value = ("nanotron", "script") if spec.nanotron else ("script",), script
+            place, value = ("nanotron", "script") if spec.nanotron else (spec.entry,), script
             if script and code:
                 script = self._inside(script, code)
             elif script and not self._is_on_node(script, spec):

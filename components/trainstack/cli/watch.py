@@ -6,10 +6,9 @@ import time
 from argparse import Namespace
 
 from trainstack.cli.live import follow
-from trainstack.cli.live.board import OUTAGE_SECONDS
 from trainstack.cli.state import Run, choose, deployed_runs
-from trainstack.common.errors import TrainstackError, Unreachable, count
-from trainstack.common.poll import OutageTimer
+from trainstack.common.errors import Denied, TrainstackError, Unreachable, count
+from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer
 from trainstack.common.table import printable, table
 from trainstack.common.units import parse_duration
 from trainstack.runs.status import State, Status
@@ -81,7 +80,9 @@ def _await_ends(arguments: Namespace, deadline: float) -> dict[str, Status]:
                 before, seen[name] = seen.get(name), run.status()
                 if before is None or before.summary() != seen[name].summary():
                     print(printable(f"{name}: {seen[name].summary()}"), flush=True)
-        except Unreachable as error:
+        except (Unreachable, Denied) as error:
+            if isinstance(error, Denied) and not seen:
+                raise
             outage.unanswered(error)
             if time.monotonic() > deadline:
                 raise Unreachable(f"Gave up after {arguments.timeout}. {error}") from None

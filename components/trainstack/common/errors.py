@@ -19,6 +19,10 @@ class Unreachable(TrainstackError):
     """The scheduler gave no answer, so nothing is known about its jobs."""
 
 
+class Denied(TrainstackError):
+    """The user lacks a right. A server that has just started may say so too, until it has loaded its rules."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One fault in what the user wrote, at its path in the stack file."""

@@ -19,9 +19,14 @@ def home() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack")))
 
 
-def find_project_file(start: Path) -> Path | None:
-    candidates = (folder / name for folder in (start, *start.parents) for name in PROJECT_FILES)
+def find_above(start: Path, *names: str) -> Path | None:
+    """The nearest file with one of these names, in `start` or a folder above it."""
+    candidates = (folder / name for folder in (start, *start.parents) for name in names)
     return next((path for path in candidates if path.is_file()), None)
+
+
+def find_project_file(start: Path) -> Path | None:
+    return find_above(start, *PROJECT_FILES)
 
 
 def require_project_file(start: Path) -> Path:

@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from trainstack.common.errors import Unreachable
+from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.units import format_duration
 
 T = TypeVar("T")
+OUTAGE_SECONDS = 15 * 60
+"""Long enough for the upgrade of a control plane that has one replica."""
 
 
 def poll_until(probe: Callable[[], T], *, seconds: float, pause: float) -> T | None:
@@ -33,7 +35,7 @@ class OutageTimer:
     def answered(self) -> None:
         self._answered_at = self._clock()
 
-    def unanswered(self, error: Unreachable) -> None:
+    def unanswered(self, error: TrainstackError) -> None:
         """Raises once the outage has lasted too long."""
         if self._clock() - self._answered_at > self._limit_seconds:
             waited = format_duration(self._limit_seconds)

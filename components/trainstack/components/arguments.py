@@ -51,7 +51,7 @@ class RunArgs(TypedDict, total=False):
     module: str | PathLike[str] | None
     """A module, as for `python -m`."""
     function: str | Callable[..., Any] | None
-    """`package.module:name`, called with `params`."""
+    """`package.module:name` or `path/file.py:name`, called with `params`."""
     command: OrOutput[Sequence[OrOutput[str | float | PathLike[str]]] | str] | None
     """An argument list. No shell reads it."""
     trainer: (
@@ -120,8 +120,8 @@ class RunArgs(TypedDict, total=False):
     priority: int | str | None
     """A number or a name. Among waiting runs the higher goes first."""
     time_limit: str | timedelta | None
-    """The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, and each
-    try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.
+    """The run fails after running for this long. That covers all tries together on Slurm and under Kueue, and each
+    try elsewhere. On Volcengine it is the job's `MaxRuntimeSeconds`.
     """
     retries: int | None
     """How often the whole run is restarted after a failure."""
@@ -155,7 +155,7 @@ class SweepArgs(TypedDict, total=False):
     module: str | PathLike[str] | None
     """A module, as for `python -m`."""
     function: str | Callable[..., Any] | None
-    """`package.module:name`, called with `params`."""
+    """`package.module:name` or `path/file.py:name`, called with `params`."""
     command: OrOutput[Sequence[OrOutput[str | float | PathLike[str]]] | str] | None
     """An argument list. No shell reads it."""
     trainer: (
@@ -226,8 +226,8 @@ class SweepArgs(TypedDict, total=False):
     priority: int | str | None
     """A number or a name. Among waiting runs the higher goes first."""
     time_limit: str | timedelta | None
-    """The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, and each
-    try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.
+    """The run fails after running for this long. That covers all tries together on Slurm and under Kueue, and each
+    try elsewhere. On Volcengine it is the job's `MaxRuntimeSeconds`.
     """
     retries: int | str | None
     """How often the whole run is restarted after a failure."""

@@ -40,6 +40,7 @@ class Declaration(Generic[Plan]):
     component: Component
     is_protected: bool
     is_retained: bool
+    custom_timeouts: pulumi.CustomTimeouts | None
     target_key: str
     """The key of its target in the ledger."""
 
@@ -50,6 +51,7 @@ class Declaration(Generic[Plan]):
         self.component = component
         self.is_protected = sdk.is_protected(component)
         self.is_retained = bool(opts and opts.retain_on_delete)
+        self.custom_timeouts = opts.custom_timeouts if opts else None
         self.target_key = self.deployment.ledger_key(self.target)
 
     @property

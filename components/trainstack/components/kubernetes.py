@@ -15,6 +15,7 @@ import pulumi
 from trainstack.common.errors import Problem, missing_extra
 from trainstack.common.files import absolute
 from trainstack.common.names import digest, resource_name
+from trainstack.components import sdk
 from trainstack.components.declaration import Declaration
 from trainstack.components.job import Blocker, declare_run_resource, declare_snapshot, left_out
 from trainstack.components.late import Staged, staged_inputs
@@ -22,9 +23,11 @@ from trainstack.components.problems import report
 from trainstack.components.resources import ArchiveResource, JobResource, unless_skipped
 from trainstack.planning.connection import is_file_content
 from trainstack.planning.plan import RunPlan
+from trainstack.spec import parsing
 from trainstack.targets.kubernetes import pod
 from trainstack.targets.kubernetes.names import NEEDS_CLAIM, QUEUE, RUN, STACK, Object, cluster_wide, metadata
 from trainstack.targets.kubernetes.objects import Generation, encoded, file_map
+from trainstack.targets.kubernetes.options import QueueOptions
 from trainstack.targets.kubernetes.target import KubernetesTarget
 from trainstack.targets.kubernetes.volumes import claim_name, storage_objects
 
@@ -32,10 +35,14 @@ if TYPE_CHECKING:
     from trainstack.components.capacity import DeclaredQueue, DeclaredStorage
     from trainstack.components.declared import DeclaredRun
 
+_FORCED_KINDS = ("ClusterQueue", "PersistentVolumeClaim", "Queue", "Secret", "WorkloadPriorityClass")
+"""The objects that are changed in place. Their fields may have another owner, and the change would then fail for good:
+an object that was adopted was made under another name of Pulumi's, and Volcano writes a queue's `parent` itself.
+A job is never forced, since some of its fields are Kueue's.
+"""
+
 
 def declare_queue(queue: "DeclaredQueue") -> list[pulumi.Resource]:
-    plan = queue.plan.early
-    parent = queue.deployment.queues[plan.parent.key].resources[:1] if plan.parent else []
     made: list[pulumi.Resource] = []
     for early, document in _documents(queue.render(lambda cluster, plan: cluster.queueing.queue_objects(plan))):
         name = early["metadata"]["name"]
@@ -43,16 +50,30 @@ def declare_queue(queue: "DeclaredQueue") -> list[pulumi.Resource]:
             made.append(_declare_shared(queue, name, document, *made))
         elif "value" in early:  # A PriorityClass, which cannot be given another value.
             made.append(_declare(queue, name, document, queue.options(delete_before_replace=True)))
-        elif parent and "parent" in early["spec"]:
-            _reserve_name(queue, early)
-            below = document | {"metadata": _once_created(document["metadata"], parent[0])}
-            made.append(_declare(queue, queue.key, below, queue.options()))
+        elif early["kind"] == "Queue":
+            made.append(_declare_volcano_queue(queue, early, document))
         else:
             _reserve_name(queue, early)
             immutable = ["spec.clusterQueue"] if "clusterQueue" in early["spec"] else None
             options = queue.options(*made, replace_on_changes=immutable, delete_before_replace=bool(immutable))
             made.append(_declare(queue, queue.key, document, options))
     return made
+
+
+def _declare_volcano_queue(queue: "DeclaredQueue", early: Object, document: Object) -> pulumi.Resource:
+    _reserve_name(queue, early)
+    plan, deployment = queue.plan.early, queue.deployment
+    # Its shares depend on its children. The ledger is registered at the program's end, when all have been declared.
+    known = pulumi.Output.all(
+        queue.target.settings.final, queue.plan.final, sdk.value_of(deployment.ledger.resource.urn)
+    )
+    spec = known.apply(lambda each: _as_cluster(each[0]).queueing.queue_objects(each[1])[0]["spec"])
+    document = document | {"spec": spec}
+    if plan.parent and (parent := deployment.queues[plan.parent.key].resources):
+        document["metadata"] = _once_created(document["metadata"], parent[0])
+    # An earlier release sent this field, which Volcano never reads. Taking it away would be a change without a cause.
+    unused = ["spec.dequeueStrategy"] if parsing.options(QueueOptions, plan.spec.kubernetes).strict_order else None
+    return _declare(queue, queue.key, document, queue.options(ignore_changes=unused))
 
 
 def declare_storage(storage: "DeclaredStorage") -> list[pulumi.Resource]:
@@ -217,9 +238,18 @@ def _declare(
 ) -> pulumi.CustomResource:
     """The values of `document` may be Outputs, except its `apiVersion` and `kind`."""
     group = document["apiVersion"] if "/" in document["apiVersion"] else f"core/{document['apiVersion']}"
+    if document["kind"] in _FORCED_KINDS and not declared.deployment.is_mocked:
+        forces = sdk.value_of(declared.deployment.ledger.resource.forces)
+        document = {**document, "metadata": pulumi.Output.all(document["metadata"], forces).apply(_with_force)}
     provider = declared.once_per_target("kubernetes", "cluster", functools.partial(_declare_provider, declared))
     options = pulumi.ResourceOptions.merge(options, pulumi.ResourceOptions(provider=provider))
     return pulumi.CustomResource(f"kubernetes:{group}:{document['kind']}", resource_name(name), dict(document), options)
+
+
+def _with_force(known: list[Any]) -> Object:
+    described, forces = known
+    annotations = described.get("annotations", {}) | {"pulumi.com/patchForce": "true"}
+    return dict(described, annotations=annotations) if forces else described
 
 
 def _declare_shared(

@@ -97,7 +97,7 @@ def _declare_hold(name: str, runs: Sequence[DeclaredRun]) -> PluginResource:
 
 
 def _unprotected_child(run: DeclaredRun) -> pulumi.ResourceOptions:
-    return pulumi.ResourceOptions(parent=run.component, protect=False)
+    return pulumi.ResourceOptions(parent=run.component, protect=False, custom_timeouts=run.custom_timeouts)
 
 
 def _follows_changes(run: DeclaredRun) -> bool:

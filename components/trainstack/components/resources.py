@@ -30,7 +30,8 @@ class PluginResource(pulumi.CustomResource):
 
 
 class LedgerResource(PluginResource):
-    output_names = ("mark",)
+    output_names = ("mark", "forces")
+    forces: pulumi.Output[bool | None]
     mark: pulumi.Output[str]
     """The ledger's id."""
 

@@ -21,7 +21,8 @@ class QueuePlan:
     stack_id: str
     spec: QueueSpec
     parent: "QueuePlan | None" = None
-    has_children: bool = False
+    children: "Mapping[str, QueuePlan]" = field(default_factory=dict, compare=False, repr=False)
+    """By key. A parent is planned first, so this grows as the stack is planned."""
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,16 @@ class Planner:
         self._outputs: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._queues: dict[str, QueuePlan] = {}
+        self._children: dict[str, dict[str, QueuePlan]] = {}
         self._checked: dict[str, tuple[RunPlan, list[Problem], object]] = {}
 
     def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
         name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
         parent = self._queues.get(target.parent_of(spec) or "")
-        plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec, parent)
+        children = self._children.setdefault(key, {})
+        plan = self._queues[key] = QueuePlan(key, name, self.scope.stack_id(target.owner), spec, parent, children)
+        if parent:
+            self._children[parent.key][key] = plan
         problems = [
             *self._reserve_name("queues", key, target),
             *(target.check_queue(plan) if self._asks(target, check) else ()),
@@ -73,8 +77,6 @@ class Planner:
         spec, run_files, problems = self._read(key, spec)
         if halted:
             problems.append(Problem(("after",), f"`{halted.key}` is suspended, so this run is too.", warning=True))
-        if queue and any(other.parent and other.parent.key == queue.key for other in self._queues.values()):
-            queue = replace(queue, has_children=True)
         storage = {mount.key: mount.spec for mount in mounts}
         scope, identity = self.scope, fingerprint(spec, run_files, storage, versions(after))
         own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))

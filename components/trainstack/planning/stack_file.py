@@ -17,6 +17,7 @@ from trainstack.spec.roles import TEXT, keys_with
 from trainstack.spec.run import RunSpec
 
 SECTIONS = ("target", "queues", "storage", "defaults", "runs")
+_MAX_VARIABLE_BYTES = 128 * 1024
 _TEXT_KEYS = {*keys_with(RunSpec, TEXT), "owner"}  # `owner` is a key of the target.
 
 
@@ -52,6 +53,12 @@ class Project:
         content = _load(path).content
         return cls(path.parent, str(content.get("name")), plain(content), path.suffix)
 
+    @property
+    def program(self) -> Path:
+        """The file that Pulumi runs."""
+        main: Path = self.root / (self.settings.get("main") or "")
+        return main if main.is_file() else main / "__main__.py"
+
     def stack_file(self, stack: str) -> Path:
         folder = self.root / (self.settings.get("stackConfigDir") or "")
         return Path(folder / f"Pulumi.{stack.rpartition('/')[2]}{self.suffix}")
@@ -63,6 +70,35 @@ class Project:
         problems = [*(Problem((), message) for message in file.ignored), *self._ignored_sections(file, own)]
         problems += [problem for key in SECTIONS if key in own for problem in pitfalls(own[key], (key,))]
         return self._inherited() | {key: _decoded(plain(value)) for key, value in own.items()}, problems
+
+    def program_config(self, stack: str) -> dict[str, str]:
+        """Every key as Pulumi hands it to the program: with its namespace, and as text. A secret is `[secret]`."""
+        declared = self.settings.get("config") or {}
+        inherited = {
+            key: value.get("value", value.get("default")) if isinstance(value, dict) else value
+            for key, value in declared.items()
+        }
+        own = plain(_load(path).content["config"]) if (path := self.stack_file(stack)).exists() else {}
+        return {
+            key if ":" in key else f"{self.name}:{key}": value if isinstance(value, str) else _compact(value)
+            for key, value in (*inherited.items(), *own.items())
+            if value is not None
+        }
+
+    def excess_size(self, stack: str) -> str | None:
+        """Says so if the config is more than Pulumi can pass on. It puts all of it into one variable."""
+        size = len(f"PULUMI_CONFIG={_compact(self.program_config(stack))}".encode(errors="replace"))
+        if size < _MAX_VARIABLE_BYTES:
+            return None
+        cause = f"The stack's config is {size / 1024:.0f} KiB, and on Linux Pulumi cannot start a program with 128 KiB"
+        return f"{cause}. Use `sweep` and `defaults` for what the runs share, or declare them in Python."
+
+    def unread_environments(self, stack: str) -> str | None:
+        """Says so if Pulumi adds to the stack's config from ESC, which the file does not show."""
+        if not ((path := self.stack_file(stack)).exists() and plain(_load(path).content.get("environment"))):
+            return None
+        cause = "The stack takes config from Pulumi ESC, through `environment`, and this command reads only the file"
+        return f"{cause}. So the target and the runs may differ from those of `pulumi preview`."
 
     def _own(self, config: Mapping[Any, Any]) -> dict[str, Any]:
         named = {key_text(key).removeprefix(f"{self.name}:"): value for key, value in config.items()}
@@ -89,6 +125,10 @@ class Project:
                 if written.endswith(f":{key}") and isinstance(config[written], dict):
                     message = f"this project is `{self.name}`, so this has no effect on it. Write `{key}`."
                     yield Problem((written,), message, warning=True)
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _decoded(value: Any) -> Any:

@@ -25,6 +25,8 @@ from trainstack.spec.roles import Late
 from trainstack.spec.storage import StorageSpec
 from trainstack.spec.values import Name
 
+_SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys", "/var/run")
+
 
 @dataclass(frozen=True)
 class RenderedJob:
@@ -139,6 +141,10 @@ class Target(Model):
     @abstractmethod
     def check_run(self, run: RunPlan) -> Iterator[Problem]: ...
 
+    def render_omissions(self, runs: Sequence[RunPlan]) -> dict[str, str]:
+        """The runs that `render` leaves out of these, by key, each with a sentence that says why."""
+        return {}
+
     @abstractmethod
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
         """What would be sent to the scheduler, without the values of secrets."""
@@ -149,6 +155,15 @@ def host_path(storage: StorageSpec) -> str:
     if storage.kind == "host":
         return posixpath.normpath(posixpath.join(storage.path or "", storage.sub_path or ""))
     return storage.mount or storage.path or ""
+
+
+def is_system_path(path: str) -> bool:
+    """Whether a folder of a node holds devices or settings, as /dev/infiniband does. It is no place for results."""
+    return any(PurePosixPath(posixpath.normpath(path)).is_relative_to(folder) for folder in _SYSTEM_FOLDERS)
+
+
+def _is_of_the_system(storage: StorageSpec) -> bool:
+    return storage.kind == "host" and is_system_path(host_path(storage))
 
 
 class HostTarget(Target):
@@ -184,8 +199,8 @@ class ContainerTarget(Target):
         return posixpath.normpath(storage.mount or storage.path or "")
 
     def output_root(self, mounts: Sequence[StoragePlan], scope: Scope) -> str:
-        writable = next((mount.mount for mount in mounts if not mount.spec.read_only), "/tmp")
-        return self.root or posixpath.join(writable, "trainstack")
+        usable = (mount.mount for mount in mounts if not (mount.spec.read_only or _is_of_the_system(mount.spec)))
+        return self.root or posixpath.join(next(usable, "/tmp"), "trainstack")
 
     def durable_folders(self, run: RunPlan) -> tuple[str, ...]:
         return tuple(mount.mount for mount in run.mounts if not mount.spec.read_only)
@@ -205,6 +220,10 @@ class ContainerTarget(Target):
         holder = max(holders, key=lambda mount: len(mount.mount), default=None)
         if holder and holder.spec.read_only:
             yield Problem(("output",), f"storage `{holder.key}` is read-only. Choose another folder.", run.spec.output)
-        elif not holder:
+        elif not holder or _is_of_the_system(holder.spec):
             loss = "checkpoints end with the container, and a finished run trains again after `destroy` and `up`"
-            yield Problem((), f"its output folder is on no mount, so {loss}. Mount a writable storage.", warning=True)
+            yield Problem(
+                (),
+                f"its output folder is on no mount that keeps files, so {loss}. Mount a writable storage.",
+                warning=True,
+            )

@@ -1,9 +1,10 @@
 """What the provider does for one kind of resource, in terms of records rather than of Pulumi's protocol."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 from trainstack.common.records import Record
@@ -25,6 +26,10 @@ class Call:
     cancelled: threading.Event
     engine: Engine
     connect: Connect
+    reached: set[str] = field(default_factory=set)
+    """The origins of the schedulers that have answered in this update. Every call shares it."""
+    timeout_seconds: float = math.inf
+    """From the resource's `custom_timeouts`. The engine leaves it to the provider to keep."""
 
     @property
     def service(self) -> RunService:

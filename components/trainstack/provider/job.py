@@ -45,7 +45,10 @@ class JobHandler(Handler[JobDefinition, JobOutputs]):
         return call.service.preview(_job(recorded) if recorded else None, new)
 
     def apply(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
-        return call.service.apply(_job(recorded) if recorded else None, new)
+        outputs = call.service.apply(_job(recorded) if recorded else None, new)
+        if outputs.handle:
+            call.reached.add(outputs.handle.origin)
+        return outputs
 
     def read(self, call: Call, recorded: RecordedResource) -> RecordedResource:
         """A job that is gone stays in the state. If it were dropped, the next `up` would train again."""

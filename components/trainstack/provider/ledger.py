@@ -46,7 +46,7 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         return "ledger"
 
     def preview(self, call: Call, recorded: RecordedLedger | None, new: LedgerInputs) -> LedgerOutputs:
-        return recorded.outputs if recorded else LedgerOutputs()
+        return replace(recorded.outputs if recorded else LedgerOutputs(), forces=True)
 
     def apply(self, call: Call, recorded: RecordedLedger | None, new: LedgerInputs) -> LedgerOutputs:
         """Stops the runs that have left.
@@ -72,7 +72,7 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         retained = {*((recorded and recorded.outputs.retained) or ()), *_kept_by_the_program(old)}
         retained |= kept.retained if kept else set(leaving)
         still_there = {*new.runs, *(queue.name for queue in new.queues.values())}
-        return LedgerOutputs(ledger_id, tuple(sorted(retained - still_there)) or None)
+        return LedgerOutputs(ledger_id, tuple(sorted(retained - still_there)) or None, forces=True)
 
     def delete(self, call: Call, recorded: RecordedLedger) -> None:
         kept = call.engine.kept_runs()

@@ -4,6 +4,7 @@ The protocol is served directly, because the SDK's provider classes add a traceb
 """
 
 import functools
+import math
 import os
 import signal
 import sys
@@ -74,7 +75,10 @@ def _operation(method: Callable[["Provider", AnyHandler, Call, Any], Any]) -> Ca
     def serve(provider: "Provider", request: Any, context: Any) -> Any:
         try:
             log = functools.partial(provider.log, request.urn)
-            call = Call(request.urn, log, provider.cancelled, provider.engine, targets.connect)
+            timeout = getattr(request, "timeout", 0) or math.inf
+            call = Call(
+                request.urn, log, provider.cancelled, provider.engine, targets.connect, provider.reached, timeout
+            )
             return method(provider, _handler(request.urn), call, request)
         except (TrainstackError, OSError) as error:
             message = str(error)
@@ -90,6 +94,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
     def __init__(self, engine_address: str) -> None:
         self.cancelled = threading.Event()
         self.engine = PulumiProcess()
+        self.reached: set[str] = set()
         channel = grpc.insecure_channel(engine_address, [("grpc.enable_http_proxy", 0)])
         self._logger = engine_pb2_grpc.EngineStub(channel)
         self._warned: dict[str, object] = {}

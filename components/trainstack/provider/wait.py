@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from trainstack.common.errors import TrainstackError, Unreachable, shorten
-from trainstack.common.poll import OutageTimer
+from trainstack.common.errors import Denied, TrainstackError, Unreachable, shorten
+from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer
 from trainstack.common.records import Record, stored_as
+from trainstack.common.units import format_duration
 from trainstack.planning.connection import Connection
 from trainstack.provider.handler import Call, Handler, Recorded
 from trainstack.runs.model import STATE_FORMAT, Handle
@@ -18,7 +19,6 @@ from trainstack.runs.status import State, Status
 _REPORT_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 45
-_OUTAGE_SECONDS = 120
 
 Statuses = Mapping[str, Status]
 """By the ids of the jobs."""
@@ -135,23 +135,24 @@ def _observe(call: Call, handle: Handle, recorded: Statuses) -> Status:
 def _watch(
     call: Call, handles: Sequence[Handle], recorded: Statuses, is_over: Callable[[str, Status], bool]
 ) -> Iterator[Statuses]:
-    """The statuses after each look, until all are over. Once the scheduler has answered, a short outage is sat out."""
+    """The statuses after each look, until all are over. Once the scheduler has answered, an outage is sat out."""
     statuses: dict[str, Status] = {}
-    started, outage = time.monotonic(), OutageTimer(_OUTAGE_SECONDS)
+    started, outage = time.monotonic(), OutageTimer(OUTAGE_SECONDS)
     pending, not_stuck_at = list(handles), {handle.id: started for handle in handles}
     shown, shown_at = "", 0.0
     while True:
         began = time.monotonic()
         try:
             statuses |= {handle.id: _observe(call, handle, recorded) for handle in pending}
-        except Unreachable as error:
-            if not statuses:
+        except (Unreachable, Denied) as error:
+            if not statuses and (isinstance(error, Denied) or any(each.origin not in call.reached for each in pending)):
                 raise
             outage.unanswered(error)
             call.log(Level.PROGRESS, str(error))
             call.cancelled.wait(2)
         else:
             outage.answered()
+            call.reached.update(handle.origin for handle in pending)
             now, pending = time.monotonic(), [each for each in pending if not is_over(each.id, statuses[each.id])]
             if _progress(statuses) != shown and (not pending or now - shown_at >= _REPORT_SECONDS):
                 shown, shown_at = _progress(statuses), now
@@ -165,12 +166,13 @@ def _watch(
                 raise TrainstackError(f"Run `{stuck.run}` cannot start: {statuses[stuck.id].reason.rstrip('.')}. {fix}")
         # At most half of the time is spent asking, and the longer a run has gone on, the less its end is urgent.
         patience = min((began - started) / 50, _LONGEST_PAUSE_SECONDS)
-        if call.cancelled.wait(
-            max(call.connect(pending[0].connection).poll_seconds, time.monotonic() - began, patience)
-        ):
-            raise TrainstackError(
-                f"Stopped waiting. Run `{pending[0].run}` goes on, and `pulumi up` waits for it again."
-            )
+        pause = max(call.connect(pending[0].connection).poll_seconds, time.monotonic() - began, patience)
+        goes_on = f"Run `{pending[0].run}` goes on, and `pulumi up` waits for it again."
+        if time.monotonic() - started > call.timeout_seconds:
+            limit = format_duration(int(call.timeout_seconds))
+            raise TrainstackError(f"Stopped waiting after the {limit} of `custom_timeouts`. {goes_on}")
+        if call.cancelled.wait(pause):
+            raise TrainstackError(f"Stopped waiting. {goes_on}")
 
 
 def _progress(statuses: Statuses) -> str:
@@ -186,4 +188,6 @@ def _failure(call: Call, handle: Handle, status: Status) -> str:
     if last_lines:
         call.log(Level.INFO, f"Last lines of the worker that failed:\n{last_lines}")
     fix = "Change the run, or give it more `retries` or `time_limit` to resume it."
+    if status.needs_new_job:
+        fix = "Once that is mended, `pulumi up` submits it again."
     return f"`{handle.run}` {status.state.ending}: {cause.rstrip('.')}. {fix} Its logs are in {handle.output}/logs."

@@ -17,12 +17,13 @@ from trainstack.common.errors import TrainstackError
 from trainstack.runs.model import Handle
 from trainstack.runs.scheduler import Scheduler
 from trainstack_trainer.node import records
+from trainstack_trainer.node.log import PREFIX
 from trainstack_trainer.node.relay import MARK
 
 Point = tuple[float, float | None]
 """A step and its loss, which is None if it was not a finite number."""
 
-_OWN = b"[trainstack] "
+_OWN = PREFIX.encode()
 _STARTED = re.compile(r"run (['\"].*['\"]), node 0 of \d+, restart \d+: .*, (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC$")
 _ENDED = re.compile(r"node 0 (?:completed|failed|stopped) after (\d+\.\d) s")
 
@@ -46,7 +47,7 @@ class History:
     losses: list[Point] = field(default_factory=list)
     tries: list[Try] = field(default_factory=list)
     trouble: str = ""
-    """Why reading stopped early."""
+    """Why a part could not be read."""
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         """Adds a line of metrics. Steps that a resumed run repeats replace those that it lost."""
@@ -82,9 +83,10 @@ def read_history(scheduler: Scheduler[Any], handle: Handle) -> History:
             history.tries.append(Try(record.started, record.ended and record.ended - record.started))
         else:
             _read_log(history, scheduler.relayed_log(handle), handle.run)
-            history.source = Source.RELAY if history.tries or history.losses else Source.NONE
     except (TrainstackError, OSError) as error:
         history.trouble = str(error)
+    if history.source is Source.NONE and (history.tries or history.losses):
+        history.source = Source.RELAY
     return history
 
 

@@ -42,7 +42,9 @@ class Cause(Enum):
     STOPPED_BY_UPDATE = auto()
     """We stopped it, in an update that then failed or was killed. A job that is live has yet to obey."""
     LAUNCH_FAILED = auto()
-    """The scheduler could not launch it, and holds it for good."""
+    """The scheduler could not launch it, and holds it for good or has given it up."""
+    EVIDENCE_GONE = auto()
+    """It has failed, and whatever could have said why has been deleted."""
     STALE_DEPENDENCY = auto()
     """It waits for a job whose run has since been submitted again."""
 
@@ -69,6 +71,7 @@ class Status:
         if recorded is None:
             return self
         forgotten = self.state is State.LOST and recorded.state in (State.COMPLETED, State.FAILED)
+        forgotten = forgotten or (self.cause is Cause.EVIDENCE_GONE and recorded.state is State.FAILED)
         without_result = self.state in (State.SUSPENDED, State.COMPLETED) and not self.metrics
         return recorded if forgotten or (without_result and recorded.state is State.COMPLETED) else self
 

@@ -317,6 +317,30 @@ class SlurmRunKeys(TypedDict, Generic[Extra], total=False):
     """Any other option of sbatch, as in `{switches: 1, contiguous: true}`."""
 
 
+class EnvFromKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.EnvFrom`."""
+
+    secret: ReadOnly[str | PathLike[str] | Extra | None]
+    """The name of a Secret."""
+    config_map: ReadOnly[str | PathLike[str] | Extra | None]
+    """Or that of a ConfigMap."""
+    key: ReadOnly[str | PathLike[str] | Extra | None]
+    """Take only this key. Default: every key, as a variable of its name."""
+    name: ReadOnly[str | PathLike[str] | Extra | None]
+    """The variable that gets that key's value. Default: `key`."""
+
+
+class VolumeKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.targets.kubernetes.options.Volume`."""
+
+    secret: ReadOnly[str | PathLike[str] | Extra | None]
+    """The name of a Secret."""
+    config_map: ReadOnly[str | PathLike[str] | Extra | None]
+    """Or that of a ConfigMap."""
+    mount: ReadOnly[Required[str | PathLike[str] | Extra]]
+    """The folder in which each key is a read-only file."""
+
+
 class TolerationKeys(TypedDict, Generic[Extra], total=False):
     """The keys of `trainstack.targets.kubernetes.options.Toleration`."""
 
@@ -344,6 +368,16 @@ class KubernetesRunKeys(TypedDict, Generic[Extra], total=False):
     """As in a pod."""
     service_account: ReadOnly[str | PathLike[str] | Extra | None]
     """The pods' service account."""
+    env_from: ReadOnly[Sequence[EnvFromKeys[Extra] | Extra] | Extra | None]
+    """Variables from Secrets and ConfigMaps that are there already."""
+    volumes: ReadOnly[Sequence[VolumeKeys[Extra] | Extra] | Extra | None]
+    """Such Secrets and ConfigMaps as folders of files."""
+    run_as_user: ReadOnly[int | Extra | None]
+    """The user's number. It makes the pod fit a `restricted` namespace."""
+    run_as_group: ReadOnly[int | Extra | None]
+    """The group's number. Default: `run_as_user`."""
+    host_network: ReadOnly[bool | Extra | None]
+    """Use the node's own network. Such a pod has its node's port 29500."""
     node_selector: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
     """As in a pod."""
     tolerations: ReadOnly[Sequence[TolerationKeys[Extra] | Extra] | Extra | None]
@@ -434,7 +468,7 @@ class KubernetesQueueKeys(TypedDict, Generic[Extra], total=False):
     reclaim: ReadOnly[Literal["never", "lower_priority", "any"] | Extra | None]
     """Which borrowers give its GPUs back: `never`, `lower_priority` or `any`."""
     strict_order: ReadOnly[bool | Extra | None]
-    """No run overtakes one that does not fit yet."""
+    """Kueue: no run overtakes one that does not fit yet."""
     topology: ReadOnly[Sequence[str | PathLike[str] | Extra] | Extra | None]
     """Node labels from the widest to the narrowest, such as block, rack and host."""
     weight: ReadOnly[int | Extra | None]
@@ -557,7 +591,7 @@ class RunKeys(TypedDict, total=False):
     module: str | PathLike[str] | None
     """A module, as for `python -m`."""
     function: str | Callable[..., Any] | None
-    """`package.module:name`, called with `params`."""
+    """`package.module:name` or `path/file.py:name`, called with `params`."""
     command: Sequence[str | float | PathLike[str]] | str | None
     """An argument list. No shell reads it."""
     trainer: LlamaKeys | MlpKeys | FashionMnistKeys | Literal["llama", "mlp", "fashion-mnist"] | None
@@ -617,8 +651,8 @@ class RunKeys(TypedDict, total=False):
     priority: int | str | None
     """A number or a name. Among waiting runs the higher goes first."""
     time_limit: str | timedelta | None
-    """The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, and each
-    try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.
+    """The run fails after running for this long. That covers all tries together on Slurm and under Kueue, and each
+    try elsewhere. On Volcengine it is the job's `MaxRuntimeSeconds`.
     """
     retries: int | None
     """How often the whole run is restarted after a failure."""

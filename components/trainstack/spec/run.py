@@ -57,8 +57,9 @@ def _module(name: str) -> str:
 
 
 def _function(value: Any) -> Any:
-    if not callable(value) and not (isinstance(value, str) and re.fullmatch(rf"{_MODULE}:[^\W\d]\w*", value)):
-        raise ValueError("expected package.module:name.")
+    pattern = rf"({_MODULE}|[^\0\n]+\.py):[^\W\d]\w*"
+    if not callable(value) and not (isinstance(value, str) and re.fullmatch(pattern, value)):
+        raise ValueError("expected package.module:name, or a file's path as in path/train.py:name.")
     return value
 
 
@@ -92,7 +93,8 @@ class RunSpec(Model):
         None, description="A module, as for `python -m`."
     )
     function: Annotated[Function | None, IDENTITY, DERIVED] = Field(
-        None, description="`package.module:name`, called with `params`."
+        None,
+        description="`package.module:name` or `path/file.py:name`, called with `params`.",
     )
     command: Annotated[Words | None, IDENTITY, TEXT, PLACEHOLDERS, Late([PLACEHOLDER])] = Field(
         None, description="An argument list. No shell reads it."
@@ -179,8 +181,8 @@ class RunSpec(Model):
     )
     time_limit: Annotated[Duration | None, SCHEDULING] = Field(
         None,
-        description="The run fails after running for this long. That covers all tries together on Slurm and Kubeflow, "
-        "and each try on the local target, Volcano and Airflow. On Volcengine it is the job's `MaxRuntimeSeconds`.",
+        description="The run fails after running for this long. That covers all tries together on Slurm and under "
+        "Kueue, and each try elsewhere. On Volcengine it is the job's `MaxRuntimeSeconds`.",
     )
     retries: Annotated[Count, SCHEDULING] = Field(
         0, description="How often the whole run is restarted after a failure."
@@ -212,6 +214,12 @@ class RunSpec(Model):
     if TYPE_CHECKING:
 
         def __init__(self, **keys: Unpack[RunKeys]) -> None: ...
+
+    @property
+    def function_file(self) -> str | None:
+        """The file's path, if `function` names one."""
+        source = self.function.rpartition(":")[0] if isinstance(self.function, str) else ""
+        return source if source.endswith(".py") else None
 
     @property
     def entry(self) -> str:

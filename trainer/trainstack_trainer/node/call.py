@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import json
 import os
 import sys
 from collections.abc import Coroutine, Mapping
+from types import ModuleType
 from typing import Any
 
 from .redaction import Redactor
@@ -20,7 +22,10 @@ def main() -> None:
     sys.path.append(os.path.dirname(path))
     is_first = os.environ["TRAINSTACK_NODE_RANK"] == "0" and os.environ.get("LOCAL_RANK", "0") == "0"
     redactor = Redactor(os.environ.get(name, "") for name in call["secrets"])
-    result = _find(call["name"])(**call["params"])
+    module, _, name = call["name"].rpartition(":")
+    result = _find(_import_file(call["file"]) if call["file"] else importlib.import_module(module), name)(
+        **call["params"]
+    )
     if isinstance(result, Coroutine):
         import asyncio
 
@@ -29,12 +34,23 @@ def main() -> None:
         _append_metrics(redactor.value(_plain(result)))
 
 
-def _find(name: str) -> Any:
-    module, _, attributes = name.partition(":")
-    found = importlib.import_module(module)
+def _import_file(path: str) -> ModuleType:
+    """Imports a file under its own name, with its folder first on the path as a script's is."""
+    sys.path.insert(0, os.path.dirname(path))
+    name = os.path.basename(path).removesuffix(".py")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(name, module)  # So that its classes can be pickled.
+    spec.loader.exec_module(module)
+    return module
+
+
+def _find(module: ModuleType, attributes: str) -> Any:
+    found = module
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
-            raise SystemExit(f"the module {module} has no function {attributes!r}")
+            raise SystemExit(f"the module {module.__name__} has no function {attributes!r}")
         found = getattr(found, attribute)
     return found
 

@@ -58,5 +58,6 @@ def _write_call(entry: Mapping[str, Any], values: Mapping[str, str], scratch: Pa
         name = f"{_SOURCE_MODULE}:{name}"
     path = folder / "call.json"
     params = substitute(entry.get("params") or {}, values)
-    path.write_text(json.dumps({"name": name, "params": params, "secrets": entry["secrets"]}))
+    file = os.path.abspath(_script(entry["path"])) if entry.get("path") else None
+    path.write_text(json.dumps({"name": name, "file": file, "params": params, "secrets": entry["secrets"]}))
     return path

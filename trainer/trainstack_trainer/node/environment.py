@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import pwd
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -36,11 +38,23 @@ def initial_environment(manifest: Manifest, values: Mapping[str, str], restart: 
     }
     return {
         **os.environ,
+        **_for_a_nameless_user(),
         "PWD": os.getcwd(),
         "PYTHONUNBUFFERED": "1",
         **substitute(manifest.env, values),
         **{f"TRAINSTACK_{name.upper()}": value for name, value in ours.items()},
     }
+
+
+def _for_a_nameless_user() -> dict[str, str]:
+    """A container may run under a number that its image has no user for. torch then fails to name its cache."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        home = os.environ.get("HOME", "")
+        home = home if os.access(home, os.W_OK) else tempfile.gettempdir()
+        return {"USER": os.environ.get("USER") or f"user{os.getuid()}", "HOME": home}
+    return {}
 
 
 def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, scratch: Path) -> dict[str, str]:

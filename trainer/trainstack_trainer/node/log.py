@@ -13,6 +13,9 @@ from pathlib import Path
 
 from .redaction import Redactor
 
+PREFIX = "[trainstack] "
+"""How the launcher's own lines start."""
+
 _LAST_LINES = 20
 _LAST_LINE_CHARACTERS = 1000
 _LINE_CHARACTERS = 64 * 1024
@@ -36,7 +39,7 @@ class Log:
 
     def say(self, message: str) -> None:
         """Write one of the launcher's own lines."""
-        self.write(f"[trainstack] {self.redactor.text(message)}\n")
+        self.write(f"{PREFIX}{self.redactor.text(message)}\n")
 
     def write(self, redacted: str) -> None:
         data = redacted.encode()

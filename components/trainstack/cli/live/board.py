@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from trainstack.cli.figures import Pace, metric_text, steps_text, time_left, total_steps
 from trainstack.cli.state import Run
 from trainstack.common.errors import TrainstackError, Unreachable
-from trainstack.common.poll import OutageTimer
+from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer
 from trainstack.runs.progress import number, try_started
 from trainstack.runs.status import State, Status
 from trainstack.targets import connect
 
 _RELOAD_SECONDS = 10
-OUTAGE_SECONDS = 300
 _EMPTY_SECONDS = 20
 _START_SECONDS = 120
 

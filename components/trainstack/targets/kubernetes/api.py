@@ -1,21 +1,24 @@
-"""A thin JSON layer over the Kubernetes client, which knows every way of authenticating."""
+"""Requests to a cluster's API server, as JSON."""
 
-import functools
 import json
-import os
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
-from trainstack.common.errors import TrainstackError, Unreachable, missing_extra
-from trainstack.common.files import absolute, find_project_file
+from trainstack.common.errors import Denied, TrainstackError, Unreachable
 from trainstack.common.records import Record
-from trainstack.planning.connection import is_file_content
 from trainstack.targets.kubernetes.names import Object
 
-_LOADING = threading.Lock()
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
+    from trainstack.targets.kubernetes.session import Session
+
+_CONNECT_SECONDS, _REPLY_SECONDS = 5, 30
+_QUIET_STREAM_SECONDS = 300
+"""A connection can die without a sign, so a stream that is silent for this long counts as cut."""
+_fields: dict[tuple[str, str, str], bool] = {}
 
 
 class Refused(TrainstackError):
@@ -26,10 +29,12 @@ class Refused(TrainstackError):
         self.code, self.detail = code, message
 
 
-class Forbidden(Refused):
+class Forbidden(Refused, Denied):
     """The user lacks the right."""
 
-    pass
+
+class StreamCut(Unreachable):
+    """The server did answer, and its reply then broke off."""
 
 
 def path_of(api_version: str, plural: str, namespace: str | None = None, name: str | None = None) -> str:
@@ -51,61 +56,79 @@ class Api:
     def __init__(self, connection: KubernetesConnection) -> None:
         self._settings = connection.kubeconfig, connection.context, connection.kind
 
+    def _session(self, expired: "Session | None" = None) -> "Session":
+        from trainstack.targets.kubernetes.session import shared_session
+
+        return shared_session(*self._settings, expired)
+
     @property
-    def client(self) -> Any:
-        with _LOADING:
-            loaded = _load(*self._settings)
-        if isinstance(loaded, str):
-            raise Unreachable(loaded)
-        return loaded
+    def host(self) -> str:
+        return self._session().host
 
-    def send(self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any) -> Any:
-        """Sends a request, and returns the reply before its body has been read."""
-        client = self.client
-        from kubernetes.client import ApiException
-        from urllib3.exceptions import HTTPError
+    def _send(self, method: str, path: str, body: Any, query: Mapping[str, Any], is_stream: bool) -> "BaseHTTPResponse":
+        import urllib3
 
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        try:
-            return client.call_api(
-                path,
-                method,
-                query_params=[(key, value) for key, value in query.items() if value is not None],
-                header_params={"Content-Type": kind},
-                body=body,
-                auth_settings=["BearerToken"],
-                _preload_content=False,
-                _return_http_data_only=True,
-                _request_timeout=(5, None if patient else 30),
-            )
-        except ApiException as error:
-            raise _translate(error.status, error.body or error.reason, client.configuration.host) from None
-        except (HTTPError, OSError) as error:
-            raise _no_answer(client.configuration.host, getattr(error, "reason", None) or error) from None
+        given = urlencode({key: value for key, value in query.items() if value is not None})
+
+        def attempt(session: "Session") -> "BaseHTTPResponse":
+            headers = session.headers()
+            headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
+            try:
+                return session.pool.request(
+                    method,
+                    f"{session.host}{path}{f'?{given}' if given else ''}",
+                    body=None if body is None else json.dumps(body),
+                    headers=headers,
+                    preload_content=not is_stream,
+                    redirect=False,
+                    retries=urllib3.Retry(2, raise_on_status=False),
+                    timeout=urllib3.Timeout(
+                        connect=_CONNECT_SECONDS, read=_QUIET_STREAM_SECONDS if is_stream else _REPLY_SECONDS
+                    ),
+                )
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                raise _no_answer(session.host, getattr(error, "reason", None) or error) from None
+
+        reply = attempt(session := self._session())
+        if reply.status == 401:  # A token or a certificate may have been renewed since it was read.
+            reply.drain_conn()
+            reply = attempt(session := self._session(expired=session))
+        if reply.status >= 300:
+            raise _translate(reply.status, reply.data, session.host)
+        return reply
 
     def read(self, method: str, path: str, body: Any = None, **query: Any) -> bytes | None:
         """The body of the reply, or None if there is no such object."""
         try:
-            reply = self.send(method, path, body, **query)
+            return self._send(method, path, body, query, is_stream=False).data
         except Refused as error:
             if error.code == 404:
                 return None
             raise
-        from urllib3.exceptions import HTTPError
-
-        try:
-            return bytes(reply.data)
-        except HTTPError as error:
-            raise _no_answer(self.client.configuration.host, error) from None
 
     def lines(self, path: str, **query: Any) -> Iterator[bytes]:
         """The lines of a reply that may go on for as long as a pod runs."""
         from urllib3.exceptions import HTTPError
 
         try:
-            yield from self.send("GET", path, patient=True, **query)
+            with self._send("GET", path, None, query, is_stream=True) as reply:
+                yield from reply
         except (HTTPError, OSError) as error:
-            raise _no_answer(self.client.configuration.host, f"the stream was cut ({type(error).__name__})") from None
+            cause = f"the stream was cut ({type(error).__name__})"
+            raise StreamCut(str(_no_answer(self.host, cause))) from None
+
+    def serves(self, api_version: str) -> bool:
+        return bool(self.get(f"/apis/{api_version}"))
+
+    def has_field(self, api_version: str, name: str) -> bool:
+        """Whether some kind of a served API has a field of that name.
+
+        An API keeps its version as fields are added, and anyone may read its schema. So a field tells the release.
+        """
+        key = self.host, api_version, name
+        if key not in _fields:
+            _fields[key] = f'"{name}"'.encode() in (self.read("GET", f"/openapi/v3/apis/{api_version}") or b"")
+        return _fields[key]
 
     def get(self, path: str, **query: Any) -> Object:
         """An object. It is empty if there is no such object."""
@@ -126,45 +149,16 @@ def _no_answer(host: str, cause: object) -> Unreachable:
     )
 
 
-def _translate(code: int, body: bytes | str, host: str) -> TrainstackError:
+def _translate(code: int, body: bytes, host: str) -> TrainstackError:
+    if code == 401:
+        return Unreachable(f"The cluster at {host} does not accept your credentials. Log in again.")
     try:
         message = str(json.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
-        # Not the API server's own word, so even a 404 says nothing about an object.
-        if code != 404 or b"404 page not found" not in (body if isinstance(body, bytes) else body.encode()):
+        # This is not the API server's own answer, so even a 404 says nothing about an object.
+        if code != 404 or b"404 page not found" not in body:
             return _no_answer(host, f"HTTP {code}")
         message = "no such API"
-    if code == 401:
-        return Unreachable(f"The cluster at {host} does not accept your credentials. Log in again.")
     if code == 429 or code >= 500:
         return _no_answer(host, message)
     return (Forbidden if code == 403 else Refused)(code, message)
-
-
-@functools.cache
-def _load(kubeconfig: str, context: str, extra: str) -> Any:
-    """A client, or the reason why there is none."""
-    try:
-        import yaml
-        from kubernetes import client, config
-    except ImportError:
-        raise missing_extra("This target", extra) from None
-    settings = client.Configuration()
-    settings.connection_pool_maxsize, settings.retries = 64, 2
-    if is_file_content(kubeconfig):
-        try:
-            config.load_kube_config_from_dict(yaml.safe_load(kubeconfig), context or None, settings, False)
-        except Exception as error:  # The message of a malformed file could quote its credentials.
-            return (
-                f"`target.kubeconfig` is not a usable kubeconfig ({type(error).__name__}). Check it and its `context`."
-            )
-        return client.ApiClient(settings)
-    project = find_project_file(Path.cwd())
-    path = str(absolute(kubeconfig, project.parent if project else Path.cwd())) if kubeconfig else None
-    try:
-        config.load_kube_config(path or os.environ.get("KUBECONFIG"), context or None, settings, persist_config=False)
-    except Exception as error:  # A malformed file raises whatever its reader happens to meet.
-        if path or context or os.environ.get("KUBECONFIG") or "KUBERNETES_SERVICE_HOST" not in os.environ:
-            return f"There is no usable kubeconfig ({str(error).rstrip('.')}). Set KUBECONFIG or `target.kubeconfig`."
-        config.load_incluster_config(settings)
-    return client.ApiClient(settings)

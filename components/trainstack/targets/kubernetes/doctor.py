@@ -2,35 +2,48 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
 from trainstack.common.checks import Caution, Check, libraries
 from trainstack.common.errors import TrainstackError
+from trainstack.planning.stack import StackPlan
 from trainstack.targets.kubernetes.api import Forbidden, path_of
-from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING
+from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING, Object
 from trainstack.targets.kubernetes.scheduler import CONFIG_MAPS, PODS, SECRETS, Kind, KubernetesScheduler
+from trainstack.targets.kubernetes.target import KubernetesTarget
 
 _PLUGIN = "pulumi-resource-kubernetes"
+_WRITING = ("create", "patch", "delete")
 
 
-def cluster_checks(client: KubernetesScheduler, *own_libraries: str) -> Iterator[Check]:
-    needed = ("kubernetes", "pulumi-kubernetes", *own_libraries)
-    yield Check("libraries", lambda: libraries("This target", client.connection.kind, *needed))
+def cluster_checks(client: KubernetesScheduler, target: KubernetesTarget, stack: StackPlan) -> Iterator[Check]:
+    yield Check("libraries", lambda: libraries("This target", target.kind, "kubernetes", "pulumi-kubernetes"))
     yield Check("plugin", _plugin, needs=("libraries",))
     yield Check("scheduler", lambda: _server(client), needs=("libraries",))
-    yield Check("namespace", lambda: _namespace(client), needs=("scheduler",))
-    yield Check("rights", lambda: _rights(client), needs=("scheduler",))
+    yield Check("namespace", lambda: _namespaces(client, _own_objects(target, stack)), needs=("scheduler",))
+    yield Check("rights", lambda: _rights(client, _own_objects(target, stack)), needs=("scheduler",))
 
 
 def volcano_serves(client: KubernetesScheduler, *api_versions: str) -> str:
-    """Checks that Volcano is installed. No API tells which release it is."""
     wanted = (VOLCANO_SCHEDULING, *api_versions)
-    if not all(client.api.get(f"/apis/{each}") for each in wanted):
+    if not all(map(client.api.serves, wanted)):
         raise TrainstackError("Volcano is not installed on this cluster. Install 1.14 or later.")
-    return f"it serves {' and '.join(wanted)}"
+    if not client.api.has_field(VOLCANO_SCHEDULING, "dequeueStrategy"):  # It came with 1.14.
+        raise Caution(
+            "This cluster's Volcano is older than 1.14. Before 1.12 it has no network topology. Before 1.10 queues "
+            "have no `priority`, and every try of a run counts as its first. Upgrade it."
+        )
+    return f"it serves {' and '.join(wanted)}, and is 1.14 or later"
+
+
+def _own_objects(target: KubernetesTarget, stack: StackPlan) -> list[Object]:
+    """What the stack creates besides its jobs."""
+    found = target.capacity_objects(list(stack.queues.values()), list(stack.storage.values()))
+    return found + [each for run in stack.runs.values() for each in target.queueing.numbered_priority(run)]
 
 
 def _plugin() -> str:
@@ -49,27 +62,46 @@ def _server(client: KubernetesScheduler) -> str:
     return f"Kubernetes {client.api.get('/version').get('gitVersion', '')} at {client.origin()}"
 
 
-def _namespace(client: KubernetesScheduler) -> str:
-    try:
-        found = client.api.get(path_of("v1", "namespaces", name=client.namespace))
-    except Forbidden:
-        return f"{client.namespace}, whose own object you may not read"
-    if not found:
-        raise TrainstackError(f"There is no namespace {client.namespace}. Create it, or mend `target.namespace`.")
-    return str(client.namespace)
+def _namespaces(client: KubernetesScheduler, objects: Sequence[Object]) -> str:
+    others = {each["metadata"].get("namespace") for each in objects} - {None, client.namespace}
+    found, missing = list[str](), list[str]()
+    for name in (client.namespace, *sorted(others)):
+        try:
+            (found if client.api.get(path_of("v1", "namespaces", name=name)) else missing).append(name)
+        except Forbidden:
+            found.append(f"{name} (whose own object you may not read)")
+    if missing:
+        key = "`target.namespace`" if missing == [client.namespace] else "each `namespace` that names it"
+        raise TrainstackError(f"There is no namespace {' or '.join(missing)}. Create it, or mend {key}.")
+    return ", ".join(found)
 
 
-def _rights(client: KubernetesScheduler) -> str:
+def _rights(client: KubernetesScheduler, objects: Sequence[Object]) -> str:
     written = (*client.job_kinds, CONFIG_MAPS, SECRETS)
-    wanted = [(verb, kind) for kind in written for verb in ("list", "create", "patch", "delete")] + [("list", PODS)]
-    if denied := [f"{verb} {kind[1]}" for verb, kind in wanted if not _may(client, verb, kind)]:
+    wanted = [(verb, kind) for kind in written for verb in ("list", *_WRITING)] + [("list", PODS)]
+    if denied := [f"{verb} {kind[1]}" for verb, kind in wanted if not _may(client, verb, kind, client.namespace)]:
         fix = "Ask for the Role in trainstack's docs/role.yaml."
         raise TrainstackError(f"In namespace {client.namespace} you may not: {', '.join(denied)}. {fix}")
-    return f"you may manage {', '.join(plural for _, plural in written)}"
+    made = dict.fromkeys(
+        ((each["apiVersion"], _plural(each["kind"])), each["metadata"].get("namespace")) for each in objects
+    )
+    if denied := [
+        f"{kind[1]} in namespace {namespace}" if namespace else kind[1]
+        for kind, namespace in made
+        if not all(_may(client, verb, kind, namespace) for verb in _WRITING)
+    ]:
+        fix = "Name what is there already, with `existing` or a priority's name, or ask for those rights."
+        raise TrainstackError(f"The stack makes objects that you may not manage: {', '.join(denied)}. {fix}")
+    return f"you may manage {', '.join(dict.fromkeys(kind[1] for kind in (*written, *(kind for kind, _ in made))))}"
 
 
-def _may(client: KubernetesScheduler, verb: str, kind: Kind) -> bool:
-    about = {"namespace": client.namespace, "verb": verb, "group": kind[0].rpartition("/")[0], "resource": kind[1]}
+def _plural(kind: str) -> str:
+    """It is right for the kinds that we make."""
+    return re.sub("ys$", "ies", re.sub("sss$", "sses", f"{kind.lower()}s"))
+
+
+def _may(client: KubernetesScheduler, verb: str, kind: Kind, namespace: str | None) -> bool:
+    about = {"namespace": namespace, "verb": verb, "group": kind[0].rpartition("/")[0], "resource": kind[1]}
     path = path_of("authorization.k8s.io/v1", "selfsubjectaccessreviews")
     reply = client.api.read("POST", path, {"spec": {"resourceAttributes": about}})
     return bool(json.loads(reply or b"{}").get("status", {}).get("allowed"))

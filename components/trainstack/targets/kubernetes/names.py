@@ -70,6 +70,12 @@ def quantity(written: object) -> str:
     return f"{whole // units[suffix]}{suffix}"
 
 
+def amount(resource: str, value: Decimal) -> str:
+    """Such as `8 nvidia.com/gpu` or `64Gi memory`."""
+    text = quantity(f"{value / 1024:f}Ki") if value >= 2**20 and value % 2**20 == 0 else f"{value.normalize():f}"
+    return f"{text} {resource}"
+
+
 def is_gpu(resource: str) -> bool:
     """Whether a resource name stands for GPUs.
 

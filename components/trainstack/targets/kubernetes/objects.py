@@ -24,6 +24,8 @@ from trainstack.targets.kubernetes.names import (
 
 # With Pulumi's default, foreground, Trainer makes the JobSet again while it is being deleted, and new pods start.
 BACKGROUND = {"pulumi.com/deletionPropagationPolicy": "background"}
+_DEADLINE_MARGIN_SECONDS = 3600
+"""A pod's own deadline only ends a launcher that hangs. It starts before the image is pulled, which can take long."""
 
 
 class CodeLocation(TypedDict):
@@ -57,6 +59,8 @@ class JobRequest(TypedDict):
     code: CodeLocation | None
     claims: list[str]
     """The existing volume claims that it mounts."""
+    sources: NotRequired[list[tuple[str, str, str | None]]]
+    """The existing Secrets and ConfigMaps that it uses: the kind, the name, and the key if it takes just one."""
     retries: int
     time_limit: int | None
     existing_priority: str | None
@@ -86,6 +90,10 @@ class Generation:
     """The name of the ConfigMap with our runtime."""
     ledger: str = ""
 
+    @property
+    def launcher_keeps_time(self) -> bool:
+        return bool((self.request["manifest"].get("limits") or {}).get("seconds"))
+
     def metadata(self, labels: Object | None = None, annotations: Object | None = None) -> Object:
         identity = {JOB: self.name, FINGERPRINT: self.request["manifest"]["fingerprint"], LEDGER: self.ledger}
         own = self.request["labels"] | {key: value for key, value in identity.items() if value} | (labels or {})
@@ -104,6 +112,10 @@ class Generation:
         files = {"name": "trainstack", "projected": {"sources": [{"configMap": {"name": name}} for name in names]}}
         pod["volumes"] = [*pod.get("volumes", []), files]
         container(pod)["env"] = [*container(pod).get("env", []), *variables]
+        if pod.get("hostNetwork"):
+            pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        if self.launcher_keeps_time:
+            pod["activeDeadlineSeconds"] = (self.request["time_limit"] or 0) + _DEADLINE_MARGIN_SECONDS
         ours = {key: self.request["labels"][key] for key in (STACK, RUN)} | {JOB: self.name}
         labels = self.request["pod_labels"] | MANAGED | ours
         return {"metadata": {"labels": labels, "annotations": self.request["pod_annotations"]}, "spec": pod}

@@ -25,6 +25,10 @@ def _matching(pattern: str, message: str) -> AfterValidator:
 ObjectName = Annotated[
     Name, _matching(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "a name has at most 63 of a-z, 0-9, `.` and `-`.")
 ]
+SourceName = Annotated[
+    Name, _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has only a-z, 0-9, `.` and `-`.")
+]
+Id = Annotated[Count, Field(lt=2**31)]
 Key = Annotated[Name, _matching(rf"([a-z0-9.-]{{1,253}}/)?{_SEGMENT}", "expected a key such as example.com/name.")]
 Labels = dict[Key, Annotated[Text, _matching(f"({_SEGMENT})?", "a label has at most 63 letters, digits and `._-`.")]]
 Quantities = dict[Key, Annotated[str, PlainValidator(quantity, json_schema_input_type=str | float)]]
@@ -53,6 +57,44 @@ class Nodes(Model):
     flavor: ObjectName | None = Field(None, description="An existing ResourceFlavor to use instead of making one.")
 
 
+class Source(Model):
+    """A Secret or a ConfigMap that is in the namespace already."""
+
+    secret: SourceName | None = Field(None, description="The name of a Secret.")
+    config_map: SourceName | None = Field(None, description="Or that of a ConfigMap.")
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if (self.secret is None) == (self.config_map is None):
+            yield Conflict(("secret", "config_map"), "give either `secret` or `config_map`.")
+
+
+class EnvFrom(Source):
+    key: Name | None = Field(None, description="Take only this key. Default: every key, as a variable of its name.")
+    name: Name | None = Field(None, description="The variable that gets that key's value. Default: `key`.")
+
+    @property
+    def variable(self) -> str | None:
+        return self.name or self.key
+
+    def conflicts(self) -> Iterator[Conflict]:
+        yield from super().conflicts()
+        if self.name and not self.key:
+            yield Conflict(("name", "key"), "say which key this variable gets: add `key`.")
+        elif self.variable and not re.fullmatch(r"[A-Za-z_]\w*", self.variable, re.ASCII):
+            yield Conflict(("name", "key"), f"{self.variable} cannot name a variable. Give a `name` such as HF_TOKEN.")
+        elif (self.variable or "").startswith(("TRAINSTACK_", "PET_")):
+            yield Conflict(("name", "key"), "trainstack sets variables with such names itself. Give another `name`.")
+
+
+class Volume(Source):
+    mount: Name = Field(description="The folder in which each key is a read-only file.")
+
+    def conflicts(self) -> Iterator[Conflict]:
+        yield from super().conflicts()
+        if not self.mount.startswith("/"):
+            yield Conflict(("mount",), "expected an absolute path, such as /etc/settings.")
+
+
 class RunOptions(Model):
     runtime: ObjectName | None = Field(
         None, description="A runtime that is already there, such as `torch-distributed`."
@@ -67,6 +109,15 @@ class RunOptions(Model):
     image_pull_secrets: Names = Field((), description="Names of Secrets.")
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = Field(None, description="As in a pod.")
     service_account: ObjectName | None = Field(None, description="The pods' service account.")
+    env_from: tuple[EnvFrom, ...] = Field(
+        (), description="Variables from Secrets and ConfigMaps that are there already."
+    )
+    volumes: tuple[Volume, ...] = Field((), description="Such Secrets and ConfigMaps as folders of files.")
+    run_as_user: Id | None = Field(
+        None, description="The user's number. It makes the pod fit a `restricted` namespace."
+    )
+    run_as_group: Id | None = Field(None, description="The group's number. Default: `run_as_user`.")
+    host_network: bool = Field(False, description="Use the node's own network. Such a pod has its node's port 29500.")
     node_selector: Labels = Field({}, description="As in a pod.")
     tolerations: tuple[Toleration, ...] = Field((), description="As in a pod. The GPU's own taint is always tolerated.")
     labels: Labels = Field({}, description="For the job and its pods.")
@@ -84,6 +135,8 @@ class RunOptions(Model):
             yield Conflict(
                 ("preferred_topology", "required_topology"), "a topology is required or preferred. Keep one."
             )
+        if self.run_as_group is not None and self.run_as_user is None:
+            yield Conflict(("run_as_group", "run_as_user"), "it goes with `run_as_user`. Add that.")
         for key in ("labels", "annotations"):
             for name in getattr(self, key):
                 if name.startswith(("trainstack/", "pulumi.com/")) or name in _OWN_KEYS:
@@ -114,7 +167,7 @@ class QueueOptions(Placed):
     reclaim: Annotated[Literal["never", "lower_priority", "any"], _SPELLING] = Field(
         "never", description="Which borrowers give its GPUs back: `never`, `lower_priority` or `any`."
     )
-    strict_order: bool = Field(False, description="No run overtakes one that does not fit yet.")
+    strict_order: bool = Field(False, description="Kueue: no run overtakes one that does not fit yet.")
     topology: Annotated[tuple[Key, ...], Field(max_length=16)] = Field(
         (), description="Node labels from the widest to the narrowest, such as block, rack and host."
     )

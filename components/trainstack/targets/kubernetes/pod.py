@@ -1,6 +1,7 @@
 """The pod of one node, and the request from which a job's objects are built."""
 
 import math
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,8 @@ from trainstack.planning.manifest import STOP_GRACE_SECONDS, manifest
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.names import CONTAINER, RUN, STACK, Object, cluster_wide, quantity
-from trainstack.targets.kubernetes.objects import JobRequest
-from trainstack.targets.kubernetes.options import RunOptions
+from trainstack.targets.kubernetes.objects import JobRequest, container
+from trainstack.targets.kubernetes.options import EnvFrom, RunOptions, Source, Volume
 from trainstack.targets.kubernetes.patch import patched
 from trainstack.targets.kubernetes.settings import Cluster
 from trainstack.targets.kubernetes.volumes import size, volume
@@ -24,6 +25,8 @@ VARIABLES = {
 }
 # A mesh's sidecar would come between the ranks, and keep the pod from ending.
 _NO_MESH = {"sidecar.istio.io/inject": "false"}, {"linkerd.io/inject": "disabled"}
+_UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_KNOWN_TO_THE_SDK = ("nvidia.com/gpu", "nvidia.com/mig-")
 _STORE_KEYS = {
     "ACCESS_KEY": "AWS_ACCESS_KEY_ID",
     "SECRET_KEY": "AWS_SECRET_ACCESS_KEY",
@@ -35,18 +38,25 @@ def request(cluster: Cluster, run: RunPlan) -> JobRequest:
     chosen, code = options(RunOptions, run.spec.kubernetes), run.run_files.code
     sent = cluster.transport.locate(run.stack_id, code) if code else None
     location = cluster.transport.location(sent, f"{FILES}/code.tar.gz")
+    document = manifest(run, variables=VARIABLES, code=location)
+    # The launcher keeps the values of these out of the logs.
+    document["secrets"] += [each.variable for each in chosen.env_from if each.secret and each.variable]
     return {
         "namespace": cluster.namespace,
         "labels": {**chosen.labels, STACK: cluster_wide(run.stack_id, cluster.namespace), RUN: run.name},
         "annotations": chosen.annotations,
         "pod_labels": _NO_MESH[0] | chosen.labels,
         "pod_annotations": _NO_MESH[1] | chosen.annotations,
-        "pod": patched(_pod(cluster, run, chosen, sent), chosen.pod_patch),
+        "pod": _with_scratch(patched(_pod(cluster, run, chosen, sent), chosen.pod_patch)),
         "gpu_resource": cluster.resource_of(run.gpu_type),
         "patched": bool(chosen.pod_patch),
-        "manifest": {**manifest(run, variables=VARIABLES, code=location), "relay_metrics": True},
+        "manifest": {**document, "relay_metrics": True},
         "code": {"address": sent.address, "in_store": sent.in_store} if sent else None,
         "claims": [mount.name for mount in run.mounts if mount.spec.existing],
+        "sources": [
+            ("Secret" if each.secret else "ConfigMap", _named(each)["name"], getattr(each, "key", None))
+            for each in (*chosen.env_from, *chosen.volumes)
+        ],
         "retries": run.spec.retries,
         "time_limit": run.limit_seconds,
         "existing_priority": run.priority if isinstance(run.priority, str) else None,
@@ -79,15 +89,21 @@ def store_secret_name(cluster: Cluster, run: RunPlan) -> str:
 
 def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocation | None) -> Object:
     pairs = [volume(mount, f"storage-{index}") for index, mount in enumerate(run.mounts)]
+    for source, mount in pairs if chosen.run_as_user else ():
+        if mount.get("readOnly") and "persistentVolumeClaim" in source:  # Else `fsGroup` would change its files.
+            source["persistentVolumeClaim"]["readOnly"] = True
+    pairs += [_source_volume(each, f"files-{index}") for index, each in enumerate(chosen.volumes)]
     shm = {"medium": "Memory", **({"sizeLimit": size(chosen.shm)} if chosen.shm else {})}
     pairs.append(({"name": "shm", "emptyDir": shm}, {"name": "shm", "mountPath": "/dev/shm"}))
     python = run.spec.launcher_python.replace("$", "$$")  # The kubelet expands `$(NAME)` and `$$` in a command.
-    container = {
+    node = {
         "name": CONTAINER,
         "image": run.spec.image,
         "imagePullPolicy": chosen.image_pull_policy,
         "command": [python, f"{FILES}/runtime.zip", f"{FILES}/manifest.json"],
-        "env": _variables(cluster, run, sent),
+        "env": [*_variables(cluster, run, sent), *(_one_key(each) for each in chosen.env_from if each.key)],
+        "envFrom": [{_kind(each) + "Ref": _named(each)} for each in chosen.env_from if not each.key],
+        "securityContext": _UNPRIVILEGED if chosen.run_as_user else None,
         "resources": _resources(cluster, run, chosen),
         "volumeMounts": [mount for _, mount in pairs] + [{"name": "trainstack", "mountPath": FILES, "readOnly": True}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -97,7 +113,7 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocati
     if run.spec.gpu_count:
         tolerations.append({"key": cluster.resource_of(run.gpu_type), "operator": "Exists", "effect": "NoSchedule"})
     pod = {
-        "containers": [_without_empty(container)],
+        "containers": [_without_empty(node)],
         "volumes": [source for source, _ in pairs],
         "restartPolicy": "Never",  # One container that restarted alone would leave its peers hanging.
         "terminationGracePeriodSeconds": STOP_GRACE_SECONDS + 10,
@@ -105,8 +121,51 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocati
         "imagePullSecrets": [{"name": name} for name in chosen.image_pull_secrets],
         "nodeSelector": nodes.node_labels | chosen.node_selector,
         "tolerations": tolerations,
+        "hostNetwork": chosen.host_network,
+        "securityContext": _security_context(chosen),
     }
     return _without_empty(pod)
+
+
+def _security_context(chosen: RunOptions) -> Object:
+    if (user := chosen.run_as_user) is None:
+        return {}
+    group = user if chosen.run_as_group is None else chosen.run_as_group
+    ids = {"runAsUser": user, "runAsGroup": group}
+    if user == 0:
+        return ids
+    # Many a new claim is root's, and only `fsGroup` lets another user write to it. It need not be walked at each start.
+    owner = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
+    return ids | owner | {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+
+
+def _with_scratch(pod: Object) -> Object:
+    """The launcher needs a writable /tmp. A pod that is locked down may have a read-only root, also by a policy."""
+    node = container(pod)
+    locked = {"readOnlyRootFilesystem": True, "allowPrivilegeEscalation": False}
+    is_locked = any(node.get("securityContext", {}).get(key) is value for key, value in locked.items())
+    if is_locked and all(each["mountPath"] != "/tmp" for each in node.get("volumeMounts", [])):
+        pod["volumes"] = [*pod.get("volumes", []), {"name": "scratch", "emptyDir": {}}]
+        node["volumeMounts"] = [*node.get("volumeMounts", []), {"name": "scratch", "mountPath": "/tmp"}]
+    return pod
+
+
+def _kind(source: Source) -> str:
+    return "secret" if source.secret else "configMap"
+
+
+def _named(source: Source) -> Object:
+    return {"name": source.secret or source.config_map}
+
+
+def _one_key(source: EnvFrom) -> Object:
+    return {"name": source.variable, "valueFrom": {f"{_kind(source)}KeyRef": _named(source) | {"key": source.key}}}
+
+
+def _source_volume(source: Volume, name: str) -> tuple[Object, Object]:
+    content = {"secretName": source.secret} if source.secret else _named(source)
+    mount = {"name": name, "mountPath": posixpath.normpath(source.mount), "readOnly": True}
+    return {"name": name, _kind(source): content}, mount
 
 
 def _variables(cluster: Cluster, run: RunPlan, sent: ArchiveLocation | None) -> list[Object]:
@@ -132,12 +191,11 @@ def _resources(cluster: Cluster, run: RunPlan, chosen: RunOptions) -> Object:
         limits[cluster.resource_of(run.gpu_type)] = quantity(spec.node_gpus)
     if spec.memory_per_node:
         limits["memory"] = size(spec.memory_per_node)
+    if chosen.runtime:  # From Trainer 2.3 on, a job gets those of its runtime's resources that it does not name.
+        limits.setdefault(cluster.gpu_resource, "0")
     # A CPU limit only slows a run, but the Kubeflow SDK cannot list a job whose limits name no device that it knows.
-    limited = bool(limits) and not any(name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) for name in limits)
-    # Without any resources of its own, a job would get those of a named runtime, GPUs included.
-    counted = (
-        limited or bool(chosen.runtime and not limits) or (run.queue is not None and run.queue.spec.cpus is not None)
-    )
+    limited = bool(limits) and not any(name.startswith(_KNOWN_TO_THE_SDK) for name in limits)
+    counted = limited or (run.queue is not None and run.queue.spec.cpus is not None)
     cpus = spec.cpus_per_node or (spec.node_processes if counted else 0)
     requests = limits | ({"cpu": quantity(f"{cpus:f}")} if cpus else {})
     return _without_empty(

@@ -7,7 +7,8 @@ from decimal import Decimal
 from trainstack.common.errors import TrainstackError, suggest
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.kubernetes.api import Forbidden, Refused, path_of
-from trainstack.targets.kubernetes.names import Object, is_gpu, parse_quantity, quantity
+from trainstack.targets.kubernetes.names import Object, amount, is_gpu, parse_quantity
+from trainstack.targets.kubernetes.namespace import NamespaceLimits, check_pod_security
 from trainstack.targets.kubernetes.objects import JobRequest
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 
@@ -46,17 +47,16 @@ def pod_requests(pod: Object) -> dict[str, Decimal]:
     }
 
 
-def amount(resource: str, value: Decimal) -> str:
-    """Such as `8 nvidia.com/gpu` or `64Gi memory`."""
-    text = quantity(f"{value / 1024:f}Ki") if value >= 2**20 and value % 2**20 == 0 else f"{value.normalize():f}"
-    return f"{text} {resource}"
-
-
 def check_surroundings(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
-    """Checks that the namespace, the existing claims and a node with enough GPUs are there."""
-    with contextlib.suppress(Forbidden):
-        if not client.api.get(path_of("v1", "namespaces", name=client.namespace)):
+    """Checks that the namespace would take the pods, and that what they use is there."""
+    with if_allowed(f"that namespace {client.namespace} is there, and that its rules and quotas admit the pods", warn):
+        if not (namespace := client.api.get(path_of("v1", "namespaces", name=client.namespace))):
             raise TrainstackError(f"There is no namespace {client.namespace}. Create it, or mend `target.namespace`.")
+        check_pod_security(namespace, request)
+        NamespaceLimits.read(client.api, client.namespace).check(request, warn)
+    with if_allowed("that the Secrets and ConfigMaps of `env_from` and `volumes` are there", warn):
+        for kind, name, key in request.get("sources", ()):
+            _check_source(client, kind, name, key, warn)
     with if_allowed("that the existing claims are there", warn):
         for claim in request["claims"]:
             if not client.api.get(client.path(("v1", "persistentvolumeclaims"), claim)):
@@ -100,6 +100,15 @@ def check_strictly(client: KubernetesScheduler, kind: tuple[str, str], document:
             raise TrainstackError(
                 f"The cluster would not take this run's `kubernetes` options: {error.detail}"
             ) from None
+
+
+def _check_source(client: KubernetesScheduler, kind: str, name: str, key: str | None, warn: Warn) -> None:
+    """It is no error if one is missing, since the same update or an operator may yet make it."""
+    found = client.api.get(client.path(("v1", f"{kind.lower()}s"), name))
+    if not found:
+        warn(f"There is no {kind} {name} in namespace {client.namespace}. The run cannot start until there is.")
+    elif key and key not in (keys := found.get("data", {})):
+        warn(f"{kind} {name} has no key {key}, so the run cannot start. {suggest(key, keys, 'keys')}")
 
 
 def _check_nodes(client: KubernetesScheduler, pod: Object, warn: Warn) -> None:

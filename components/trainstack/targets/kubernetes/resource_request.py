@@ -8,6 +8,7 @@ from typing import Any
 
 from trainstack.planning.credentials import exposed
 from trainstack.planning.resource_request import ResourceRequest, with_manifest
+from trainstack.planning.target import is_system_path
 from trainstack.runs.model import JobDefinition
 from trainstack.targets.kubernetes.names import CONTAINER, Object, is_gpu, parse_quantity
 from trainstack.targets.kubernetes.objects import JobRequest, job_request_of
@@ -93,4 +94,8 @@ def _is_durable(pod: Object, folder: str) -> bool:
         mount for mount in node.get("volumeMounts", []) if PurePosixPath(folder).is_relative_to(mount["mountPath"])
     ]
     nearest: Object = max(mounts, key=lambda mount: len(mount["mountPath"]), default={})
-    return any(each["name"] == nearest.get("name") and not _TEMPORARY & each.keys() for each in pod.get("volumes", []))
+    return any(
+        each["name"] == nearest.get("name")
+        and not (_TEMPORARY & each.keys() or is_system_path(each.get("hostPath", {}).get("path", "")))
+        for each in pod.get("volumes", [])
+    )

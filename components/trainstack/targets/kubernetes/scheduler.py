@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from trainstack.common.errors import TrainstackError, Unreachable, count
-from trainstack.common.poll import poll_until
+from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer, poll_until
 from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.runs.journal import JournalStore
 from trainstack.runs.model import Handle, JobDefinition, JobMetadata, Submission
 from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
 from trainstack.runs.status import INTERRUPTED, State, Status
-from trainstack.targets.kubernetes import pods
-from trainstack.targets.kubernetes.api import Api, Forbidden, KubernetesConnection, Refused, path_of
+from trainstack.targets.kubernetes import events, pods
+from trainstack.targets.kubernetes.api import Api, Forbidden, KubernetesConnection, Refused, StreamCut, path_of
 from trainstack.targets.kubernetes.names import (
     CONTAINER,
     FINGERPRINT,
@@ -35,7 +35,9 @@ from trainstack.targets.kubernetes.names import (
     cluster_wide,
     metadata,
 )
+from trainstack.targets.kubernetes.namespace import NamespaceLimits
 from trainstack.targets.kubernetes.objects import Generation, job_request_of
+from trainstack.targets.kubernetes.pod_log import ROTATED, PodLog, is_first_line
 from trainstack_trainer.node import records
 from trainstack_trainer.node.relay import MARK, relayed
 
@@ -85,7 +87,7 @@ class KubernetesScheduler(Scheduler[Object]):
 
     def origin(self) -> str:
         with contextlib.suppress(Unreachable):
-            return str(self.api.client.configuration.host)
+            return self.api.host
         return ""
 
     # Looking
@@ -132,31 +134,22 @@ class KubernetesScheduler(Scheduler[Object]):
             failure = pods.first_failure(list(current.values()))
             return Status(State.RUNNING, failure or "")
         for pod in waiting:
-            reason, stuck = pods.obstacle(pod) or self._mount_trouble(pod) or ("", False)
-            if reason:
-                return Status(State.QUEUED, f"node {pods.rank(pod)}: {reason}", stuck=stuck)
+            obstacle = pods.obstacle(pod) or events.pod_obstacle(pod, self.events(uid=pod["metadata"]["uid"]))
+            if obstacle and obstacle[0]:
+                return Status(State.QUEUED, f"node {pods.rank(pod)}: {obstacle[0]}", stuck=obstacle[1])
         trouble = self.creation_trouble(job) if len(current) < handle.nodes else ""
-        return Status(State.QUEUED, trouble or f"starting {count(handle.nodes, 'pod')}")
+        reason = trouble or f"starting {count(handle.nodes, 'pod')}"
+        return Status(State.QUEUED, reason, stuck=events.is_lasting_refusal(trouble))
 
+    @abstractmethod
     def creation_trouble(self, job: Object) -> str:
-        return self.warning(job["metadata"]["name"])
+        """Why the job's pods cannot be created, or nothing."""
 
-    def warning(self, name: str) -> str:
-        return self.latest_event(name, ",type=Warning")
+    def events(self, **involved: str) -> list[Object]:
+        return events.about(self.api, self.namespace, **involved)
 
-    def latest_event(self, name: str, condition: str) -> str:
-        """The message of the latest event about the objects of that name, or nothing."""
-        with contextlib.suppress(Forbidden):
-            path = self.path(("v1", "events"))
-            if events := self.api.items(path, fieldSelector=f"involvedObject.name={name}{condition}"):
-                return str(
-                    max(events, key=lambda each: each.get("lastTimestamp") or each.get("eventTime") or "")["message"]
-                )
-        return ""
-
-    def _mount_trouble(self, pod: Object) -> tuple[str, bool] | None:
-        message = self.warning(pod["metadata"]["name"])
-        return (message, "MountVolume" in message) if "Volume" in message or "sandbox" in message else None
+    def latest_warning(self, **involved: str) -> str:
+        return str(events.latest(self.events(**involved), type="Warning").get("message", ""))
 
     def _metrics(self, pod: Object) -> Mapping[str, Any]:
         """A run's metrics, from its first pod. The output folder is on a volume that only pods can read."""
@@ -172,32 +165,50 @@ class KubernetesScheduler(Scheduler[Object]):
         return f"{self.path(PODS, pod['metadata']['name'])}/log"
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
-        """A node's log, from its pod. Following goes on with the next pod after a retry or a preemption."""
-        shown = None
+        """A node's log, from its pod. Following goes on after a cut or an outage, and with the pod of the next try."""
+        whole_log, outage = str(records.log_path(handle.output, node)), OutageTimer(OUTAGE_SECONDS)
+        status, read = None, dict[str, PodLog]()
         while True:
-            status = self.observe(handle)
-            pod = pods.newest_by_rank(self.api.items(self.path(PODS), {JOB: handle.id})).get(node)
-            if pod and pods.has_started(pod) and pod["metadata"]["uid"] != shown:
-                shown = pod["metadata"]["uid"]
-                lines = self.pod_log(handle, pod, follow)
-                yield from (line for line in lines if not line.startswith(MARK.encode()))
-            if not (follow and status.state.live):
-                break
+            try:
+                status = self.observe(handle)
+                pod = pods.newest_by_rank(self.api.items(self.path(PODS), {JOB: handle.id})).get(node)
+                if pod and pods.has_started(pod):
+                    log = read.setdefault(pod["metadata"]["uid"], PodLog(self.api, self._log_path(pod), whole_log))
+                    is_last = not (follow and status.state.live) or pods.has_ended(pod)
+                    for line in () if log.is_finished else log.read_on(follow and not is_last, is_last):
+                        outage.answered()
+                        if not line.startswith(MARK.encode()):
+                            yield line
+                outage.answered()
+                if not (follow and status.state.live):
+                    break
+            except (Unreachable, Refused) as error:
+                # A pod may go, or be replaced under the same name, between the look at it and the request for its log.
+                if (
+                    not follow
+                    or status is None
+                    or (isinstance(error, Forbidden) and not any(log.has_lines for log in read.values()))
+                ):
+                    raise
+                if isinstance(error, StreamCut):
+                    outage.answered()
+                outage.unanswered(error)
             time.sleep(1)
-        if shown is None:
-            kept = f"Whatever it has logged is on its volume, in {records.log_path(handle.output, node)}."
+        if not read:
+            kept = f"Whatever it has logged is on its volume, in {whole_log}."
             raise TrainstackError(
                 f"Node {node} has no pod with a log. The run is {status.summary().rstrip('.')}. {kept}"
             )
 
     def relayed_log(self, handle: Handle) -> Iterator[bytes]:
-        """The logs of the pods that node 0 still has, oldest first."""
+        """The logs of the pods that node 0 still has, oldest first. It raises at the end if one lacks its start."""
         first = [pod for pod in self.api.items(self.path(PODS), {JOB: handle.id}) if pods.rank(pod) == 0]
+        is_whole = True
         for pod in sorted(filter(pods.has_started, first), key=lambda pod: pod["metadata"]["creationTimestamp"]):
-            yield self.api.read("GET", self._log_path(pod), container=CONTAINER) or b""
-
-    def pod_log(self, handle: Handle, pod: Object, follow: bool) -> Iterator[bytes]:
-        return self.api.lines(self._log_path(pod), container=CONTAINER, follow=str(follow).lower())
+            yield (log := self.api.read("GET", self._log_path(pod), container=CONTAINER) or b"")
+            is_whole = is_whole and (not log or is_first_line(log))
+        if not is_whole:
+            raise TrainstackError(f"Its start is missing. {ROTATED}")
 
     # Making way for a job, and clearing away
 
@@ -207,6 +218,9 @@ class KubernetesScheduler(Scheduler[Object]):
         request = job_request_of(definition)
         if (gang := request.get("volcano")) and not gang["own_queue"] and not handle.suspended:
             gang["queue"] = self._volcano_queue(gang["queue"])
+        if not handle.suspended:
+            with contextlib.suppress(Forbidden, Unreachable):  # `preflight` says that it could not check.
+                NamespaceLimits.read(self.api, self.namespace).fit_cpus(request)
         return Generation(request, handle.id, handle.output, definition.launcher or "", ledger)
 
     def _volcano_queue(self, written: str) -> str:

@@ -1,8 +1,11 @@
 """What planning asks of any target on Kubernetes."""
 
 import json
+import posixpath
+import shlex
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
 
 import yaml
 
@@ -11,6 +14,7 @@ from trainstack.archives.run_files import Code
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import Problem
 from trainstack.common.names import Scope, slug
+from trainstack.common.table import printable
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.resource_request import Capacity
 from trainstack.planning.target import ContainerTarget, RenderedJob
@@ -116,6 +120,7 @@ class KubernetesTarget(Cluster, ContainerTarget):
         for name in filter(is_gpu, chosen.resources):
             fix = "Ask with `gpus`, and name the resource in `target.gpu_resource` or `target.gpu_types`."
             yield Problem(("kubernetes", "resources", name), f"these GPUs would get no ranks. {fix}")
+        yield from _check_sources(run, chosen)
         try:
             request = self.job_request(run) if chosen.pod_patch else None
             if request:
@@ -126,7 +131,7 @@ class KubernetesTarget(Cluster, ContainerTarget):
                     raise ValueError(f"it leaves the mount `{min(bare)}` without a volume.")
         except ValueError as error:
             yield Problem(("kubernetes", "pod_patch"), str(error))
-        except (AttributeError, KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError, StopIteration):
             cause = "it removes the container or its command, or gives a part of the pod the wrong shape"
             yield Problem(("kubernetes", "pod_patch"), f"{cause}. Compare it with `kubectl explain pod.spec`.")
 
@@ -137,17 +142,30 @@ class KubernetesTarget(Cluster, ContainerTarget):
         if sum(len(f"   {json.dumps(text)},\n") for text in sent) > _MAX_MANIFEST_BYTES:
             yield Problem((), "its arguments and variables do not fit a ConfigMap of 1 MiB. Put them in a file.")
 
-    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+    def capacity_objects(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan]) -> list[Object]:
         found = [each for queue in queues for each in self.queueing.queue_objects(queue)]
-        found += [each for plan in storage for each in storage_objects(plan, self.namespace)]
-        notes: list[str] = []
+        return found + [each for plan in storage for each in storage_objects(plan, self.namespace)]
+
+    def render_omissions(self, runs: Sequence[RunPlan]) -> dict[str, str]:
+        """kubectl starts all that it is given, so a run cannot come in one piece with those that it comes after."""
+        keys = {run.key for run in runs}
+        return {
+            run.key: f"Left out: run `{run.key}`, which kubectl would start at once, although it comes after "
+            f"{_earlier(run)}. When it is due, use `trainstack render {shlex.quote(run.key)}`."
+            for run in runs
+            if not run.spec.suspend and any(each.key in keys for before in run.after.values() for each in before)
+        }
+
+    def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
+        found, omitted = self.capacity_objects(queues, storage), self.render_omissions(runs)
+        notes = list(omitted.values())
         for run in runs:
-            if not run.spec.suspend:
+            if not run.spec.suspend and run.key not in omitted:
                 generation = Generation(self.job_request(run), run.id, run.output, objects.launcher_name(run.stack_id))
                 found += [*self.queueing.numbered_priority(run), *self._files(run), *self.job_objects(generation)]
                 notes += self._left_out(run)
         unique = {(each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in found}
-        comments = "".join(f"# {note}\n" for note in dict.fromkeys(notes))
+        comments = "".join(f"# {printable(note)}\n" for note in dict.fromkeys(notes))
         return comments + yaml.dump_all(unique.values(), Dumper=_Dumper, sort_keys=False, width=1 << 30)
 
     def _files(self, run: RunPlan) -> Iterator[Object]:
@@ -159,10 +177,31 @@ class KubernetesTarget(Cluster, ContainerTarget):
             yield objects.file_map(name, self.namespace, label, file, objects.encoded(content))
 
     def _left_out(self, run: RunPlan) -> Iterator[str]:
+        if run.after:
+            yield f"Run `{run.key}` comes after {_earlier(run)}, and nothing here waits for that."
         if run.spec.secrets:
             yield f"Left out: the Secret {pod.secret_name(run)}, with the keys {', '.join(sorted(run.spec.secrets))}."
         if run.run_files.code and (sent := self.transport.locate(run.stack_id, run.run_files.code)).in_store:
             yield f"Left out: the snapshot {sent.address}, and the Secret {pod.store_secret_name(self, run)}."
+
+
+def _earlier(run: RunPlan) -> str:
+    return ", ".join(f"`{name}`" for name in run.after)
+
+
+def _check_sources(run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
+    variables = [*run.spec.env, *run.spec.secrets]
+    for index, each in enumerate(chosen.env_from):
+        if each.variable in variables:
+            yield Problem(("kubernetes", "env_from", index), f"the run sets {each.variable} twice. Keep one.")
+        variables += filter(None, [each.variable])
+    places = [pod.FILES, "/dev/shm", *(mount.mount for mount in run.mounts)]
+    for index, volume in enumerate(chosen.volumes):
+        place = posixpath.normpath(volume.mount)
+        if any(PurePosixPath(other).is_relative_to(place) for other in (*places, run.output)):
+            message = "another mount or the output folder is there, or below it. Choose another folder."
+            yield Problem(("kubernetes", "volumes", index, "mount"), message, volume.mount)
+        places.append(place)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -6,6 +6,7 @@ from decimal import Decimal
 from trainstack.common.errors import TrainstackError
 from trainstack.runs.scheduler import Warn
 from trainstack.runs.status import State, Status
+from trainstack.targets.kubernetes import events
 from trainstack.targets.kubernetes.api import Forbidden, path_of
 from trainstack.targets.kubernetes.names import VOLCANO_SCHEDULING, parse_quantity
 from trainstack.targets.kubernetes.objects import JobRequest
@@ -25,7 +26,8 @@ def held_gang(client: KubernetesScheduler, name: str) -> Status | None:
             conditions = status.get("conditions", [])
             said = [each.get("message", "") for each in conditions if each["type"] == "Unschedulable"][-1:]
             # A full queue shows only in the events, whose type is Normal.
-            causes = dict.fromkeys(filter(None, [client.latest_event(name, ",type=Normal"), *said]))
+            told = events.latest(client.events(uid=group["metadata"]["uid"]), type="Normal").get("message")
+            causes = dict.fromkeys(filter(None, [told, *said]))
             cause = "; ".join(causes) or "Volcano has not looked at it yet"
             least = group["spec"].get("minResources", {})
             names = [each for each in sorted(least) if not each.startswith(("requests.", "limits.", "count/", "pods"))]
@@ -38,8 +40,11 @@ def held_gang(client: KubernetesScheduler, name: str) -> Status | None:
 def check_gang(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
     """Applies the webhook's rules to a queue that is not the stack's own."""
     gang, queues = request["volcano"], path_of(VOLCANO_SCHEDULING, "queues")
-    if not client.api.get(f"/apis/{VOLCANO_SCHEDULING}"):
+    if not client.api.serves(VOLCANO_SCHEDULING):
         raise TrainstackError("Volcano is not installed on this cluster. Install 1.14 or later.")
+    if gang["topology"] and not client.api.has_field(VOLCANO_SCHEDULING, "networkTopology"):
+        fix = "Upgrade it, or remove the run's topology."
+        raise TrainstackError(f"This cluster's Volcano is older than 1.12, and has no network topology. {fix}")
     if priority := request["existing_priority"]:
         with if_allowed(f"that the priority class {priority} is there", warn):
             require(client, path_of("scheduling.k8s.io/v1", "priorityclasses"), "PriorityClass", priority)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from itertools import takewhile
 
 from trainstack.common.errors import Problem
 from trainstack.common.names import slug
@@ -13,6 +15,7 @@ from trainstack.targets.kubernetes.names import (
     STACK,
     VOLCANO_SCHEDULING,
     Object,
+    amount,
     cluster_wide,
     metadata,
     parse_quantity,
@@ -54,7 +57,6 @@ class VolcanoQueueing(Queueing):
             "guarantee": guaranteed and {"resource": guaranteed},
             "priority": chosen.priority,
             "parent": queue.parent.name if queue.parent else chosen.parent,
-            "dequeueStrategy": "fifo" if chosen.strict_order else None,
         }
         spec = {"weight": chosen.weight, "reclaimable": chosen.reclaimable} | {k: v for k, v in spec.items() if v}
         labels = {STACK: cluster_wide(queue.stack_id, self.cluster.namespace), QUEUE: queue.name}
@@ -70,7 +72,11 @@ class VolcanoQueueing(Queueing):
         return [own | {"spec": spec}, *classes]
 
     def _shares(self, queue: QueuePlan) -> list[dict[str, str]]:
-        """The cap, the deserved share and the guaranteed one. The last two follow from a cohort's keys if not given."""
+        """The cap, the deserved share and the guaranteed one.
+
+        If the last two are not given, they follow from a cohort's keys, and from the queue's children. The webhook
+        counts a share that a parent lacks as zero, and would refuse every child that has one.
+        """
         spec, chosen, spare = queue.spec, options(QueueOptions, queue.spec.kubernetes), self.borrowable(queue, ())
         own: dict[str, int] = {}
         for gpu_type, gpus in spec.gpus_by_type.items():
@@ -79,11 +85,14 @@ class VolcanoQueueing(Queueing):
         capability |= {"cpu": quantity(f"{spec.cpus:f}")} if spec.cpus else {}
         capability |= ({"memory": size(spec.memory)} if spec.memory else {}) | chosen.resources
         kept = {name: 0 if chosen.lend is None else max(0, gpus - chosen.lend) for name, gpus in own.items()}
+        below = [self._shares(child) for child in queue.children.values()]
+        for name, promised in _total(shares[2] for shares in below).items():
+            kept[name] = max(kept.get(name, 0), int(promised))
         guaranteed = kept if chosen.guaranteed is None else dict.fromkeys(own, chosen.guaranteed)
-        # The webhook wants a deserved share of every guaranteed resource.
-        deserved = (
-            dict.fromkeys(own, chosen.deserved) if chosen.deserved is not None else own if chosen.cohort else guaranteed
-        )
+        # The webhook wants a deserved share of every guaranteed resource. A parent deserves all its GPUs and not the
+        # children's sum, since it is updated first, and may never shrink below them.
+        deserved = own if chosen.cohort or any(shares[1] for shares in below) else guaranteed
+        deserved = deserved if chosen.deserved is None else dict.fromkeys(own, chosen.deserved)
         shares = ({name: quantity(gpus) for name, gpus in each.items() if gpus} for each in (deserved, guaranteed))
         return [capability, *shares]
 
@@ -115,21 +124,45 @@ class VolcanoQueueing(Queueing):
         )
         yield from _exceeding("deserved", deserved, capability, "its cap")
         if queue.parent and not queue.parent.spec.existing:
-            above = self._shares(queue.parent)
-            for key, own, theirs in zip(("parent", "deserved", "guaranteed"), self._shares(queue), above, strict=True):
-                yield from _exceeding(key, own, theirs, f"that of its parent `{queue.parent.key}`")
+            yield from self._check_against_parent(queue, queue.parent)
         if len(queue.name) > 63:
             yield Problem(
                 ("kubernetes", "name"), f"with its namespace it is {queue.name}, of over 63 letters. Shorten it."
             )
         if len(queue.spec.gpus_by_type) > len({self.cluster.resource_of(name) for name in queue.spec.gpus_by_type}):
             yield Problem(("gpus",), "Volcano caps a resource and not a type, so these share one cap.", warning=True)
+        if chosen.strict_order:
+            message = "Volcano stores such a setting and never reads it, so small runs still overtake. It is not used."
+            yield Problem(("kubernetes", "strict_order"), message, warning=True)
         for key in sorted(chosen.model_fields_set & {"preemption", "topology"}):
             message = "Volcano's scheduler decides this for the whole cluster, so it is not used."
             yield Problem(("kubernetes", key), message, warning=True)
 
+    def _check_against_parent(self, queue: QueuePlan, parent: QueuePlan) -> Iterator[Problem]:
+        """A sum that is too large is reported at the child with which it becomes so."""
+        earlier = [
+            self._shares(each) for each in takewhile(lambda each: each.key != queue.key, parent.children.values())
+        ]
+        own, above = self._shares(queue), self._shares(parent)
+        if too_large := list(_exceeding("parent", own[0], above[0], f"that of its parent `{parent.key}`")):
+            yield from too_large
+            return
+        for index, key in enumerate(("parent", "deserved", "guaranteed")):
+            before, limits = _total(each[index] for each in earlier), _total([above[index]])
+            for name, total in _total(each[index] for each in (*earlier, own)).items():
+                if not before.get(name, 0) <= (limit := limits.get(name, Decimal() if index else total)) < total:
+                    continue
+                sums = f"add up to {amount(name, total)}, and it has {amount(name, limit)}"
+                if index:
+                    cause = f"the `{key}` shares of the queues below `{parent.key}` {sums}, which Volcano refuses"
+                    yield Problem(("kubernetes", key), f"{cause}. Lower them, or raise the parent's.")
+                else:
+                    cause = "Only Volcano's `capacity` plugin, with hierarchy enabled, holds them to the parent's"
+                    message = f"the caps of the queues below `{parent.key}` {sums}. {cause}."
+                    yield Problem(("kubernetes", key), message, warning=True)
+
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
-        if run.queue and run.queue.has_children:
+        if run.queue and run.queue.children:
             yield Problem(("queue",), "it is another queue's `parent`, and only a leaf takes jobs.", run.queue.key)
         offered = options(QueueOptions, run.queue.spec.kubernetes if run.queue else {}).resources
         for name, each in options(RunOptions, run.spec.kubernetes).resources.items():
@@ -138,8 +171,15 @@ class VolcanoQueueing(Queueing):
                 yield Problem(("kubernetes", "resources", name), f"{message} Ask for less.")
 
 
+def _total(shares: Iterable[dict[str, str]]) -> dict[str, Decimal]:
+    total: dict[str, Decimal] = {}
+    for share in shares:
+        total |= {name: total.get(name, 0) + parse_quantity(each) for name, each in share.items()}
+    return total
+
+
 def _exceeding(key: str, own: dict[str, str], limit: dict[str, str], whose: str) -> Iterator[Problem]:
-    for name, amount in own.items():
-        if name in limit and parse_quantity(amount) > parse_quantity(limit[name]):
-            message = f"{amount} {name} is more than {whose}, {limit[name]}, which Volcano refuses. Lower it."
+    for name, each in own.items():
+        if name in limit and parse_quantity(each) > parse_quantity(limit[name]):
+            message = f"{each} {name} is more than {whose}, {limit[name]}, which Volcano refuses. Lower it."
             yield Problem(("kubernetes", key), message)

@@ -1,56 +1,91 @@
 """Checks that Trainer and Kueue fit each other and us, and that a run fits a queue that is not the stack's own."""
 
 import math
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from trainstack.common.errors import TrainstackError
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.kubernetes.api import path_of
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER
-from trainstack.targets.kubernetes.names import Object, parse_quantity
-from trainstack.targets.kubernetes.objects import JobRequest
+from trainstack.targets.kubernetes.names import CONTAINER, Object, parse_quantity
+from trainstack.targets.kubernetes.objects import JobRequest, container
 from trainstack.targets.kubernetes.preflight import check_room, if_allowed, require
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 from trainstack.targets.kubernetes.volcano_cluster import check_gang
 
-_checked: dict[tuple[str, str], str] = {}
-# Neither API's version changes with its fields, and anyone may read a schema. So a field tells the release.
-_RELEASES = {
-    TRAINER: ("Kubeflow Trainer", "2.2", b'"runtimePatches"', "Earlier releases have other fields."),
-    KUEUE: ("Kueue", "0.17", b'"preemptionGates"', "An earlier one admits a job of Trainer 2.2 and never starts it."),
-}
+
+@dataclass(frozen=True)
+class Release:
+    """The oldest release of a controller that we can use."""
+
+    name: str
+    version: str
+    api_version: str
+    new_field: str
+    """A field that came with it."""
+    why: str
 
 
-def check_release(client: KubernetesScheduler, api_version: str) -> None:
-    key = (client.origin(), api_version)
-    if key not in _checked:
-        name, oldest, field, why = _RELEASES[api_version]
-        schema = client.api.read("GET", f"/openapi/v3/apis/{api_version}")
-        if schema is None and not client.api.get(f"/apis/{api_version.partition('/')[0]}"):
-            _checked[key] = f"{name} is not installed on this cluster. Install {oldest} or later."
-        else:
-            _checked[key] = (
-                "" if field in (schema or b"") else f"This cluster's {name} is older than {oldest}. {why} Upgrade it."
-            )
-    if _checked[key]:
-        raise TrainstackError(_checked[key])
+TRAINER_RELEASE = Release(
+    "Kubeflow Trainer", "2.2", TRAINER, "runtimePatches", "Earlier releases have other fields. Upgrade it."
+)
+TRAINER_FOR_VOLCANO = replace(
+    TRAINER_RELEASE,
+    version="2.4",
+    new_field="resourceClaimsPerNode",
+    why="Under Volcano, an earlier one lets a failed run keep its queue's GPUs. "
+    "Upgrade it, or set `target.kind: volcano`.",
+)
+KUEUE_RELEASE = Release(
+    "Kueue",
+    "0.17",
+    KUEUE,
+    "preemptionGates",
+    "An earlier one admits a job of Trainer 2.2 and never starts it. Upgrade it.",
+)
+_OTHER_RUNTIME = "Name one such as torch-distributed, or remove `kubernetes.runtime` and give its `image`."
+_SHIPPED_WITHOUT_TORCH = ("deepspeed-distributed", "jax-distributed", "mlx-distributed", "xgboost-distributed")
+
+
+def check_release(client: KubernetesScheduler, release: Release) -> None:
+    api, name, version = client.api, release.name, release.version
+    if api.serves(release.api_version) and api.has_field(release.api_version, release.new_field):
+        return
+    if not api.serves(release.api_version.partition("/")[0]):
+        raise TrainstackError(f"{name} is not installed on this cluster. Install {version} or later.")
+    raise TrainstackError(f"This cluster's {name} is older than {version}. {release.why}")
 
 
 def check_references(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
     if runtime := request["runtime"]:
-        namespace = client.namespace if runtime["kind"] == "TrainingRuntime" else None
-        with if_allowed(f"that the runtime {runtime['name']} is there", warn):
-            require(
-                client, path_of(TRAINER, f"{runtime['kind'].lower()}s", namespace), runtime["kind"], runtime["name"]
-            )
+        _check_runtime(client, request, runtime["kind"], runtime["name"], warn)
     if "volcano" in request:
         check_gang(client, request, warn)
     elif request["job_labels"]:
         _check_kueue(client, request, warn)
 
 
+def _check_runtime(client: KubernetesScheduler, request: JobRequest, kind: str, name: str, warn: Warn) -> None:
+    """The launcher learns its node's rank from variables that Trainer sets only under the policy `torch`."""
+    is_for_torch, containers = kind == "TrainingRuntime" or name not in _SHIPPED_WITHOUT_TORCH, []
+    with if_allowed(f"that the runtime {name} is there, and is one for PyTorch", warn):
+        path = path_of(TRAINER, f"{kind.lower()}s", client.namespace if kind == "TrainingRuntime" else None)
+        spec = require(client, path, kind, name)["spec"]
+        is_for_torch = "torch" in spec.get("mlPolicy", {})
+        jobs = [job for job in spec["template"]["spec"].get("replicatedJobs", []) if job["name"] == CONTAINER]
+        listed = [each for job in jobs for each in job["template"]["spec"]["template"]["spec"]["containers"]]
+        if not (containers := [each for each in listed if each["name"] == CONTAINER]):
+            cause = f"The runtime {name} has no job `{CONTAINER}` with a container `{CONTAINER}`"
+            raise TrainstackError(f"{cause}, so trainstack's launcher has no place in it. {_OTHER_RUNTIME}")
+    variables = {each["name"] for node in (container(request["pod"]), *containers) for each in node.get("env", [])}
+    if not is_for_torch and "PET_NODE_RANK" not in variables:
+        cause = f"The runtime {name} lacks the policy `torch`, so it would not tell the nodes their ranks"
+        raise TrainstackError(f"{cause}. {_OTHER_RUNTIME}")
+
+
 def _check_kueue(client: KubernetesScheduler, request: JobRequest, warn: Warn) -> None:
-    check_release(client, KUEUE)
+    check_release(client, KUEUE_RELEASE)
     if priority := request["existing_priority"]:
         with if_allowed(f"that the priority class {priority} is there", warn):
             require(client, path_of(KUEUE, "workloadpriorityclasses"), "WorkloadPriorityClass", priority)

@@ -1,26 +1,37 @@
 """Reads TrainJobs and their Workloads."""
 
 import contextlib
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from trainstack.common.errors import Unreachable
 from trainstack.common.units import format_duration
 from trainstack.runs.model import Handle
 from trainstack.runs.scheduler import Warn
-from trainstack.runs.status import State, Status, timed_out
+from trainstack.runs.status import Cause, State, Status, timed_out
 from trainstack.targets.kubernetes import pods
 from trainstack.targets.kubernetes.api import Forbidden
-from trainstack.targets.kubernetes.kubeflow.preflight import check_references, check_release
+from trainstack.targets.kubernetes.kubeflow.preflight import (
+    TRAINER_FOR_VOLCANO,
+    TRAINER_RELEASE,
+    check_references,
+    check_release,
+)
 from trainstack.targets.kubernetes.kubeflow.trainjob import KUEUE, TRAINER, job_objects
 from trainstack.targets.kubernetes.names import Object
 from trainstack.targets.kubernetes.objects import Generation
 from trainstack.targets.kubernetes.preflight import check_strictly, check_surroundings
-from trainstack.targets.kubernetes.scheduler import PODS, KubernetesScheduler
+from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 from trainstack.targets.kubernetes.volcano_cluster import QUEUE_KINDS, held_gang
 
 TRAINJOBS, RUNTIMES = (TRAINER, "trainjobs"), (TRAINER, "trainingruntimes")
-_NEVER_FITS = ("> maximum capacity", "unavailable in ClusterQueue", "untolerated taint", "doesn't match")
+# The reason `Inadmissible` does not count, nor does "is inactive": Kueue says both of a queue that is only paused.
+_NEVER_FITS = (
+    "> maximum capacity",
+    "unavailable in ClusterQueue",
+    "untolerated taint",
+    "doesn't match",
+    "doesn't exist",
+    "is terminating or missing",
+)
 _CURABLE = ("insufficient unused quota", "Pending the preemption")
 
 
@@ -54,7 +65,7 @@ class KubeflowScheduler(KubernetesScheduler):
     def preflight(self, generation: Generation, warn: Warn) -> None:
         request, objects = generation.request, job_objects(generation)
         check_surroundings(self, request, warn)
-        check_release(self, TRAINER)
+        check_release(self, TRAINER_FOR_VOLCANO if "volcano" in request else TRAINER_RELEASE)
         check_references(self, request, warn)
         if request["patched"]:
             check_strictly(self, *((TRAINJOBS, objects[-1]) if request["runtime"] else (RUNTIMES, objects[0])))
@@ -69,7 +80,9 @@ class KubeflowScheduler(KubernetesScheduler):
         if failed := conditions.get("Failed"):
             if failed.get("reason") == "DeadlineExceeded":
                 return timed_out(format_duration(job["spec"]["activeDeadlineSeconds"]))
-            return Status(State.FAILED, pods.first_failure(job_pods) or str(failed.get("message") or failed["reason"]))
+            if failure := pods.first_failure(job_pods):
+                return Status(State.FAILED, failure)
+            return Status(State.FAILED, str(failed.get("message") or failed["reason"]), cause=Cause.EVIDENCE_GONE)
         if job["spec"].get("suspend"):
             return self._held(job)
         unplaced = not any(pod["spec"].get("nodeName") for pod in job_pods)
@@ -87,37 +100,16 @@ class KubeflowScheduler(KubernetesScheduler):
                     return Status(State.SUSPENDED, f"its Workload {workload['metadata']['name']} was deactivated")
                 return _waiting(queue, workload)
         return Status(
-            State.QUEUED, self.warning(job["metadata"]["name"]) or f"waiting for Kueue to queue it in {queue}"
+            State.QUEUED, self.latest_warning(uid=job["metadata"]["uid"]) or f"waiting for Kueue to queue it in {queue}"
         )
 
     def creation_trouble(self, job: Object) -> str:
         """Why pods cannot be created. A ResourceQuota or a missing service account shows only on the batch Job."""
-        message = self.warning(f"{job['metadata']['name']}-node-0")
+        message = self.latest_warning(name=f"{job['metadata']['name']}-node-0")
         if "Error creating" in message:
             return message
-        message = super().creation_trouble(job)
+        message = self.latest_warning(uid=job["metadata"]["uid"])
         return "" if "has been modified" in message else message
-
-    def pod_log(self, handle: Handle, pod: Object, follow: bool) -> Iterator[bytes]:
-        """Reads the log through the SDK. That fails for a user who may not read the runtime, so the API is next."""
-        try:
-            from kubeflow.trainer import KubernetesBackendConfig, TrainerClient
-
-            logging.getLogger("kubeflow").setLevel(logging.ERROR)
-            settings = KubernetesBackendConfig(
-                namespace=self.namespace, client_configuration=self.api.client.configuration
-            )
-            lines = TrainerClient(settings).get_job_logs(handle.id, step=f"node-{pods.rank(pod)}", follow=follow)
-            first = next(lines)
-        except (ImportError, RuntimeError, TimeoutError, StopIteration):
-            yield from super().pod_log(handle, pod, follow)
-            return
-        yield f"{first}\n".encode()
-        try:
-            yield from (f"{line}\n".encode() for line in lines)
-        except RuntimeError:  # The SDK raises this for whatever ends the stream early.
-            if self.api.get(self.path(PODS, pod["metadata"]["name"])):
-                raise Unreachable("The cluster cut the log's stream. Try again.") from None
 
 
 def _waiting(queue: str, workload: Object) -> Status:
@@ -126,7 +118,7 @@ def _waiting(queue: str, workload: Object) -> Status:
     if reserved.get("status") == "True":
         return Status(State.QUEUED, f"it has its quota in queue {queue}, and is about to start")
     message = reserved.get("message", "Kueue has not looked at it yet")
-    never_fits = reserved.get("reason") == "Inadmissible" or any(words in message for words in _NEVER_FITS)
+    never_fits = reserved.get("reason") == "Misconfigured" or any(words in message for words in _NEVER_FITS)
     evicted = _true_conditions(workload).get("Evicted")
     start = f"{'preempted' if evicted['reason'] == 'Preempted' else 'evicted'}, and waiting" if evicted else "waiting"
     stuck = never_fits and not any(words in message for words in _CURABLE)

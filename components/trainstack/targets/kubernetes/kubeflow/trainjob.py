@@ -2,6 +2,7 @@
 
 from trainstack.targets.kubernetes.names import CONTAINER, Object
 from trainstack.targets.kubernetes.objects import BACKGROUND, Generation, container, from_annotation
+from trainstack_trainer.node.limits import FINAL_EXIT_CODE
 
 TRAINER = "trainer.kubeflow.org/v1alpha1"
 KUEUE = "kueue.x-k8s.io/v1beta2"
@@ -30,7 +31,7 @@ def job_objects(generation: Generation) -> list[Object]:
     trainer = {"numNodes": request["manifest"]["nodes"], "numProcPerNode": request["manifest"]["processes_per_node"]}
     given = {"image": node.get("image"), "command": node["command"], "resourcesPerNode": node.get("resources")}
     spec: Object = {"trainer": trainer | {key: value for key, value in given.items() if value}}
-    if request["time_limit"]:
+    if request["time_limit"] and not generation.launcher_keeps_time:
         spec["activeDeadlineSeconds"] = request["time_limit"]
     if request["runtime"]:
         spec["trainer"]["env"] = node["env"]
@@ -50,7 +51,8 @@ def _runtime(generation: Generation, template: Object) -> Object:
     would then start over.
     """
     disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-    job = {"backoffLimit": 0, "podFailurePolicy": {"rules": [disrupted]}, "template": template}
+    pod_rules: list[Object] = [disrupted]
+    job = {"backoffLimit": 0, "podFailurePolicy": {"rules": pod_rules}, "template": template}
     trainer_step = {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}
     # A pod that was evicted or preempted has not failed by its own fault, and costs no retry.
     free_restart = {
@@ -58,9 +60,16 @@ def _runtime(generation: Generation, template: Object) -> Object:
         "action": "RestartJobSetAndIgnoreMaxRestarts",
         "onJobFailureReasons": ["PodFailurePolicy"],
     }
+    job_rules: list[Object] = [free_restart]
+    if generation.launcher_keeps_time:
+        # Both of a pod's rules fail its Job for the same reason, so only the message tells them apart.
+        codes = {"containerName": CONTAINER, "operator": "In", "values": [FINAL_EXIT_CODE]}
+        pod_rules.append({"action": "FailJob", "onExitCodes": codes})
+        final = {"name": "final", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}
+        job_rules.insert(0, final | {"onJobFailureMessagePatterns": [f"exit code {FINAL_EXIT_CODE} matching"]})
     restarts = {"maxRestarts": generation.request["retries"]} if generation.request["retries"] else {}
     job_set = {
-        "failurePolicy": {**restarts, "restartStrategy": "BlockingRecreate", "rules": [free_restart]},
+        "failurePolicy": {**restarts, "restartStrategy": "BlockingRecreate", "rules": job_rules},
         "replicatedJobs": [{"name": CONTAINER, "replicas": 1, "template": {"metadata": trainer_step, "spec": job}}],
     }
     policy = {"numNodes": generation.request["manifest"]["nodes"], "torch": {}}

@@ -12,5 +12,5 @@ from trainstack.targets.kubernetes.volcano.target import VolcanoTarget
 
 def checks(target: VolcanoTarget, stack: StackPlan) -> Iterator[Check]:
     client = VolcanoScheduler(target.connection())
-    yield from cluster_checks(client)
+    yield from cluster_checks(client, target, stack)
     yield Check("Volcano", lambda: volcano_serves(client, BATCH), needs=("scheduler",))

@@ -1,12 +1,11 @@
 """A Volcano Job. Every default is written out: without the webhook there would be no gang, and with it a later diff."""
 
 from trainstack.targets.kubernetes.names import CONTAINER, Object
-from trainstack.targets.kubernetes.objects import BACKGROUND, Generation, from_annotation
+from trainstack.targets.kubernetes.objects import BACKGROUND, Generation, container, from_annotation
 from trainstack_trainer.node.limits import FINAL_EXIT_CODE
 
 BATCH = "batch.volcano.sh/v1alpha1"
-_PORT = "29500"
-_DEADLINE_MARGIN_SECONDS = 120
+_PORT = 29500
 
 
 def job_objects(generation: Generation) -> list[Object]:
@@ -17,17 +16,16 @@ def job_objects(generation: Generation) -> list[Object]:
         [
             from_annotation("PET_NODE_RANK", "volcano.sh/task-index"),
             {"name": "PET_MASTER_ADDR", "value": f"{name}-{CONTAINER}-0.{name}"},
-            {"name": "PET_MASTER_PORT", "value": _PORT},
+            {"name": "PET_MASTER_PORT", "value": str(_PORT)},
             from_annotation("TRAINSTACK_RESTART", "volcano.sh/job-retry-count"),
         ]
     )
     pod = template["spec"]
-    if pod.get("hostNetwork"):
-        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
-    if request["time_limit"]:  # The launcher keeps the limit. This is for one that hangs.
-        pod["activeDeadlineSeconds"] = request["time_limit"] + _DEADLINE_MARGIN_SECONDS
-    # A restart deletes the failed pod, even when no try is left. So the launcher marks the last failure by its exit
-    # code, and that ends the job in the one way that keeps the pod and its last lines.
+    if pod.get("hostNetwork"):  # As Trainer does, claim the port, so that no other run on the node takes it.
+        node = container(pod)
+        if not any(each.get("containerPort") == _PORT for each in node.get("ports", [])):
+            node["ports"] = [*node.get("ports", []), {"containerPort": _PORT, "hostPort": _PORT, "protocol": "TCP"}]
+    # The launcher marks a failure that must not be retried by its exit code. Policies match in order, so that wins.
     policies = [
         {"exitCode": FINAL_EXIT_CODE, "action": "TerminateJob"},
         {"event": "PodFailed", "action": "RestartJob" if request["retries"] else "TerminateJob"},

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from trainstack.common.errors import count
 from trainstack.runs.model import Handle
 from trainstack.runs.scheduler import Warn
-from trainstack.runs.status import State, Status
-from trainstack.targets.kubernetes import pods
+from trainstack.runs.status import Cause, State, Status
+from trainstack.targets.kubernetes import events, pods
 from trainstack.targets.kubernetes.names import Object
 from trainstack.targets.kubernetes.objects import Generation
 from trainstack.targets.kubernetes.preflight import check_strictly, check_surroundings
@@ -44,17 +44,41 @@ class VolcanoScheduler(KubernetesScheduler):
         phase, failure = _phase(job), pods.first_failure(job_pods)
         if phase == "Completed":
             return Status(State.COMPLETED)
-        if phase == "Failed" or (phase == "Terminated" and failure):
-            tries = count(job["spec"]["maxRetry"], "attempt")
-            gone = f"a pod was evicted or killed in the last of {tries}, and Volcano has deleted it"
-            return Status(State.FAILED, failure or gone)
+        if phase == "Failed" and failure:
+            # Volcano fails a Job whose pods it finds all ended, before it has acted on the first one's failure.
+            unused = job["spec"]["maxRetry"] - 1 - job["status"].get("retryCount", 0)
+            early = f"Volcano ended it with {count(unused, 'restart')} unused; " if unused > 0 else ""
+            return Status(State.FAILED, early + failure)
         if not self.is_live(job):
-            return Status(State.CANCELLED, f"it was {phase.lower()} from outside")
+            return self._describe_end(job, failure)
         if phase in ("Completing", "Terminating", "Aborting"):
             return Status(State.RUNNING, failure or "")
+        # A Job that is restarted keeps that phase until its new PodGroup has been let into the queue.
         group = f"{job['metadata']['name']}-{job['metadata']['uid']}"
-        return (phase == "Pending" and held_gang(self, group)) or self.starting(handle, job, job_pods)
+        held = held_gang(self, group) if phase in ("Pending", "Restarting") else None
+        return held or self.starting(handle, job, job_pods)
+
+    def _describe_end(self, job: Object, failure: str | None) -> Status:
+        """Volcano terminates a Job on a command, after a pod's failure, and when it gives up creating the pods."""
+        phase, seen = _phase(job), self.events(uid=job["metadata"]["uid"])
+        if phase == "Aborted" or (phase == "Terminated" and events.latest(seen, reason="CommandIssued")):
+            return Status(State.CANCELLED, f"it was {phase.lower()} from outside")
+        if failure:
+            return Status(State.FAILED, failure)
+        if phase == "Terminated" and (refusal := _refusal(job, seen)):
+            return Status(State.FAILED, f"Volcano gave up creating its pods: {refusal}", cause=Cause.LAUNCH_FAILED)
+        gone = "a pod was evicted, or the one that failed has been deleted since. Its log is in the output folder"
+        return Status(State.FAILED, gone, cause=Cause.EVIDENCE_GONE)
 
     def creation_trouble(self, job: Object) -> str:
-        message = super().creation_trouble(job)
-        return "" if "PodGroup" in message else message  # That it once waited for its queue is no longer news.
+        seen = self.events(uid=job["metadata"]["uid"])
+        message = _refusal(job, seen) or events.latest(seen, type="Warning", reason="PluginError").get("message", "")
+        return str(message)
+
+
+def _refusal(job: Object, seen: Sequence[Object]) -> str:
+    """Why the API server last refused one of the Job's pods, unless the Job has run since."""
+    history = job.get("status", {}).get("conditions", [])
+    ran_at = max((each.get("lastTransitionTime") or "" for each in history if each["status"] == "Running"), default="")
+    refused = events.latest(seen, reason="FailedCreate")
+    return str(refused["message"]) if refused and events.time_of(refused) > ran_at else ""
