@@ -91,7 +91,7 @@ def test_init_policy_adds_the_pack_and_the_provider_once_and_changes_no_snapshot
     (provider,) = yaml.safe_load(text)["plugins"]["providers"]
     assert text.startswith(settings) and list(list_files(existing, existing)) == snapshot
     pack = yaml.safe_load((existing / "policy" / "PulumiPolicy.yaml").read_text())
-    assert pack["runtime"]["options"] == {"virtualenv": "../my env"}
+    assert pack["runtime"]["options"] == {"toolchain": "pip", "virtualenv": "../my env"}
 
     (existing / "policy" / "limits.json").write_text("{}")
     before = contents(existing)

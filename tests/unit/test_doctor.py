@@ -161,3 +161,30 @@ def test_a_program_may_have_a_key_target_of_its_own_unless_the_file_declares_run
     (tmp_path / "__main__.py").write_text("import trainstack")
     found, said = doctor()
     assert found == code and said["scheduler"].startswith("skipped" if code else "warning"), said
+
+
+@pytest.mark.parametrize(("version", "verdict"), [("3.226.0", "warning"), ("3.227.0", "FAILED")])
+def test_a_lock_file_above_the_project_would_decide_its_python(doctor, tmp_path, monkeypatch, version, verdict):
+    program(tmp_path / "pulumi", f'[ "$1" = version ] && echo v{version} || echo []')
+    (tmp_path / "uv.lock").touch()
+    assert main(["init", "new"]) == 0
+    monkeypatch.chdir(tmp_path / "new")
+    assert doctor()[1]["python"].startswith("ok")
+    for file in ("policy/PulumiPolicy.yaml", "Pulumi.yaml"):
+        path = tmp_path / "new" / file
+        path.write_text(re.sub("runtime: .*", "runtime: python", path.read_text()))
+        assert re.match(f"{verdict}: .*uv.lock instead of this one. In {file}, write", doctor()[1]["python"])
+
+
+def test_uvs_environment_is_checked_where_the_project_asks_for_it(doctor, tmp_path):
+    write_project(tmp_path, {}, runtime={"name": "python", "options": {"toolchain": "uv"}})
+    assert f"{tmp_path / '.venv'}, which has no Python" in doctor()[1]["python"]
+
+
+def test_config_that_pulumi_cannot_pass_on_or_that_comes_from_elsewhere(doctor, tmp_path):
+    write_project(tmp_path, {"runs": {f"run-{n}": {"command": ["echo", "x" * 400]} for n in range(330)}})
+    assert re.search(r"FAILED: .*config is 14\d KiB.*`sweep`", doctor()[1]["stack file"], re.S)
+    (tmp_path / "Pulumi.dev.yaml").write_text("environment: [team/cluster]\n")
+    said = doctor()[1]
+    assert said["stack file"].startswith("warning: The stack takes config from Pulumi ESC")
+    assert said["scheduler"].startswith("warning: `target` may come from Pulumi ESC")

@@ -8,10 +8,11 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from trainstack.common.files import find_project_file, home, read_json
+from trainstack.common.files import find_above, find_project_file, home, read_json
 
 if TYPE_CHECKING:
     from trainstack.planning.stack_file import Project
@@ -42,12 +43,27 @@ def activation() -> str:
     return f'eval "$({"trainstack" if shutil.which("trainstack") == own else shlex.quote(own)} env)"'
 
 
-def virtualenv(project: "Project") -> Path | None:
-    """The folder that `runtime.options.virtualenv` of Pulumi.yaml names, if any."""
-    runtime = project.settings.get("runtime")
+def runtime_options(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `runtime.options` of a project's file or a policy pack's."""
+    runtime = settings.get("runtime")
     options = runtime.get("options") if isinstance(runtime, dict) else None
-    folder = options.get("virtualenv") if isinstance(options, dict) else None
-    return project.root / str(folder) if folder else None
+    return options if isinstance(options, dict) else {}
+
+
+def virtualenv(project: "Project") -> Path | None:
+    """The environment that Pulumi.yaml gives the program: its `virtualenv`, or with `toolchain: uv` that of uv."""
+    options = runtime_options(project.settings)
+    if folder := options.get("virtualenv"):
+        return project.root / str(folder)
+    if options.get("toolchain") == "uv":
+        start = project.program.parent
+        found = find_above(start, "uv.lock") or find_above(start, "pyproject.toml")
+        return uv_environment(found.parent if found else project.root)
+    return None
+
+
+def uv_environment(project_folder: Path) -> Path:
+    return project_folder / (os.environ.get("UV_PROJECT_ENVIRONMENT") or ".venv")
 
 
 def plugin_folder(project: "Project") -> Path | None:

@@ -34,6 +34,12 @@ def init(arguments: Namespace) -> None:
         _new_project(folder, arguments.directory)
 
 
+def has_own_program(project: Project) -> bool:
+    """Whether the Pulumi program differs from the one that `init` writes."""
+    written = (TEMPLATE / "stacks" / "__main__.py.in").read_bytes()
+    return project.program.is_file() and project.program.read_bytes() != written
+
+
 def _new_project(folder: Path, as_typed: str) -> None:
     if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {".git", ".venv", ".DS_Store"}):
         raise TrainstackError(
@@ -86,9 +92,8 @@ def _add_policy_pack(folder: Path) -> None:
 def _pack_files(project: Project) -> dict[str, str]:
     files = {source.stem: source.read_text() for source in sorted((TEMPLATE / "policy").glob("*.in"))}
     if environment := virtualenv(project):  # A pack does not inherit the project's virtualenv.
-        options = {"virtualenv": os.path.relpath(environment, project.root / "policy")}
-        runtime = f"runtime: {json.dumps({'name': 'python', 'options': options})}"
-        files["PulumiPolicy.yaml"] = files["PulumiPolicy.yaml"].replace("runtime: python", runtime)
+        folder = json.dumps(os.path.relpath(environment, project.root / "policy"))
+        files["PulumiPolicy.yaml"] = files["PulumiPolicy.yaml"].replace("pip}", f"pip, virtualenv: {folder}}}")
     return files
 
 

@@ -105,7 +105,7 @@ def _status(arguments: Namespace) -> None:
 
 @command(
     "plan",
-    "show what the stack file's runs need, and what they may cost",
+    "show what the stack's runs need, and what they may cost",
     _STACK,
     argument("--json", action="store_true", help="print every run, and the totals"),
 )

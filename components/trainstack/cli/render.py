@@ -1,16 +1,18 @@
-"""`render` and `plan`: commands that work from the stack file alone, without Pulumi's engine or any plugin."""
+"""`render` and `plan`: they read the stack file or run the program, without Pulumi's engine or any plugin."""
 
 import json
 import os
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainstack.archives.location import archive
 from trainstack.archives.runtime import ARCHIVE, IMPORTS, UNPACK, inline_bundle
+from trainstack.cli.init import has_own_program
 from trainstack.cli.state import choose, pulumi
-from trainstack.common.errors import TrainstackError, raise_errors, suggest
+from trainstack.common.errors import Problem, TrainstackError, raise_errors, suggest
 from trainstack.common.names import Scope
 from trainstack.common.table import table
 from trainstack.planning import cost_table
@@ -22,10 +24,17 @@ from trainstack.planning.stack_file import Project
 from trainstack.targets import parse_target
 
 
-def plan_from_file(stack_name: str | None) -> StackPlan:
-    """Plans the named or selected stack. Raises on the file's errors, and prints its warnings."""
+def read_plans(stack_name: str | None) -> list[StackPlan]:
+    """Plans the named or selected stack, once for each of its targets. Raises on errors, and prints warnings."""
     project = Project.find(Path.cwd())
     name = (stack_name or pulumi("stack", "--show-name").strip()).rpartition("/")[2]
+    _warn(filter(None, [project.unread_environments(name), project.excess_size(name)]))
+    plans, warnings = _plan_program(project, name) if has_own_program(project) else _plan_file(project, name)
+    _warn(warnings)
+    return plans
+
+
+def _plan_file(project: Project, name: str) -> tuple[list[StackPlan], list[Problem]]:
     path = project.stack_file(name)
     if not path.exists():
         names = [other.stem.removeprefix("Pulumi.") for other in path.parent.glob(f"Pulumi.*{project.suffix}")]
@@ -33,36 +42,66 @@ def plan_from_file(stack_name: str | None) -> StackPlan:
     config, pitfalls = project.read(name)
     stack = plan_stack(config, Planner(Scope(project.name, name, project.root)), parse_target)
     raise_errors([*pitfalls, *stack.problems], os.path.relpath(path, project.root))
-    for warning in dict.fromkeys(map(str, [*pitfalls, *stack.problems])):
+    return [stack], [*pitfalls, *stack.problems]
+
+
+def _plan_program(project: Project, name: str) -> tuple[list[StackPlan], list[Problem]]:
+    """Where the program cannot run here, a stack file that is whole by itself is still worth showing."""
+    from trainstack.components.offline import plan_program
+
+    try:
+        plans, warnings = plan_program(project, name)
+        if not plans:
+            raise TrainstackError(f"The program {project.program} declares no run, queue or storage for stack {name}.")
+    except TrainstackError as error:
+        try:
+            plans, warnings = _plan_file(project, name)
+        except TrainstackError:
+            raise error from None
+        warnings.insert(0, Problem((), f"{error} This shows the stack file alone.", warning=True))
+    return plans, warnings
+
+
+def _warn(warnings: Iterable[Problem | str]) -> None:
+    for warning in dict.fromkeys(map(str, warnings)):
         print(f"warning: {warning}", file=sys.stderr)
-    return stack
 
 
 def render(arguments: Namespace) -> None:
-    stack = plan_from_file(arguments.stack)
-    assert stack.target is not None
-    runs = list(choose(stack.runs, arguments.run).values())
+    stacks = read_plans(arguments.stack)
+    every = {key: run for stack in stacks for key, run in stack.runs.items()}
+    chosen = choose(every, arguments.run)
     if arguments.standalone:
-        if len(runs) != 1:
-            raise TrainstackError(f"A script runs one run. Name one of: {', '.join(stack.runs)}.")
-        sys.stdout.write(standalone_script(runs[0]))
+        if len(chosen) != 1:
+            raise TrainstackError(f"A script runs one run. Name one of: {', '.join(every)}.")
+        sys.stdout.write(standalone_script(*chosen.values()))
         return
+    stacks = [stack for stack in stacks if not arguments.run or stack.runs.keys() & chosen]
+    if len(stacks) > 1:
+        raise TrainstackError(f"The program has {len(stacks)} targets. Name one of its runs: {', '.join(every)}.")
+    stack, runs = stacks[0], list(chosen.values())
+    assert stack.target is not None
     queues, storage = list(stack.queues.values()), list(stack.storage.values())
     if arguments.run:
         queues, storage = [runs[0].queue] if runs[0].queue else [], list(runs[0].mounts)
+    _warn(stack.target.render_omissions(runs).values())
     sys.stdout.write(stack.target.render(queues, storage, runs))
 
 
 def plan(arguments: Namespace) -> None:
     """Prints the table of resources and cost that also ends a preview."""
-    stack = plan_from_file(arguments.stack)
-    assert stack.target is not None
-    rows = {key: cost_table.row(run, stack.target.price_per_hour(run)) for key, run in stack.runs.items()}
+    stacks = read_plans(arguments.stack)
+    rows = {
+        key: cost_table.row(run, stack.target.price_per_hour(run))
+        for stack in stacks
+        for key, run in stack.runs.items()
+        if stack.target
+    }
     total = cost_table.totals(rows.values())
     if arguments.json:
         print(json.dumps({"runs": rows, "totals": total}, indent=2, ensure_ascii=False))
     else:
-        sweeps = {name: list(points) for name, points in stack.sweeps.items()}
+        sweeps = {name: list(points) for stack in stacks for name, points in stack.sweeps.items()}
         print(table(cost_table.cells(rows, sweeps)), cost_table.sentence(total), sep="\n")
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 
 from trainstack.cli.doctor import backend, passphrase, tools
-from trainstack.cli.init import TEMPLATE
+from trainstack.cli.init import has_own_program
 from trainstack.cli.schema import FILE_NAME, schema_text
 from trainstack.cli.state import deployed_runs
 from trainstack.common.checks import Caution, Check, libraries
-from trainstack.common.errors import TrainstackError, count, raise_errors, suggest
+from trainstack.common.errors import Problem, TrainstackError, count, raise_errors, suggest
 from trainstack.common.files import find_project_file
 from trainstack.common.names import Scope
 from trainstack.planning.planner import Planner
@@ -36,7 +36,7 @@ class ProjectChecks:
         self._stacks: dict[str, bool] | None = None
         self._name = ""
         self._target: Target | None = None
-        self._target_is_foreign = False
+        self._target_is_foreign = self._target_is_unread = False
         self._plan = StackPlan(None, [])
 
     def checks(self) -> Iterator[Check]:
@@ -109,7 +109,7 @@ class ProjectChecks:
         project, name = self._project, self._name.rpartition("/")[2]
         shown = os.path.relpath(project.stack_file(name), project.root)
         if not project.stack_file(name).exists():
-            raise (Caution if self._has_own_program() else TrainstackError)(
+            raise (Caution if has_own_program(self._project) else TrainstackError)(
                 f"There is no {shown}. {suggest(name, self._files(), 'stacks')}"
             )
         config, pitfalls = project.read(name)
@@ -118,22 +118,22 @@ class ProjectChecks:
         self._target = None if any(not fault.warning for fault in faults) else target
         self._plan = plan_stack(config, Planner(Scope(project.name, name, project.root)), parse_target)
         problems = [*pitfalls, *self._plan.problems]
-        if self._has_own_program():  # It may declare runs itself, and read keys of its own.
+        if has_own_program(self._project):  # It may declare runs itself, and read keys of its own.
             problems = [each for each in problems if each is not DECLARES_NOTHING and each.path[:1] in _OURS]
             declares_nothing = any(each is DECLARES_NOTHING for each in self._plan.problems)
             if self._target is None and declares_nothing and not _names_a_kind(config.get("target")):
                 self._target_is_foreign = True
                 problems = [each for each in problems if each.path[:1] != ("target",)]
+        if excess := project.excess_size(name):
+            problems.append(Problem((), excess, warning=sys.platform != "linux"))
+        if unread := project.unread_environments(name):
+            problems = [Problem((), unread, warning=True), *(each for each in problems if each is not DECLARES_NOTHING)]
+            self._target = self._target if config.get("target") else None
+            self._target_is_unread = self._target is None
         raise_errors(problems, shown)
         if problems:
             raise Caution("\n".join(dict.fromkeys(map(str, problems))))
         return f"{shown}, with {count(len(self._plan.runs), 'run')}"
-
-    def _has_own_program(self) -> bool:
-        """Whether the Pulumi program differs from the one that `init` writes."""
-        main: Path = self._project.root / self._project.settings.get("main", "")
-        program = main if main.is_file() else main / "__main__.py"
-        return program.is_file() and program.read_bytes() != (TEMPLATE / "stacks" / "__main__.py.in").read_bytes()
 
     def _state(self) -> str:
         """Queries one deployed run on each scheduler in the state, which may differ from the stack file's."""
@@ -148,6 +148,8 @@ class ProjectChecks:
         return _LIMITS
 
     def _no_target(self) -> str:
+        if self._target_is_unread:
+            raise Caution("`target` may come from Pulumi ESC, so no scheduler is checked.")
         if self._target_is_foreign:
             raise Caution(
                 "`target` names no kind of trainstack's, so it is taken for a key of your program, and no scheduler "

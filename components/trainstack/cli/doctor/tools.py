@@ -7,14 +7,18 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from trainstack.cli.environment import activation, plugin_folder, virtualenv
+from trainstack.cli.environment import activation, plugin_folder, runtime_options, uv_environment, virtualenv
 from trainstack.cli.install import OLDEST, dotted, pulumi_version
 from trainstack.common.checks import Caution
+from trainstack.common.config_file import read_config_file
 from trainstack.common.errors import TrainstackError
+from trainstack.common.files import find_above
 from trainstack.planning.stack_file import Project
 
 _TIMEOUT_SECONDS = 60
+_FINDS_LOCK_FILES = (3, 227, 0)
 _PROVIDER = "pulumi-resource-trainstack"
 _DESCRIBE = "import importlib.util as u, sys; print(sys.prefix); print(bool(u.find_spec('pip')))"
 _VERSION = "import trainstack, importlib.metadata as m; print(m.version('trainstack'))"
@@ -63,9 +67,32 @@ def python() -> str:
         project = Project.find(Path.cwd())
     except TrainstackError:  # The check of the project reports a missing or broken Pulumi.yaml.
         return _python_on_path()
+    options = runtime_options(project.settings)
     if folder := virtualenv(project):
-        return _virtualenv_python(folder, project.settings["runtime"]["options"].get("toolchain", "pip"))
-    return _python_on_path()
+        program = _virtualenv_python(folder, options.get("toolchain", "pip"))
+    elif options.get("toolchain") == "poetry":
+        raise Caution("Pulumi runs the program with Poetry's Python, which is not checked. Install trainstack there.")
+    else:
+        program = _python_on_path()
+    _check_toolchain(project.program.parent, options, f"Pulumi{project.suffix}")
+    if (pack := project.root / "policy" / "PulumiPolicy.yaml").is_file():
+        _check_toolchain(pack.parent, runtime_options(read_config_file(pack)), "policy/PulumiPolicy.yaml")
+    return program
+
+
+def _check_toolchain(folder: Path, options: Mapping[str, Any], file: str) -> None:
+    """Where no toolchain is named, a newer Pulumi takes the environment of a lock file in any folder above."""
+    lock = None if "toolchain" in options else find_above(folder, "uv.lock") or find_above(folder, "poetry.lock")
+    if lock is None or (lock.name == "uv.lock" and "virtualenv" in options):
+        return
+    if lock.name == "uv.lock" and uv_environment(lock.parent).resolve() == Path(sys.prefix).resolve():
+        return
+    cause = (
+        f"Pulumi {dotted(_FINDS_LOCK_FILES)} and later install and use the environment of {lock} instead of this one"
+    )
+    fix = f"In {file}, write `runtime: {{name: python, options: {{toolchain: pip}}}}`."
+    is_affected = pulumi_version(Path(shutil.which("pulumi") or "pulumi")) >= _FINDS_LOCK_FILES
+    raise (TrainstackError if is_affected else Caution)(f"{cause}. {fix}")
 
 
 def _virtualenv_python(folder: Path, toolchain: str) -> str:

@@ -1,0 +1,106 @@
+"""Plans a Pulumi program without the engine, for `plan` and `render`. It runs as a preview, under mocks."""
+
+import contextlib
+import logging
+import runpy
+import sys
+import traceback
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import pulumi
+
+from trainstack.common.errors import Problem, TrainstackError
+from trainstack.components import sdk
+from trainstack.components.declaration import Component, Declaration
+from trainstack.components.deployment import Deployment
+from trainstack.components.late import Staged
+from trainstack.planning.stack import StackPlan
+from trainstack.planning.stack_file import Project
+
+T = TypeVar("T")
+
+
+class _NoCloud(pulumi.runtime.Mocks):
+    """A resource outputs just its inputs, and a function of a provider gives nothing."""
+
+    def new_resource(self, args: pulumi.runtime.MockResourceArgs) -> tuple[str | None, dict[str, Any]]:
+        return None, dict(args.inputs)
+
+    def call(self, args: pulumi.runtime.MockCallArgs) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+        return {}, []
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.found: list[Problem] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.found.append(Problem((), record.getMessage(), warning=True))
+
+
+def plan_program(project: Project, stack: str) -> tuple[list[StackPlan], list[Problem]]:
+    """What the program declares, with one plan for each target that it uses, and its warnings."""
+    warnings, logger = _Warnings(), logging.Logger("program")
+    logger.addHandler(warnings)
+    plans: dict[str, StackPlan] = {}
+    # Under mocks a blocking call ends a deployment, and what is declared after it starts another.
+    deployments: dict[Deployment, None] = {}
+
+    def note(args: pulumi.ResourceTransformationArgs) -> None:
+        if isinstance(args.resource, Component):
+            deployments[Deployment.current()] = None
+
+    def run() -> Awaitable[None]:
+        pulumi.runtime.register_stack_transformation(note)
+        runpy.run_path(str(project.program), run_name="__main__")
+        return gather()
+
+    async def gather() -> None:
+        for deployment in deployments:
+            await _gather(deployment, plans)
+
+    sys.path.insert(0, str(project.program.parent))
+    with contextlib.chdir(project.program.parent), contextlib.redirect_stdout(sys.stderr):
+        pulumi.runtime.set_mocks(_NoCloud(), project.name, stack, preview=True, logger=logger)
+        pulumi.runtime.set_all_config(project.program_config(stack))
+        try:
+            pulumi.runtime.test(run)()
+        except TrainstackError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _failure(project, error) from None
+    return list(plans.values()), warnings.found
+
+
+async def _gather(deployment: Deployment, plans: dict[str, StackPlan]) -> None:
+    async def known(declared: Declaration[Any], staged: Staged[T]) -> T:
+        value = staged.early if staged.late is None else await sdk.value_of(staged.late)
+        if value is None:
+            pulumi.log.warn(f"`{declared.key}` uses a value that is known only during `up`. It is shown without that.")
+        return value or staged.early
+
+    async def plan_of(declared: Declaration[Any]) -> StackPlan:
+        target = await known(declared, declared.target.settings)
+        return plans.setdefault(target.model_dump_json(), StackPlan(target, []))
+
+    for key, queue in deployment.queues.items():
+        (await plan_of(queue)).queues[key] = await known(queue, queue.plan)
+    for key, storage in deployment.storage.items():
+        (await plan_of(storage)).storage[key] = await known(storage, storage.plan)
+    for key, run in deployment.runs.items():
+        stack = await plan_of(run)
+        stack.runs[key] = await known(run, run.plan)
+        if run.sweep:
+            stack.sweeps.setdefault(run.sweep, {})[key] = dict(run.point or {})
+
+
+def _failure(project: Project, error: BaseException) -> TrainstackError:
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(project.program)]
+    place = f", at line {frames[-1].lineno}" if frames else ""
+    return TrainstackError(
+        f"The program {project.program} failed{place}: {type(error).__name__}: {str(error).rstrip('.')}. This command "
+        "runs it without Pulumi's engine, so it gets no secrets and no answers from providers. If it needs those, use "
+        "`pulumi preview`."
+    )
