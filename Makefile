@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --durations 10
 
 .PHONY: setup run test test-training test-install test-all-targets test-cluster test-kubernetes test-slurm test-airflow \
-	test-volcengine lint bench bench-cluster soak docs lock
+	test-volcengine test-versions test-extras test-current-pulumi test-oldest-trainer lint bench bench-cluster soak docs lock
 
 setup: .venv/.ready
 
@@ -38,7 +38,7 @@ test-install: setup
 # The targets, with commas between them, that get only the core cases of the contract suite. CI names three.
 CORE_ONLY ?=
 TARGET_TESTS := $(PYTEST) --numprocesses 4 --dist worksteal --core-only=$(CORE_ONLY) \
-	tests/upgrade tests/contract tests/policy/test_enforcement.py tests/cluster
+	tests/upgrade tests/contract tests/policy/test_enforcement.py tests/cluster tests/install/test_extras.py
 
 test-all-targets: setup
 	$(TARGET_TESTS) --targets local -k local
@@ -53,6 +53,22 @@ test-volcengine: setup
 test-kubernetes: setup
 	tests/testbed/kubernetes/run.sh $(TARGET_TESTS) tests/fixtures/test_formats.py::test_a_kubernetes_stack_is_unchanged \
 		--targets kubeflow,volcano,volcengine -k 'not volcengine or bucket'
+
+# The long matrix: every extra without the lock, the current Pulumi, and the oldest Trainer.
+MAIN_CASES := $(PYTEST) --numprocesses 4 --dist worksteal --core-only=kubeflow,volcano tests/contract \
+	tests/policy/test_enforcement.py tests/cluster/test_real_clusters.py
+
+test-versions: test-extras test-current-pulumi test-oldest-trainer
+
+test-extras: setup
+	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 2 --all-versions tests/install/test_extras.py \
+		--targets local,kubeflow,volcano,volcengine
+
+test-current-pulumi: setup
+	tests/testbed/kubernetes/run.sh sh -c 'TEST_PULUMI_BIN=$$TEST_CURRENT_PULUMI_BIN $(MAIN_CASES) --targets local,kubeflow,volcano'
+
+test-oldest-trainer: setup
+	TRAINSTACK_TEST_TRAINER=v2.2.0 tests/testbed/kubernetes/run.sh $(MAIN_CASES) tests/cluster/test_volcano.py --targets kubeflow
 
 test-slurm: setup
 	tests/testbed/slurm/run.sh $(TARGET_TESTS) --targets slurm -k slurm

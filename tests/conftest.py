@@ -11,10 +11,12 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--targets", default="local", help=f"where the contract suite runs, of: {','.join(BEDS)}")
     parser.addoption("--core-only", default="", help="those of the targets that get only the contract's core cases")
+    parser.addoption("--all-versions", action="store_true", help="install every extra at its newest and its oldest")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: a case of the contract suite that CI runs on every target")
+    config.addinivalue_line("markers", "versions: installs libraries without the lock; CI runs those that are `core`")
     config.addinivalue_line("markers", "kubernetes_plugin: needs Pulumi's Kubernetes plugin, but no cluster")
 
 
@@ -30,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
     targets, core_only = (config.getoption(name).split(",") for name in ("targets", "core_only"))
 
     def is_chosen(item):
+        if item.get_closest_marker("versions") and not (item.get_closest_marker("core") or config.option.all_versions):
+            return False
         if item.get_closest_marker("kubernetes_plugin"):
             return bool({"kubeflow", "volcano"} & set(targets))
         if "bed" not in item.fixturenames:

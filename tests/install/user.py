@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 from tests.harness.project import isolated_environment
@@ -21,6 +22,15 @@ def install(folder, requirement):
     """In the locked versions, which uv's cache has already."""
     uv("venv", "--python", os.path.realpath(sys.executable), folder)
     uv("pip", "install", "--python", folder, "--constraint", REPOSITORY / "requirements.lock", requirement)
+    return folder
+
+
+def install_unlocked(folder, wheel, extras, resolution):
+    """With the `highest` versions that the index has, or the lowest that we allow of what we name (`lowest-direct`)."""
+    uv("venv", "--python", os.path.realpath(sys.executable), folder)
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    named = [*project["dependencies"], *(each for extra in extras for each in project["optional-dependencies"][extra])]
+    uv("pip", "install", "--python", folder, "--resolution", resolution, f"{wheel}[{','.join(extras)}]", *named)
     return folder
 
 
