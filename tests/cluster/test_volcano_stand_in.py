@@ -121,6 +121,9 @@ def test_the_rules_of_queues(cluster):
     cluster.refusal(queue(child, guarantee={"resource": two}, deserved=one))
     cluster.refusal(queue(child, guarantee={"resource": one}))
     cluster.refusal(queue(child, parent=f"{cluster.name}-absent"))
+    assert "sum of children's deserved" in cluster.refusal(queue(child, parent=cluster.name, deserved=one))
+    group = queue("g", queue=f"{cluster.name}-absent", minMember=1) | {"kind": "PodGroup"}
+    assert "unable to find queue" in cluster.refusal(group)
     assert cluster.create(queue(child, parent=cluster.name))["spec"]["reclaimable"]
     cluster.await_open(child)
     assert "leaf queue" in cluster.refusal(cluster.job("j", task()))
@@ -137,9 +140,8 @@ def test_a_gang_waits_without_pods_until_its_queue_has_room_for_all_of_it(cluste
     tasks[1]["policies"] = [{"event": "TaskCompleted", "action": "CompleteJob"}]
     uid = cluster.create(cluster.job("second", *tasks, plugins={"pytorch": []}))["metadata"]["uid"]
     cluster.await_event("PodGroup", "queue resource quota insufficient")
-    cluster.await_event("Job", f"PodGroupPending PodGroup {cluster.name}:second")
     group = cluster.get(GROUPS, f"second-{uid}")
-    assert (group["status"]["phase"], group["spec"]["minMember"]) == ("Pending", 2)
+    assert group["status"].get("phase", "Pending") == "Pending" and "conditions" not in group["status"]
     assert not cluster.get("pods", "--selector", "volcano.sh/job-name=second")
     cluster.kubectl("delete", "vcjob", "first")
     cluster.await_phase("second", "Completed")
@@ -155,6 +157,7 @@ def test_what_each_policy_does_about_a_failed_pod(cluster):
     assert cluster.await_phase("restart", "Failed")["retryCount"] == 2
     assert "retryCount" not in cluster.await_phase("terminate", "Terminated")
     left = {"terminate-node-0": "Failed", "none-node-0": "Failed", "none-node-1": "Running"}
+    left["restart-node-0"] = "Failed"
     eventually(
         lambda: {pod["metadata"]["name"]: pod["status"]["phase"] for pod in cluster.get("pods")} == left, pause=0.5
     )
@@ -171,3 +174,24 @@ def test_an_eviction_restarts_every_pod_and_counts_as_an_attempt(cluster):
     cluster.kubectl("delete", "pod", "j-node-1", "--wait=false")
     eventually(lambda: len(pods() - before) == 2, "two new pods", pause=0.5)
     assert cluster.await_phase("j", "Running")["retryCount"] == 1
+
+
+def test_a_deleted_pod_that_exits_with_an_error_has_failed(cluster):
+    policies = [{"event": "PodEvicted", "action": "RestartJob"}, {"event": "PodFailed", "action": "TerminateJob"}]
+    cluster.create(cluster.job("j", task("trap 'exit 143' TERM; sleep 300 & wait", replicas=1), policies=policies))
+    cluster.await_phase("j", "Running")
+    cluster.kubectl("delete", "pod", "j-node-0", "--wait=false")
+    assert "retryCount" not in cluster.await_phase("j", "Terminated")
+    assert not cluster.get("pods")
+
+
+def test_a_refused_pod_is_reported_and_a_command_ends_its_job(cluster):
+    refused = task()
+    refused["template"]["spec"]["serviceAccountName"] = "absent"
+    uid = cluster.create(cluster.job("j", refused))["metadata"]["uid"]
+    cluster.await_event("Job", r"serviceaccount \"absent\" not found")
+    target = {"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "name": "j", "uid": uid}
+    command = {"apiVersion": "bus.volcano.sh/v1alpha1", "kind": "Command", "metadata": {"name": "abort"}}
+    cluster.create(command | {"action": "AbortJob", "target": target})
+    cluster.await_phase("j", "Aborted")
+    cluster.await_event("Job", "CommandIssued Start to execute command AbortJob")

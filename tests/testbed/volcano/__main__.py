@@ -1,4 +1,6 @@
-"""A stand-in for Volcano's webhook, controllers and scheduler. docs/testing.md says what it leaves out.
+"""A stand-in for the webhook, controllers and scheduler of Volcano 1.15.1. docs/testing.md says what it leaves out.
+
+A rule that "models" a function names it as it is in that release's source.
 
 usage: python -m tests.testbed.volcano WORK    (start.sh runs it)
 """
@@ -8,13 +10,12 @@ import logging
 import sys
 import threading
 import time
-from collections import defaultdict
 from pathlib import Path
 
 from kubernetes.client import ApiException
 
 from . import manifests, queues, webhook
-from .api import Api, explain, identity
+from .api import Api, explain, identity, new
 from .controller import JobController
 from .resources import finished
 from .scheduler import Scheduler
@@ -23,8 +24,26 @@ LAG = 0.2  # Seconds from a change to the pass that sees it. Changes that come t
 RETRY = 2
 
 
+class Cluster:
+    """What one pass reads."""
+
+    def __init__(self, api):
+        self.jobs, self.pods, self.nodes = api.list("Job"), api.list("Pod"), api.list("Node")
+        self.queues = api.by_name("Queue")
+        self.groups = {identity(group): group for group in api.list("PodGroup") if "spec" in group}
+        self.priorities = {name: each["value"] for name, each in api.by_name("PriorityClass").items()}
+
+
+def define_commands(api):
+    """The test cluster has Volcano's other CRDs. This one checks no field."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": "bus.volcano.sh", "scope": "Namespaced", "names": {"kind": "Command", "plural": "commands"}}
+    spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}]
+    api.create(new("CustomResourceDefinition", "commands.bus.volcano.sh", spec=spec))
+
+
 def one_pass(api, controller):
-    """Reads everything afresh, so no cache can be stale. Returns whether it all went well."""
+    """Returns whether it all went well."""
     failures = []
 
     @contextlib.contextmanager
@@ -40,46 +59,41 @@ def one_pass(api, controller):
             logging.exception(what)
 
     with guard("the pass"):
-        jobs, all_queues, pods = api.list("Job"), api.list("Queue"), api.list("Pod")
-        groups = {identity(group): group for group in api.list("PodGroup") if "spec" in group}
-        scheduler = Scheduler(api, all_queues, groups.values(), pods)
-        for gang in scheduler.gangs:
-            with guard(identity(gang.group)):
-                scheduler.schedule(gang)
-        by_owner = defaultdict(list)
-        for pod in pods:
-            for owner in pod["metadata"].get("ownerReferences", []):
-                by_owner[owner["uid"]].append(pod)
-        for job in jobs:
-            with guard(identity(job)):
-                group = groups.get((job["metadata"]["namespace"], manifests.group_name(job)))
-                controller.sync(job, by_owner[job["metadata"]["uid"]], group)
-        for queue in all_queues:
-            with guard(identity(queue)):
-                queues.sync(api, queue, groups.values(), scheduler.allocated(queue["metadata"]["name"]))
+        controller.read_news()
+        cluster = Cluster(api)
+        scheduler = Scheduler(api, cluster)
+        scheduler.session(guard)
+        controller.work(cluster, guard)
+        for name, queue in cluster.queues.items():
+            with guard(name):
+                queues.sync(api, queue, scheduler.allocated(name))
     return not failures
 
 
 def main(work):
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     api, wake = Api(work / "kubeconfig"), threading.Event()
+    controller = JobController(api)
 
     def changed(how, thing):
         """Other schedulers' pods matter only when they leave room."""
+        if thing["kind"] in ("Pod", "Command"):
+            controller.news.append((how, thing))
         foreign = thing["kind"] == "Pod" and manifests.GROUP_NAME not in thing["metadata"].get("annotations", {})
         if not foreign or how == "DELETED" or finished(thing):
             wake.set()
 
+    define_commands(api)
+    controller.news.extend(("ADDED", pod) for pod in api.list("Pod"))
     webhook.serve(api, work / "pki")
     webhook.register(api, work / "pki")
     queues.create_built_in(api)
-    for kind in ("Job", "Queue", "PodGroup", "Pod", "Node", "PriorityClass"):
+    for kind in ("Job", "Queue", "PodGroup", "Command", "Pod", "Node", "PriorityClass"):
         threading.Thread(target=api.watch, args=(kind, changed), daemon=True).start()
-    controller = JobController(api)
     while True:
         wake.clear()
         went_well = one_pass(api, controller)
-        wake.wait(None if went_well else RETRY)
+        wake.wait(min(controller.delays(), default=None) if went_well else RETRY)
         time.sleep(LAG)
 
 

@@ -1,20 +1,18 @@
-"""The defaults and refusals of Volcano's admission webhook."""
+"""The webhook's defaults and refusals for Jobs and PodGroups. The paths below are under pkg/webhooks/admission."""
 
 import copy
-import re
 
 from kubernetes.client import ApiException
 
 from .api import explain, new
-from .resources import above, amounts
+from .queues import children
 
 PLUGINS = {"env", "svc", "ssh", "pytorch", "tensorflow", "mpi", "ray", "hcclrank"}
 NEED_SVC = {"pytorch", "tensorflow", "mpi", "ray"}
 EVENTS = {"*", "PodFailed", "PodEvicted", "PodPending", "TaskCompleted", "TaskFailed", "Unknown", "JobUpdated"}
 PLAYED_EVENTS = {"*", "PodFailed", "PodEvicted", "TaskCompleted"}
-PLAYED_ACTIONS = {"RestartJob", "AbortJob", "TerminateJob", "CompleteJob"}
-ACTIONS = PLAYED_ACTIONS | {"RestartTask", "RestartPod", "RestartPartition", "ResumeJob"}
-LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+PLAYED_ACTIONS = {"RestartJob", "AbortJob", "TerminateJob", "CompleteJob", "ResumeJob"}
+ACTIONS = PLAYED_ACTIONS | {"RestartTask", "RestartPod", "RestartPartition"}
 
 
 def events_of(policy):
@@ -22,7 +20,7 @@ def events_of(policy):
 
 
 def _stored_template(api, task):
-    """The API server checks a pod template, and writes it, with the same Go code as Volcano does."""
+    """Models `validateTaskTemplate` in jobs/validate/admit_job.go. The API server runs the same Go code."""
     template = new("PodTemplate", "volcano-check", "default", template=task.get("template", {}))
     return api.create(template, ignore=(), dryRun="All")["template"]
 
@@ -46,6 +44,7 @@ def _reserialise(api, spec):
 
 
 def default_job(api, job):
+    """Models `createPatch` in jobs/mutate/mutate_job.go."""
     spec = copy.deepcopy(job.get("spec", {}))
     tasks = spec.get("tasks", [])
     for position, task in enumerate(tasks):
@@ -60,16 +59,15 @@ def default_job(api, job):
         spec[key] = spec.get(key) or value
     if NEED_SVC & spec.get("plugins", {}).keys():
         spec["plugins"].setdefault("svc", [])
-    if spec != job.get("spec"):
+    if "mpi" in spec.get("plugins", {}):
+        spec["plugins"].setdefault("ssh", [])
+    if tasks != job.get("spec", {}).get("tasks", []):  # `mutateSpec` then replaces all of them.
         _reserialise(api, spec)
     return spec
 
 
-def default_queue(api, queue):
-    return {"reclaimable": True, "weight": 1} | queue.get("spec", {})
-
-
 def _policy_faults(policies):
+    """Models `validatePolicies` in jobs/validate/util.go."""
     seen, codes = set(), set()
     for policy in policies:
         events, code = events_of(policy), policy.get("exitCode")
@@ -83,7 +81,7 @@ def _policy_faults(policies):
             yield f"duplicate exitCode {code}"
         yield from (f"invalid policy event {event}" for event in events - EVENTS)
         yield from (f"duplicate event {event} across different policy" for event in events & seen)
-        if policy.get("action") not in ACTIONS:
+        if events and policy.get("action") not in ACTIONS:
             yield f"invalid policy action {policy.get('action')}"
         seen |= events
         codes |= {code} - {None}
@@ -91,7 +89,10 @@ def _policy_faults(policies):
         yield "if there's * here, no other policy should be here"
 
 
-def _size_faults(spec):
+def _shape_faults(spec):
+    """The checks that `validateJobCreate` and `validateJobUpdate` share."""
+    if spec.get("networkTopology", {}).keys() >= {"highestTierAllowed", "highestTierName"}:
+        yield "must not specify 'highestTierAllowed' and 'highestTierName' in networkTopology simultaneously"
     tasks = spec.get("tasks", [])
     for task in tasks:
         if task.get("minAvailable", 0) > task.get("replicas", 0):
@@ -100,32 +101,28 @@ def _size_faults(spec):
         yield "job 'minAvailable' should not be greater than total replicas in tasks"
 
 
-def _children(queues, name):
-    return [queue["metadata"]["name"] for queue in queues if queue.get("spec", {}).get("parent") == name]
+def _submission_faults(queues, name, what):
+    if name not in queues:
+        words = "job queue" if what == "job" else "queue"
+        yield f'unable to find {words}: queue.scheduling.volcano.sh "{name}" not found'
+    elif (state := queues[name].get("status", {}).get("state", "")) != "Open":
+        yield f"can only submit {what} to queue with state `Open`, queue `{name}` status is `{state}`"
 
 
-def _submission_faults(api, name):
-    queues = api.list("Queue")
-    queue = next((queue for queue in queues if queue["metadata"]["name"] == name), None)
-    if not queue:
-        yield f'unable to find job queue: queue.scheduling.volcano.sh "{name}" not found'
-    elif (state := queue.get("status", {}).get("state", "")) != "Open":
-        yield f"can only submit job to queue with state `Open`, queue `{name}` status is `{state}`"
-    elif name == "root":
-        yield "can not submit job to root queue"
-    elif children := _children(queues, name):
-        yield f"can only submit job to leaf queue, queue `{name}` has {len(children)} child queues"
+def group_faults(api, group, old):
+    """Models `checkQueueState` in podgroups/validate/validate_podgroup.go."""
+    if name := group.get("spec", {}).get("queue"):
+        yield from _submission_faults(api.by_name("Queue"), name, "PodGroup")
 
 
 def _new_job_faults(api, job):
+    """Models `validateJobCreate` in jobs/validate/admit_job.go."""
     spec = job["spec"]
     if not spec.get("tasks"):
         yield "No task specified in job spec"
         return
     names = [task["name"] for task in spec["tasks"]]
     for position, task in enumerate(spec["tasks"]):
-        if not LABEL.fullmatch(task["name"]):
-            yield f"task name {task['name']}: must be a lowercase RFC 1123 label"
         if task["name"] in names[:position]:
             yield f"duplicated task name {task['name']}"
         # Volcano takes the task's position for the index, so the name of a later pod may still be too long.
@@ -136,10 +133,15 @@ def _new_job_faults(api, job):
             _stored_template(api, task)
         except ApiException as error:
             yield f"spec.task[{position}]: {explain(error)}"
-    yield from _size_faults(spec)
+    yield from _shape_faults(spec)
     yield from _policy_faults(spec.get("policies", []))
     yield from (f"unable to find job plugin: {name}" for name in spec.get("plugins", {}).keys() - PLUGINS)
-    yield from _submission_faults(api, spec["queue"])
+    queues, name = api.by_name("Queue"), spec["queue"]
+    yield from _submission_faults(queues, name, "job")
+    if name == "root":
+        yield "can not submit job to root queue"
+    elif below := children(queues, name):
+        yield f"can only submit job to leaf queue, queue `{name}` has {len(below)} child queues"
 
 
 def _frozen(spec):
@@ -151,10 +153,11 @@ def _frozen(spec):
 
 
 def job_faults(api, job, old):
+    """Models `AdmitJobs` and `validateJobUpdate` in jobs/validate/admit_job.go."""
     if not old:
         yield from _new_job_faults(api, job)
         return
-    yield from _size_faults(job.get("spec", {}))
+    yield from _shape_faults(job.get("spec", {}))
     after, before = _frozen(job.get("spec", {})), _frozen(old["spec"])
     if len(after["tasks"]) != len(before["tasks"]):
         yield "job updates may not add or remove tasks"
@@ -166,32 +169,6 @@ def job_faults(api, job, old):
                 "job updates may not change fields other than `minAvailable`, `tasks[*].replicas under spec` "
                 "and `PriorityClassName`"
             )
-
-
-def queue_faults(api, queue, old):
-    name = (queue or old)["metadata"]["name"]
-    if not queue:
-        if name in ("default", "root"):
-            yield f"`{name}` queue can not be deleted"
-        elif children := _children(api.list("Queue"), name):
-            yield f"queue {name} can not be deleted because it has {len(children)} child queues: {', '.join(children)}"
-        return
-    spec = queue.get("spec", {})
-    guarantee = amounts(spec.get("guarantee", {}).get("resource"))
-    deserved, capability = amounts(spec.get("deserved")), amounts(spec.get("capability"))
-    if spec.get("weight", 1) < 1:
-        yield "queue weight must be a positive integer"
-    for resource in sorted(guarantee):
-        if resource not in deserved or guarantee[resource] > deserved[resource]:
-            yield f"deserved[{resource}] must be set, and be >= guarantee[{resource}]"
-    for resource in above(deserved, capability):
-        yield f"deserved[{resource}] must be <= capability[{resource}]"
-    parent = spec.get("parent") or "root"
-    if parent != "root" and parent != (old or {}).get("spec", {}).get("parent"):
-        if parent == name:
-            yield f"queue {name} cannot use itself as parent"
-        elif parent not in (other["metadata"]["name"] for other in api.list("Queue")):
-            yield f'failed to get parent queue of queue {name}: queue.scheduling.volcano.sh "{parent}" not found'
 
 
 def not_played(spec):

@@ -12,6 +12,8 @@ GROUPS = {
     "Job": "batch.volcano.sh/v1alpha1",
     "Queue": "scheduling.volcano.sh/v1beta1",
     "PodGroup": "scheduling.volcano.sh/v1beta1",
+    "Command": "bus.volcano.sh/v1alpha1",
+    "CustomResourceDefinition": "apiextensions.k8s.io/v1",
     "PriorityClass": "scheduling.k8s.io/v1",
     "NetworkPolicy": "networking.k8s.io/v1",
     "MutatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
@@ -57,7 +59,7 @@ def omit_empty(fields):
 def explain(error):
     try:
         return json.loads(error.body)["message"]
-    except (TypeError, ValueError, KeyError):
+    except (AttributeError, TypeError, ValueError, KeyError):
         return str(error)
 
 
@@ -94,9 +96,15 @@ class Api:
                 raise
             return None
 
+    def _list(self, kind):
+        header, answer = {"apiVersion": GROUPS.get(kind, "v1"), "kind": kind}, self.call("GET", path(kind))
+        return [header | item for item in answer["items"]], answer["metadata"]["resourceVersion"]
+
     def list(self, kind):
-        header = {"apiVersion": GROUPS.get(kind, "v1"), "kind": kind}
-        return [header | item for item in self.call("GET", path(kind))["items"]]
+        return self._list(kind)[0]
+
+    def by_name(self, kind):
+        return {thing["metadata"]["name"]: thing for thing in self.list(kind)}
 
     def create(self, thing, ignore=(409,), **query):
         return self.call("POST", path(thing["kind"], identity(thing)[0]), thing, ignore, **query)
@@ -110,7 +118,7 @@ class Api:
     def delete(self, thing):
         uid = thing["metadata"].get("uid")
         options = {"preconditions": {"uid": uid}} if uid else {}
-        self.call("DELETE", path(thing["kind"], *identity(thing)), options, ignore=(404, 409))
+        return self.call("DELETE", path(thing["kind"], *identity(thing)), options, ignore=(404, 409))
 
     def set_status(self, thing, status):
         """Fails if the object has changed since it was read. A PodGroup has no status subresource."""
@@ -120,10 +128,12 @@ class Api:
 
     def event(self, thing, severity, reason, message, source="vc-controller-manager"):
         """Records an event, unless it repeats the last one of its sort."""
-        key = thing["metadata"]["uid"], severity, reason
-        if self._said.get(key) == message:
+        said = self._said.setdefault((thing["metadata"]["uid"], severity, reason), [])
+        if said[-1:] == [message]:
             return
-        self._said[key] = message
+        said.append(message)
+        if len(set(said)) >= 10:  # Models `EventAggregate` in client-go's tools/record/events_cache.go.
+            message = f"(combined from similar events): {message}"
         namespace, name = identity(thing)
         fields = {"type": severity, "reason": reason, "message": message, "source": {"component": source}, "count": 1}
         fields |= {"firstTimestamp": now(), "lastTimestamp": now()}
@@ -131,11 +141,22 @@ class Api:
         self.create(new("Event", f"{name}.{time.time_ns():x}", namespace, **fields), ignore=(403, 404))
 
     def watch(self, kind, changed):
-        """Calls `changed(type, object)` for ever. Each new connection reports every object again."""
+        """Calls `changed(type, object)` for ever. A new connection reports all objects again, and those that went."""
+        known = {}
         while True:
             try:
-                for line in self._open("GET", path(kind), seconds=None, watch="true"):
+                things, version = self._list(kind)
+                before, known = known, {thing["metadata"]["uid"]: thing for thing in things}
+                for uid in before.keys() - known.keys():
+                    changed("DELETED", before[uid])
+                for thing in things:
+                    changed("ADDED", thing)
+                for line in self._open("GET", path(kind), seconds=None, watch="true", resourceVersion=version):
                     event = json.loads(line)
+                    uid = event["object"]["metadata"]["uid"]  # An error has none, and so ends the connection.
+                    known[uid] = event["object"]
+                    if event["type"] == "DELETED":
+                        del known[uid]
                     changed(event["type"], event["object"])
             except Exception as error:
                 logging.warning("watching %s: %s", kind, error)

@@ -1,168 +1,152 @@
-"""Volcano's job controller: phases, pods and policies."""
+"""Volcano's job controller: turns changes into requests, picks their actions, and repeats those that fail."""
 
 import logging
-from collections import Counter
-
-from kubernetes.client import ApiException
+import time
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
 from . import manifests
 from .admission import PLAYED_ACTIONS, events_of
-from .api import explain, leaving, now, omit_empty
-from .manifests import TASK, VERSION
-from .resources import finished
+from .api import GROUPS, explain, identity, leaving
+from .jobs import SYNC, Job, phase_of, task_of
 
-BEGINS = {
-    "RestartJob": "Restarting",
-    "TerminateJob": "Terminating",
-    "AbortJob": "Aborting",
-    "CompleteJob": "Completing",
-}
-ENDS = {"Terminating": "Terminated", "Aborting": "Aborted", "Completing": "Completed"}
+MAX_REQUEUES = 15  # `defaultMaxRequeueNum` in cmd/controller-manager/app/options/options.go
+FIRST_DELAY = 0.005  # Seconds, doubled at each failure, as in client-go's `DefaultTypedControllerRateLimiter`.
 
 
-def _phase(job):
-    return job.get("status", {}).get("state", {}).get("phase")
+class Request(NamedTuple):
+    """A reason to look at a Job. Equal requests share one place in the queue, and one count of failures."""
+
+    event: str
+    action: str | None = None
+    task: str | None = None
+    exit_code: int | None = None
+    job_uid: str | None = None
+    version: int = 0
 
 
-def _task_of(pod):
-    return pod["metadata"]["annotations"][TASK]
+def _pod_request(how, pod, old):
+    """Models `updatePod` and `deletePod` in pkg/controllers/job/job_controller_handler.go."""
+    phase, code = pod["status"]["phase"], None
+    if how == "DELETED":
+        event = "PodEvicted"
+    elif not old or phase == old["status"]["phase"] or phase not in ("Failed", "Succeeded"):
+        return Request("PodChanged")
+    elif phase == "Succeeded":
+        event = "TaskCompleted"
+    else:
+        # A pod under deletion fails like any other. The code is that of the container whose name sorts first.
+        first = (pod["status"].get("containerStatuses") or [{}])[0]
+        event, code = "PodFailed", first.get("state", {}).get("terminated", {}).get("exitCode")
+    version = int(pod["metadata"]["annotations"][manifests.VERSION])
+    return Request(event, None, task_of(pod), code, manifests.job_of(pod)["uid"], version)
 
 
-def _succeeded(task, pods):
-    return sum(_task_of(pod) == task["name"] and pod["status"]["phase"] == "Succeeded" for pod in pods)
+class Worker(Job):
+    """A Job with its queue of requests."""
 
+    def __init__(self, api, clock):
+        super().__init__(api)
+        self.clock, self.commands, self.seen = clock, [], {}
+        self.due, self.failures = {}, Counter()  # Both are by request.
 
-def _exit_code(pod):
-    """Volcano looks at the first container only."""
-    containers = pod["status"].get("containerStatuses") or [{}]
-    return containers[0].get("state", {}).get("terminated", {}).get("exitCode")
+    def notice_pod(self, how, pod):
+        uid = pod["metadata"]["uid"]
+        old = self.pods.get(uid)
+        self.due[_pod_request(how, pod, old)] = 0
+        if how == "DELETED":
+            self.pods.pop(uid, None)
+        elif leaving(pod) or not (old and leaving(old)):  # Otherwise the news is older than our own deletion.
+            self.pods[uid] = pod
 
+    def _notice_the_rest(self):
+        """Models `updateJob`, `updatePodGroup` and `processNextCommand` in job_controller_handler.go."""
+        metadata = self.job["metadata"]
+        marks = {"JobChanged": (metadata["uid"], metadata["generation"], phase_of(self.job))}
+        if self.group and "phase" in self.group.get("status", {}):
+            marks["GroupChanged"] = self.group["metadata"]["uid"], self.group["status"]["phase"]
+        self.due |= {Request(event): 0 for event, mark in marks.items() if self.seen.get(event) != mark}
+        self.seen |= marks
+        while self.commands:
+            action = self.commands.pop(0)
+            self.due[Request("CommandIssued", action)] = 0
+            message = f"Start to execute command {action}, and clean it up to make sure executed not more than once."
+            self.api.event(self.job, "Normal", "CommandIssued", message)
 
-def _action(job, task_name, event, code):
-    task = next(task for task in job["spec"]["tasks"] if task["name"] == task_name)
-    for policy in task.get("policies", []) + job["spec"].get("policies", []):
-        if events_of(policy) & {event, "*"} or (code and policy.get("exitCode") == code):
-            return policy["action"] if policy["action"] in PLAYED_ACTIONS and "timeout" not in policy else None
-    return None
+    def _action(self, request):
+        """Models `applyPolicies` in pkg/controllers/job/job_controller_util.go."""
+        spec, version = self.job["spec"], self.job.get("status", {}).get("version", 0)
+        if request.action or request.job_uid != self.job["metadata"]["uid"] or request.version < version:
+            return request.action or SYNC
+        task = next(task for task in spec["tasks"] if task["name"] == request.task)
+        done = sum(task_of(pod) == request.task and pod["status"]["phase"] == "Succeeded" for pod in self.own_pods())
+        if request.event == "TaskCompleted" and not 0 < task.get("replicas", 0) <= done:
+            return SYNC
+        for policy in task.get("policies", []) + spec.get("policies", []):
+            by_code = request.exit_code and policy.get("exitCode") == request.exit_code
+            if by_code or events_of(policy) & {request.event, "*"}:
+                return policy["action"] if policy["action"] in PLAYED_ACTIONS and "timeout" not in policy else SYNC
+        return SYNC
 
+    def _next_request(self, started):
+        self._notice_the_rest()
+        ready = [request for request, due in self.due.items() if due <= started]
+        # A sync fails a Job whose pods have all ended. In Volcano it seldom overtakes the policy, and here never.
+        return min(ready, key=lambda request: self._action(request) == SYNC, default=None)
 
-def _phase_by_pods(job, pods):
-    spec, count = job["spec"], Counter(pod["status"]["phase"] for pod in pods)
-    gang, ended = spec.get("minAvailable", 0), count["Succeeded"] + count["Failed"]
-    started = count["Running"] + ended >= gang
-    if _phase(job) == "Pending":
-        return "Running" if started else "Pending"
-    if count["Succeeded"] >= spec.get("minSuccess", float("inf")):
-        return "Completed"
-    if 0 < len(manifests.members(job)) == ended:
-        by_task = gang >= sum(map(manifests.minimum, spec["tasks"]))
-        short = by_task and any(_succeeded(task, pods) < manifests.minimum(task) for task in spec["tasks"])
-        return "Failed" if short or count["Succeeded"] < spec.get("minSuccess", gang) else "Completed"
-    return "Running" if started else "Pending"
+    def work(self, job, group, cluster):
+        """Models `processNextReq` in pkg/controllers/job/job_controller.go."""
+        self.job, self.group, self.cluster, started = job, group, cluster, self.clock()
+        while request := self._next_request(started):
+            action = self._action(request)
+            if action != SYNC:
+                logging.info("%s: %s, so %s", job["metadata"]["name"], request.event, action)
+                self.api.event(job, "Normal", "ExecuteAction", f"Start to execute action {action} ")
+            try:
+                self.execute(action)
+            except Exception as error:
+                logging.warning("%s: %s failed: %s", job["metadata"]["name"], action, explain(error))
+                self._failed(request, action)
+                if action != SYNC:
+                    return  # Nothing overtakes it before the next pass.
+            else:
+                del self.due[request], self.failures[request]
+
+    def _failed(self, request, action):
+        """Models `handleJobError` in pkg/controllers/job/job_controller.go. It gives up after 164 s."""
+        if self.failures[request] < MAX_REQUEUES:
+            self.due[request] = self.clock() + FIRST_DELAY * 2 ** self.failures[request]
+            self.failures[request] += 1
+            return
+        del self.due[request]
+        self.api.event(self.job, "Normal", "ExecuteAction", f"Job failed on action {action} for retry limit reached")
+        self.execute("TerminateJob")
 
 
 class JobController:
-    def __init__(self, api):
-        self.api = api
-        self.expected = {}  # By a job's uid, the pods of its present attempt: from uid to task.
-        self.equipped = {}  # By a job's uid, the generation for which its plugins' objects were made.
+    def __init__(self, api, clock=time.monotonic):
+        self.api, self.clock = api, clock
+        self.workers = defaultdict(lambda: Worker(api, clock))  # By a Job's namespace and name.
+        # The watches add to this. A list would miss a deleted pod that is Failed only for a moment.
+        self.news = deque()
 
-    def sync(self, job, pods, group):
-        if leaving(job):
-            return
-        if not _phase(job):
-            self._report(job, "Pending", pods)
-        if _phase(job) not in ("Pending", "Running"):
-            self._wind_down(job, pods, group)
-            return
-        version = job["status"].get("version", 0)
-        current = [pod for pod in pods if pod["metadata"]["annotations"][VERSION] == str(version) and not leaving(pod)]
-        for task, event, code in self._events(job, current):
-            if action := _action(job, task, event, code):
-                logging.info("%s: %s, so %s", job["metadata"]["name"], event, action)
-                retries = job["status"].get("retryCount", 0) + (action == "RestartJob")
-                self._report(job, BEGINS[action], pods, retryCount=retries, version=version + 1)
-                self.api.event(job, "Normal", "ExecuteAction", f"Start to execute action {action} ")
-                self._wind_down(job, pods, group)
-                return
-        self.expected[job["metadata"]["uid"]] = {pod["metadata"]["uid"]: _task_of(pod) for pod in current}
-        self._report(job, _phase_by_pods(job, current), pods)
-        if _phase(job) in ("Pending", "Running"):
-            self._provide(job, pods, group)
+    def read_news(self):
+        while self.news:
+            how, thing = self.news.popleft()
+            namespace, target = thing["metadata"]["namespace"], thing.get("target", {})
+            if thing["kind"] == "Pod" and (owner := manifests.job_of(thing)):
+                self.workers[namespace, owner["name"]].notice_pod(how, thing)
+            elif how == "ADDED" and target.get("apiVersion") == GROUPS["Job"] and self.api.delete(thing):
+                self.workers[namespace, target["name"]].commands.append(thing["action"])
 
-    def _events(self, job, pods):
-        present = {pod["metadata"]["uid"] for pod in pods}
-        for pod in pods:
-            if pod["status"]["phase"] == "Failed":
-                yield _task_of(pod), "PodFailed", _exit_code(pod)
-        for uid, task in self.expected.get(job["metadata"]["uid"], {}).items():
-            if uid not in present:
-                yield task, "PodEvicted", None
-        for task in job["spec"]["tasks"]:
-            if 0 < task.get("replicas", 0) <= _succeeded(task, pods):
-                yield task["name"], "TaskCompleted", None
+    def work(self, cluster, guard):
+        jobs = {identity(job): job for job in cluster.jobs if not leaving(job)}
+        for key in self.workers.keys() - jobs.keys():
+            del self.workers[key]
+        for key, job in jobs.items():
+            with guard(key):
+                self.workers[key].work(job, cluster.groups.get((key[0], manifests.group_name(job))), cluster)
 
-    def _provide(self, job, pods, group):
-        uid, generation = job["metadata"]["uid"], job["metadata"]["generation"]
-        if self.equipped.get(uid) != generation or not group:
-            for thing in manifests.plugin_objects(job):
-                self._make(job, thing, "PluginError")
-            self.api.ensure(manifests.pod_group(job))
-            self.equipped[uid] = generation
-        status = (group or {}).get("status", {})
-        if status.get("phase", "Pending") == "Pending":
-            for condition in status.get("conditions", []):
-                if condition["type"] == "Unschedulable":
-                    name = f"{job['metadata']['namespace']}:{job['metadata']['name']}"
-                    message = f"PodGroup {name} unschedule,reason: {condition['message']}"
-                    self.api.event(job, "Warning", "PodGroupPending", message)
-            return
-        missing = {manifests.pod_name(job, *member): member for member in manifests.members(job)}
-        for pod in pods:
-            if not missing.pop(pod["metadata"]["name"], None):
-                self.expected[uid].pop(pod["metadata"]["uid"], None)
-                self.api.delete(pod)
-        for task, index in missing.values():
-            made = self._make(job, manifests.pod(job, task, index), "FailedCreate")
-            self.expected[uid][made["metadata"]["uid"]] = task["name"]
-
-    def _make(self, job, thing, reason):
-        try:
-            return self.api.create(thing, ignore=()) if thing["kind"] == "Pod" else self.api.ensure(thing)
-        except ApiException as error:
-            self.api.event(job, "Warning", reason, f"Error creating {thing['kind'].lower()}s: {explain(error)}")
-            raise
-
-    def _wind_down(self, job, pods, group):
-        phase, uid = _phase(job), job["metadata"]["uid"]
-        self.expected.pop(uid, None)
-        doomed = [pod for pod in pods if phase == "Restarting" or not finished(pod)]
-        for pod in doomed:
-            if not leaving(pod):
-                self.api.delete(pod)
-                pod["metadata"]["deletionTimestamp"] = now()
-        if group:
-            for thing in (*manifests.plugin_objects(job), group):
-                self.api.delete(thing)
-        self.equipped.pop(uid, None)
-        if phase == "Restarting" and job["status"]["retryCount"] >= job["spec"]["maxRetry"]:
-            self._report(job, "Failed", pods)
-        elif phase == "Restarting" and not doomed:
-            # Volcano raises the version at each pass over the pods, so it does not count attempts.
-            self._report(job, "Pending", pods, version=job["status"]["version"] + 1)
-        else:
-            self._report(job, phase if doomed else ENDS.get(phase, phase), pods)
-
-    def _report(self, job, phase, pods, **changes):
-        status = job.get("status", {}) | changes | {"minAvailable": job["spec"].get("minAvailable")}
-        count = Counter("terminating" if leaving(pod) else pod["status"]["phase"].lower() for pod in pods)
-        status |= {key: count[key] for key in ("pending", "running", "succeeded", "failed", "terminating", "unknown")}
-        by_task = {}
-        for pod in pods:
-            if not leaving(pod):
-                by_task.setdefault(_task_of(pod), Counter())[pod["status"]["phase"]] += 1
-        status["taskStatusCount"] = {task: {"phase": dict(phases)} for task, phases in by_task.items()}
-        if phase != _phase(job):
-            status["state"] = {"phase": phase, "lastTransitionTime": now()}
-            status["conditions"] = [*status.get("conditions", []), {"status": phase, "lastTransitionTime": now()}]
-        self.api.set_status(job, omit_empty(status))
+    def delays(self):
+        """The seconds until each waiting request is due."""
+        return [due - self.clock() for worker in self.workers.values() for due in worker.due.values()]

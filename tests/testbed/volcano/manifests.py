@@ -3,8 +3,8 @@
 import copy
 from collections import Counter
 
-from .api import identity, omit_empty, owned
-from .resources import quantities, requests
+from .api import GROUPS, identity, omit_empty, owned
+from .resources import quantities, quota_usage
 
 GROUP_NAME = "scheduling.k8s.io/group-name"
 TASK = "volcano.sh/task-spec"
@@ -13,6 +13,13 @@ VERSION = "volcano.sh/job-version"
 
 def group_name(job):
     return f"{job['metadata']['name']}-{job['metadata']['uid']}"
+
+
+def job_of(pod):
+    """The reference to the Job that owns a pod, if one does."""
+    return next(
+        (each for each in pod["metadata"].get("ownerReferences", []) if each["apiVersion"] == GROUPS["Job"]), None
+    )
 
 
 def pod_name(job, task, index):
@@ -27,14 +34,25 @@ def minimum(task):
     return task.get("minAvailable", task.get("replicas", 0))
 
 
-def pod_group(job):
+def _min_resources(spec, priorities):
+    """Models `calcPGMinResources` in pkg/controllers/job/job_controller_actions.go."""
+    size = spec.get("minAvailable", 0)
+    tasks = sorted(
+        spec["tasks"], key=lambda task: -priorities.get(task["template"]["spec"].get("priorityClassName"), 0)
+    )
+    pods = [(task, index) for task in tasks for index in range(task.get("replicas", 0))]
+    if size >= sum(map(minimum, tasks)):  # Then each task's own minimum comes first.
+        pods.sort(key=lambda pod: pod[1] >= minimum(pod[0]))
+    return quantities(sum((quota_usage(task["template"]["spec"]) for task, _ in pods[:size]), Counter()))
+
+
+def pod_group(job, priorities):
+    """Models `createOrUpdatePodGroup` in pkg/controllers/job/job_controller_actions.go."""
     spec = job["spec"]
-    # The gang takes each task's own minimum first, and then any other pods.
-    gang = sorted(members(job), key=lambda member: member[1] >= minimum(member[0]))[: spec.get("minAvailable", 0)]
     fields = {
-        "minMember": len(gang),
+        "minMember": spec.get("minAvailable"),
         "minTaskMember": {task["name"]: minimum(task) for task in spec["tasks"]},
-        "minResources": quantities(sum((requests(task["template"]["spec"]) for task, _ in gang), Counter())),
+        "minResources": _min_resources(spec, priorities),
         **{key: spec.get(key) for key in ("queue", "priorityClassName", "networkTopology")},
     }
     group = owned(job, "PodGroup", group_name(job), spec=omit_empty(fields))
@@ -57,14 +75,17 @@ def _selector(job):
     return {"volcano.sh/job-name": name, "volcano.sh/job-namespace": namespace}
 
 
+def _host(job, task, index):
+    spec = task["template"]["spec"]
+    return f"{spec.get('hostname') or pod_name(job, task, index)}.{spec.get('subdomain') or job['metadata']['name']}"
+
+
 def _hosts(job):
+    """Models `GenerateHosts` in pkg/controllers/job/plugins/svc/svc.go."""
     data = {}
     for task in job["spec"]["tasks"]:
-        spec, key = task["template"]["spec"], task["name"].replace("-", "_")
-        hosts = [
-            f"{spec.get('hostname') or pod_name(job, task, index)}.{spec.get('subdomain') or job['metadata']['name']}"
-            for index in range(task.get("replicas", 0))
-        ]
+        key = task["name"].replace("-", "_")
+        hosts = list(dict.fromkeys(_host(job, task, index) for index in range(task.get("replicas", 0))))
         data[f"{key}.host"] = "\n".join(hosts)
         data[f"VC_{key.upper()}_HOSTS"] = ",".join(hosts)
         data[f"VC_{key.upper()}_NUM"] = str(len(hosts))
@@ -72,6 +93,7 @@ def _hosts(job):
 
 
 def plugin_objects(job):
+    """Models `OnJobAdd` in pkg/controllers/job/plugins/svc/svc.go."""
     if "svc" not in job["spec"].get("plugins", {}):
         return
     name, flags, selector = job["metadata"]["name"], _flags(job, "svc"), _selector(job)
@@ -90,10 +112,12 @@ def _append(spec, key, items):
 
 
 def _env(job, task, index, spec):
+    """Models `OnPodCreate` in pkg/controllers/job/plugins/env/env.go."""
     _append(spec, "env", [{"name": name, "value": str(index)} for name in ("VK_TASK_INDEX", "VC_TASK_INDEX")])
 
 
 def _svc(job, task, index, spec):
+    """Models `OnPodCreate` in pkg/controllers/job/plugins/svc/svc.go."""
     name = f"{job['metadata']['name']}-svc"
     spec["hostname"] = spec.get("hostname") or pod_name(job, task, index)
     spec["subdomain"] = spec.get("subdomain") or job["metadata"]["name"]
@@ -104,13 +128,14 @@ def _svc(job, task, index, spec):
 
 
 def _pytorch(job, task, index, spec):
+    """Models the variables of `OnPodCreate` in pkg/controllers/job/plugins/distributed-framework/pytorch/pytorch.go."""
     flags = {"master": "master", "worker": "worker", "port": "23456"} | _flags(job, "pytorch")
     master = next((each for each in job["spec"]["tasks"] if each["name"] == flags["master"]), None)
     if not master:
         return
     ranks = {flags["master"]: 0, flags["worker"]: index + 1}
     variables = {
-        "MASTER_ADDR": f"{pod_name(job, master, 0)}.{job['metadata']['name']}",
+        "MASTER_ADDR": _host(job, master, 0),
         "MASTER_PORT": flags["port"],
         "WORLD_SIZE": sum(each["name"] in ranks for each, _ in members(job)),
     } | ({"RANK": ranks[task["name"]]} if task["name"] in ranks else {})
@@ -119,6 +144,7 @@ def _pytorch(job, task, index, spec):
 
 
 def pod(job, task, index):
+    """Models `createJobPod` in pkg/controllers/job/job_controller_util.go."""
     template, status = copy.deepcopy(task["template"]), job["status"]
     spec, metadata = template["spec"], template.get("metadata", {})
     for key in ("schedulerName", "priorityClassName"):

@@ -25,6 +25,9 @@ def _tolerates(toleration, taint):
 
 
 def _objection(node, free, spec):
+    """Models `predicate` in pkg/scheduler/actions/allocate/allocate.go, and a part of the `predicates` plugin."""
+    if short := [name for name, amount in sorted(requests(spec).items()) if amount > free[name]]:
+        return f"Insufficient {short[0]}"
     labels = node["metadata"].get("labels", {})
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
     terms = required["nodeSelectorTerms"] if required else [{}]
@@ -35,19 +38,20 @@ def _objection(node, free, spec):
         tolerated = any(_tolerates(toleration, taint) for toleration in spec.get("tolerations", []))
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             return f"node(s) had untolerated taint {{{taint['key']}: {taint.get('value', '')}}}"
-    return next((f"Insufficient {name}" for name, amount in requests(spec).items() if amount > free[name]), None)
+    return None
 
 
 class Nodes:
     def __init__(self, nodes, pods):
         self.nodes = {node["metadata"]["name"]: node for node in nodes}
         self.free = {name: amounts(node["status"].get("allocatable")) for name, node in self.nodes.items()}
+        self.total = sum(self.free.values(), Counter())
         for pod in pods:
             if pod["spec"].get("nodeName") in self.free and not finished(pod):
                 self.take(pod, pod["spec"]["nodeName"])
 
-    def room(self):
-        return sum(self.free.values(), Counter())
+    def used(self):
+        return self.total - sum(self.free.values(), Counter())
 
     def take(self, pod, name):
         self.free[name].subtract(requests(pod["spec"]))
@@ -56,7 +60,7 @@ class Nodes:
         self.free[name].update(requests(pod["spec"]))
 
     def find(self, pod):
-        """The first node that fits and None, or None and the reason."""
+        """The first node that fits and None, or None and what `FitErrors.Error` in unschedule_info.go says."""
         objections = Counter()
         for name, node in self.nodes.items():
             if not (objection := _objection(node, self.free[name], pod["spec"])):

@@ -6,15 +6,16 @@ import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from . import admission
+from . import admission, queue_rules
 from .api import GROUPS, new
 
 PORT = 9444
-DEFAULTS = {"Job": admission.default_job, "Queue": admission.default_queue}
-FAULTS = {"Job": admission.job_faults, "Queue": admission.queue_faults}
+DEFAULTS = {"Job": admission.default_job, "Queue": queue_rules.default_queue}
+FAULTS = {"Job": admission.job_faults, "Queue": queue_rules.queue_faults, "PodGroup": admission.group_faults}
+# Those of `--enabled-admission` in installer/volcano-development.yaml that concern these kinds.
 OPERATIONS = {
     "mutate": {"Job": ["CREATE"], "Queue": ["CREATE"]},
-    "validate": {"Job": ["CREATE", "UPDATE"], "Queue": ["CREATE", "UPDATE", "DELETE"]},
+    "validate": {"Job": ["CREATE", "UPDATE"], "Queue": ["CREATE", "UPDATE", "DELETE"], "PodGroup": ["CREATE"]},
 }
 
 
