@@ -83,7 +83,8 @@ def event(uid, reason, message, kind="Warning"):
 FAILED_POD = pod({"terminated": {"exitCode": 1, "reason": "Error"}}, phase="Failed")
 MISSING = event("pod", "FailedMount", 'MountVolume.SetUp failed for volume "x" : secret "x" not found')
 PULLING = event("pod", "Pulling", 'Pulling image "a:1"', "Normal")
-REFUSED = event("job", "FailedCreate", 'Error creating pods: pods "a" is forbidden: violates PodSecurity')
+REFUSED = event("job", "FailedCreate", r'Error creating pods: [&{Message:"pods \"a\" is forbidden: full", Code:403}]')
+GAVE_UP = event("job", "ExecuteAction", "Job failed on action SyncJob for retry limit reached", "Normal")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,8 @@ def test_a_refused_pod_is_stuck_unless_a_quota_is_only_used_up(cluster, message,
 @pytest.mark.parametrize(
     ("phase", "pods", "events", "ran", "state", "reason"),
     [
-        ("Terminated", [], [REFUSED], False, "failed", "gave up creating its pods: Error creating pods"),
+        ("Terminated", [], [REFUSED, GAVE_UP], False, "failed", 'creating its pods: pods "a" is forbidden: full'),
+        ("Terminated", [], [GAVE_UP], False, "failed", "gave up creating its pods: it does not say why"),
         ("Terminated", [], [REFUSED], True, "failed", "a pod was evicted"),
         ("Terminated", [], [], True, "failed", "a pod was evicted"),
         ("Terminated", [FAILED_POD], [], True, "failed", "exited with code 1"),
@@ -128,7 +130,7 @@ def test_how_a_volcano_job_has_ended(cluster, phase, pods, events, ran, state, r
     history = [{"status": "Running", "lastTransitionTime": "2026-01-01T00:02:00Z"}] if ran else []
     status = Run(cluster, "volcano", {"retries": 2}).status(pods, events, state={"phase": phase}, conditions=history)
     assert status.state == state and reason in status.reason
-    assert status.needs_new_job == ("gave up" in reason), "only a job that never ran is sent again unasked"
+    assert status.needs_new_job == (GAVE_UP in events), "only a job that never ran is sent again unasked"
 
 
 def test_a_recorded_failure_outlasts_its_pod(cluster):

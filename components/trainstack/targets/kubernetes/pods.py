@@ -61,7 +61,10 @@ def obstacle(pod: Object) -> tuple[str, bool] | None:
         if verdict := _NEVER_STARTS.get(waiting.get("reason")):
             return f"image {status['image']} {verdict}: {waiting.get('message', waiting['reason'])}", True
     for condition in pod["status"].get("conditions", []):
-        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+        # Volcano calls a pod `Schedulable` that waits only for the others of its gang.
+        if (condition["type"], condition["status"]) == ("PodScheduled", "False") and condition.get(
+            "reason"
+        ) != "Schedulable":
             message = condition.get("message", condition.get("reason", ""))
             return message.partition(" preemption:")[0], "persistentvolumeclaim" in message and "not found" in message
     return None

@@ -1,5 +1,6 @@
 """Reads Volcano's Jobs and their PodGroups."""
 
+import re
 from collections.abc import Sequence
 
 from trainstack.common.errors import count
@@ -15,6 +16,7 @@ from trainstack.targets.kubernetes.volcano.job import BATCH, job_objects
 from trainstack.targets.kubernetes.volcano_cluster import QUEUE_KINDS, check_gang, held_gang
 
 JOBS = (BATCH, "jobs")
+_CREATION_FAILURES = ("FailedCreate", "PluginError", "PodGroupError")
 
 
 def _phase(job: Object) -> str:
@@ -65,20 +67,22 @@ class VolcanoScheduler(KubernetesScheduler):
             return Status(State.CANCELLED, f"it was {phase.lower()} from outside")
         if failure:
             return Status(State.FAILED, failure)
-        if phase == "Terminated" and (refusal := _refusal(job, seen)):
-            return Status(State.FAILED, f"Volcano gave up creating its pods: {refusal}", cause=Cause.LAUNCH_FAILED)
+        if "retry limit reached" in events.latest(seen, reason="ExecuteAction").get("message", ""):
+            cause = _refusal(job, seen) or "it does not say why, and its queue may have been deleted"
+            return Status(State.FAILED, f"Volcano gave up creating its pods: {cause}", cause=Cause.LAUNCH_FAILED)
         gone = "a pod was evicted, or the one that failed has been deleted since. Its log is in the output folder"
         return Status(State.FAILED, gone, cause=Cause.EVIDENCE_GONE)
 
     def creation_trouble(self, job: Object) -> str:
-        seen = self.events(uid=job["metadata"]["uid"])
-        message = _refusal(job, seen) or events.latest(seen, type="Warning", reason="PluginError").get("message", "")
-        return str(message)
+        return _refusal(job, self.events(uid=job["metadata"]["uid"]))
 
 
 def _refusal(job: Object, seen: Sequence[Object]) -> str:
-    """Why the API server last refused one of the Job's pods, unless the Job has run since."""
+    """Why Volcano last failed to create the Job's pods, or what they need, unless the Job has run since."""
     history = job.get("status", {}).get("conditions", [])
     ran_at = max((each.get("lastTransitionTime") or "" for each in history if each["status"] == "Running"), default="")
-    refused = events.latest(seen, reason="FailedCreate")
-    return str(refused["message"]) if refused and events.time_of(refused) > ran_at else ""
+    failures = [each for each in seen if each.get("reason") in _CREATION_FAILURES and events.time_of(each) > ran_at]
+    message = str(failures[-1]["message"]) if failures else ""
+    # Volcano prints the API server's whole error as a value of Go, once for each pod.
+    quoted = re.search(r'Message:"((?:[^"\\]|\\.)*)', message)
+    return re.sub(r"\\(.)", r"\1", quoted[1]) if quoted else message
