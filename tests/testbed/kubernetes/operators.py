@@ -1,6 +1,6 @@
 """Installs the CRDs (`define`), and runs JobSet, Kubeflow Trainer and Kueue as plain processes (`start`).
 
-Each has only the rights of the ClusterRole that its release ships.
+Each has only the rights of the roles that its release ships.
 
 usage: operators.py define|start WORK KUEUE TRAINER JOBSET VOLCANO    (the last four are folders in the cache)
 """
@@ -46,28 +46,32 @@ def define(kueue, trainer, jobset, volcano):
     subprocess.run(wait, check=True, stdout=subprocess.DEVNULL)
 
 
-def log_in(work, name, role_file):
-    """Makes a service account that is bound to the shipped role, and returns the path of its kubeconfig."""
-    (role,) = (each for each in read(role_file) if each["kind"] == "ClusterRole")
-    named, rbac = {"name": f"{name}-controller"}, "rbac.authorization.k8s.io"
-    account = named | {"namespace": "kube-system"}
-    binding = {
-        "roleRef": named | {"apiGroup": rbac, "kind": "ClusterRole"},
-        "subjects": [account | {"kind": "ServiceAccount"}],
-    }
-    create(
+def log_in(work, name, role_files):
+    """Makes a service account that is bound to the shipped roles, and returns the path of its kubeconfig."""
+    namespace, rbac = f"{name}-system", "rbac.authorization.k8s.io"
+    account = {"name": name, "namespace": namespace}
+    documents = [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}},
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account},
-        role | {"metadata": named},
-        {"apiVersion": f"{rbac}/v1", "kind": "ClusterRoleBinding", "metadata": named, **binding},
-    )
-    command = ["kubectl", "create", "token", named["name"], "--namespace", "kube-system", "--duration", "720h"]
+    ]
+    for role in read(*role_files):
+        kind, named = role["kind"], {"name": f"{name}-{role['metadata']['name']}"}
+        metadata = named | ({"namespace": namespace} if kind == "Role" else {})
+        binding = {
+            "roleRef": named | {"apiGroup": rbac, "kind": kind},
+            "subjects": [account | {"kind": "ServiceAccount"}],
+        }
+        documents += [role | {"metadata": metadata}]
+        documents += [{"apiVersion": f"{rbac}/v1", "kind": f"{kind}Binding", "metadata": metadata, **binding}]
+    create(*documents)
+    command = ["kubectl", "create", "token", name, "--namespace", namespace, "--duration", "720h"]
     (kubeconfig,) = read(work / "kubeconfig")
     kubeconfig["users"][0]["user"] = {"token": subprocess.check_output(command, text=True).strip()}
     (path := work / f"{name}.kubeconfig").write_text(json.dumps(kubeconfig))
     return path
 
 
-def launch(work, name, role_file, command, api_version, settings):
+def launch(work, name, role_files, command, api_version, settings):
     config = {
         "apiVersion": api_version,
         "kind": "Configuration",
@@ -81,7 +85,7 @@ def launch(work, name, role_file, command, api_version, settings):
         return subprocess.Popen(
             [REVIVE, *command, "--config", work / f"{name}.json"],
             # JobSet and Trainer look for their certificate in TMPDIR.
-            env=os.environ | {"TMPDIR": str(work), "KUBECONFIG": str(log_in(work, name, role_file))},
+            env=os.environ | {"TMPDIR": str(work), "KUBECONFIG": str(log_in(work, name, role_files))},
             stdout=log,
             stderr=log,
         )
@@ -153,9 +157,9 @@ def start(work, kueue, trainer, jobset):
         ),
     }
     roles = {
-        "jobset": jobset / "source/config/components/rbac/role.yaml",
-        "trainer": trainer / "source/manifests/base/rbac/role.yaml",
-        "kueue": kueue / "source/config/components/rbac/role.yaml",
+        "jobset": [jobset / "source/config/components/rbac/role.yaml"],
+        "trainer": [trainer / "source/manifests/base/rbac/role.yaml"],
+        "kueue": [kueue / f"source/config/components/rbac/{file}.yaml" for file in ("role", "manager_secrets_role")],
     }
     processes = {name: launch(work, name, roles[name], *controller) for name, controller in controllers.items()}
     for name, process in processes.items():
