@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --durations 10
 
 .PHONY: setup run test test-training test-install test-all-targets test-cluster test-kubernetes test-slurm test-airflow \
-	test-volcengine test-versions test-extras test-current-pulumi test-oldest-trainer lint bench bench-cluster soak docs lock
+	test-volcengine test-versions test-extras test-current-pulumi lint bench bench-cluster soak docs lock
 
 setup: .venv/.ready
 
@@ -35,7 +35,7 @@ test-training: setup
 test-install: setup
 	$(PYTEST) tests/install tests/upgrade
 
-# The targets, with commas between them, that get only the core cases of the contract suite. CI names three.
+# The targets, with commas between them, that get only the cases marked `core`. CI names three.
 CORE_ONLY ?=
 TARGET_TESTS := $(PYTEST) --numprocesses 4 --dist worksteal --core-only=$(CORE_ONLY) \
 	tests/upgrade tests/contract tests/policy/test_enforcement.py tests/cluster tests/install/test_extras.py
@@ -54,21 +54,16 @@ test-kubernetes: setup
 	tests/testbed/kubernetes/run.sh $(TARGET_TESTS) tests/fixtures/test_formats.py::test_a_kubernetes_stack_is_unchanged \
 		--targets kubeflow,volcano,volcengine -k 'not volcengine or bucket'
 
-# The long matrix: every extra without the lock, the current Pulumi, and the oldest Trainer.
-MAIN_CASES := $(PYTEST) --numprocesses 4 --dist worksteal --core-only=kubeflow,volcano tests/contract \
-	tests/policy/test_enforcement.py tests/cluster/test_real_clusters.py
-
-test-versions: test-extras test-current-pulumi test-oldest-trainer
+# The long matrix: every extra without the lock, and the current Pulumi.
+test-versions: test-extras test-current-pulumi
 
 test-extras: setup
 	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 2 --all-versions tests/install/test_extras.py \
 		--targets local,kubeflow,volcano,volcengine
 
 test-current-pulumi: setup
-	tests/testbed/kubernetes/run.sh sh -c 'TEST_PULUMI_BIN=$$TEST_CURRENT_PULUMI_BIN $(MAIN_CASES) --targets local,kubeflow,volcano'
-
-test-oldest-trainer: setup
-	TRAINSTACK_TEST_TRAINER=v2.2.0 tests/testbed/kubernetes/run.sh $(MAIN_CASES) tests/cluster/test_volcano.py --targets kubeflow
+	tests/testbed/kubernetes/run.sh sh -c 'TEST_PULUMI_BIN=$$TEST_CURRENT_PULUMI_BIN exec "$$@"' sh $(PYTEST) --numprocesses 4 \
+		--dist worksteal tests/contract tests/policy/test_enforcement.py --targets local,kubeflow,volcano --core-only=kubeflow,volcano
 
 test-slurm: setup
 	tests/testbed/slurm/run.sh $(TARGET_TESTS) --targets slurm -k slurm

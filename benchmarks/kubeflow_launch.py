@@ -40,7 +40,7 @@ def main() -> bool:
         fresh = iter(stacks)
         script = [sys.executable, "-c", _SDK_SCRIPT, bed.namespace]
         cases = {"trainstack": lambda: next(fresh).up(), "the SDK": lambda: subprocess.run(script, check=True)}
-        return compare(medians(cases, _ROUNDS), "trainstack", "the SDK", 1.3)
+        return compare(medians(cases, _ROUNDS), "trainstack", "the SDK", 1.15)
 
 
 if __name__ == "__main__":

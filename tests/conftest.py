@@ -10,12 +10,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--targets", default="local", help=f"where the contract suite runs, of: {','.join(BEDS)}")
-    parser.addoption("--core-only", default="", help="those of the targets that get only the contract's core cases")
+    parser.addoption("--core-only", default="", help="those of the targets that get only the core cases")
     parser.addoption("--all-versions", action="store_true", help="install every extra at its newest and its oldest")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "core: a case of the contract suite that CI runs on every target")
+    config.addinivalue_line("markers", "core: a case that CI runs on every target")
     config.addinivalue_line("markers", "versions: installs libraries without the lock; CI runs those that are `core`")
     config.addinivalue_line("markers", "kubernetes_plugin: needs Pulumi's Kubernetes plugin, but no cluster")
 
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         if "bed" not in item.fixturenames:
             return True
         kind = item.callspec.params["bed"]
-        if kind in core_only and item.path.parent.name == "contract":
+        if kind in core_only:
             return bool(item.get_closest_marker("core"))
         return kind in BEDS
 

@@ -9,6 +9,7 @@ from tests.harness.waiting import eventually
 pytestmark = pytest.mark.targets("airflow")
 
 
+@pytest.mark.core
 def test_the_mlp_trains_on_two_nodes_and_the_api_alone_tells_of_it(project):
     options = {"tags": ["{{ ds }}"], "owner": "it's {% me %}", "worker_queue": "gpu"}
     project.write({"mlp": {"trainer": {"workload": "mlp"}, "nodes": 2, "wait": "completed", "airflow": options}})
@@ -72,6 +73,7 @@ def test_an_import_error_and_missing_credentials_are_shown(project):
     assert project.bed.objects() == []
 
 
+@pytest.mark.core
 def test_secrets_stay_out_of_the_dags_folder_and_are_removed_afterwards(project):
     project.write({"a": project.probe("a", secrets={"PROBE_TOKEN": "s3cr3t-value"})})
     project.up()

@@ -102,25 +102,23 @@ def test_a_snapshot_of_50_mb_goes_through_the_bucket(project):
 
 
 @pytest.mark.parametrize("target", ["local", "kubeflow"])
-def test_the_main_job_under_the_current_pulumi(project, target):
+def test_a_run_under_the_current_pulumi_in_a_repository_of_uvs(project, target):
     project.environment["PATH"] = f"{needed('TEST_CURRENT_PULUMI_BIN')}:{project.environment['PATH']}"
     assert "v3.125" not in project.command("pulumi", "version")
-    # The repository around it is uv's, and has nothing of trainstack.
     repository = project.path.parent
     (repository / "pyproject.toml").write_text('[project]\nname = "lab"\nversion = "1"\nrequires-python = ">=3.11"\n')
     project.command("uv", "lock", "--offline", cwd=repository)
-    example = yaml.safe_load((project.path / "stacks" / "Pulumi.local.yaml").read_text())["config"]
+    project.finish("a")
+    runs, queues = {"a": project.probe("a", queue="q", gpus=1, time_limit="1h", wait="completed")}, {"q": {"gpus": 1}}
     if target == "kubeflow":
-        example["runs"]["llama"]["trainer"]["device"] = "cpu"
-        project.write(example["runs"], queues=example["queues"])
+        project.write(runs, queues=queues)
     else:
-        project.pulumi("stack", "rm", "--yes")
-        project.stack = "local"
-        project.command("pulumi", "stack", "init", "local")
+        runs["a"]["args"][0] = str(project.bed.shared)
+        project.write_config({"target": {"emulate_gpus": 1}, "runs": runs, "queues": queues})
     policies = ("--policy-pack", "policy", "--policy-pack-config", "policy/limits.json")
     project.preview(*policies)
     project.up(*policies)
-    assert project.status()["llama"]["metrics"]["step"] == 200
+    assert project.status()["a"]["metrics"]["loss"] == 0.25
     project.up("--refresh", "--expect-no-changes")
     project.destroy()
     assert project.bed.objects() == [] and not (repository / ".venv").exists()

@@ -83,6 +83,7 @@ def test_a_wait_and_a_log_outlast_an_outage_behind_a_proxy_as_an_impersonated_us
 
 
 @pytest.mark.targets("volcano")
+@pytest.mark.core
 def test_fields_that_another_writer_has_set_can_still_be_changed(project, bed):
     """Volcano writes a queue's parent. A Secret that is changed by hand has another owner, as an adopted one does."""
     queues, run = {"lab": {"gpus": 4}, "q": {"gpus": 2}}, {"suspend": True, "secrets": {"TOKEN": "abcdef"}}

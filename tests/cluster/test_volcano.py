@@ -29,6 +29,7 @@ def test_the_llama_trains_as_a_gang_in_a_queue_of_the_same_plan(project):
 
 
 @volcano
+@pytest.mark.core
 def test_no_node_starts_until_the_whole_gang_fits(project, gpu_run):
     runs, queues = {"first": gpu_run("first")}, {"q": {"gpus": 2}}
     project.write(runs, queues=queues)
@@ -43,6 +44,7 @@ def test_no_node_starts_until_the_whole_gang_fits(project, gpu_run):
 
 
 @volcano
+@pytest.mark.core
 def test_n_retries_are_n_restarts_and_the_last_failure_is_still_there_to_read(project):
     script = 'echo try >>/shared/tries; echo "try $TRAINSTACK_RESTART is over"; exit 125'
     project.write({"a": {"command": ["sh", "-c", script], "retries": 2, "wait": "completed"}})

@@ -17,6 +17,7 @@ def sent(project, action):
     return [body for name, body in project.bed.service.calls if name == action and not body.get("DryRun")]
 
 
+@pytest.mark.core
 def test_the_llama_trains_on_two_replicas_in_a_prepaid_queue_and_a_fileset(project):
     service, folder = project.bed.service, project.bed.shared / "team"
     folder.mkdir()
@@ -143,6 +144,7 @@ def test_without_the_mount_a_failure_and_the_logs_say_where_to_look(project):
     assert "logs/node-0.log on the job's mount" in project.trainstack("logs", "a", ok=False)
 
 
+@pytest.mark.core
 def test_a_large_snapshot_goes_through_the_bucket(project):
     store = {"endpoint": needed("TEST_S3_ENDPOINT"), "bucket": needed("TEST_S3_BUCKET")}
     store |= {"access_key": needed("TEST_S3_ACCESS_KEY"), "secret_key": needed("TEST_S3_SECRET_KEY")}

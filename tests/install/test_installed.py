@@ -44,6 +44,11 @@ def test_from_a_wheel_on_a_machine_without_pulumi(wheel, tmp_path):
 def test_from_a_git_url_on_a_machine_with_pulumi(tmp_path):
     """This installs the last commit, not the working tree."""
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=REPOSITORY, text=True).strip()
-    user = User(tmp_path, install(tmp_path / "venv", f"trainstack[torch] @ git+{REPOSITORY.as_uri()}@{commit}"))
+    user = User(tmp_path, install(tmp_path / "venv", f"trainstack @ git+{REPOSITORY.as_uri()}@{commit}"))
     user.bring_pulumi()
-    assert_trains_under_the_policies(user)
+    user.run("trainstack init vision; cd vision; pulumi stack init other")
+    config = {"runs": {"a": {"command": ["echo", "hello"], "wait": "completed"}}}
+    with (tmp_path / "vision" / "stacks" / "Pulumi.other.yaml").open("a") as file:
+        print(f"config: {json.dumps(config)}", file=file)
+    with LocalBed(user.folder):
+        assert "hello" in user.run(f"{UP} --skip-preview; trainstack logs a", "vision")

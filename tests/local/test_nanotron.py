@@ -38,7 +38,7 @@ def test_a_preset_resumes_and_its_kept_config_is_a_run_of_its_own(project):
 
     kept = yaml.safe_load(Path(done["output"], "nanotron.yaml").read_text())
     (project.path / "own.yaml").write_text(yaml.safe_dump(kept))
-    project.write({"a": run | {"nanotron": {"config": "own.yaml"}}}, target={"emulate_gpus": 2})
+    project.write({"a": run | {"nanotron": {"config": "own.yaml"}, "launcher": "direct"}}, target={"emulate_gpus": 2})
     project.up()
     assert project.outputs()["runs"]["a"]["gpus"] == 2
     project.assert_no_changes()

@@ -51,6 +51,7 @@ def test_runs_behind_the_stacks_own_queue_count_as_that_queue(project, limits):
     assert "Queue `q` can hold 2 GPUs" in printed and "may use 40 GPU-hours" in printed
 
 
+@pytest.mark.core
 def test_a_pass_through_option_cannot_hide_gpus(project, limits):
     project.write({"a": project.probe("a", gpus=1, **project.bed.hidden_gpus(4))})
     assert "asks for 4 GPUs" in project.up(*limits(gpu_quota={"max_gpus_per_run": 2}), ok=False)

@@ -51,6 +51,7 @@ def summary(status):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.core
 def test_todays_code_takes_over_a_stack_of_the_release(project, bed, release, tmp_path):
     old_imports, new_imports = ImportLog(tmp_path / "old-imports"), ImportLog(tmp_path / "new-imports")
     project.environment |= python_path(*release, old_imports.folder)

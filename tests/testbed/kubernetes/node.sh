@@ -6,6 +6,7 @@ source "$(dirname "$0")/common.sh"
 grep -qzxF "$HERE/node.sh" /proc/1/cmdline || die "This is a part of up.sh, and cannot be run on its own."
 WORK=$1 GPUS=$2
 export PATH="$PATH:$KUBERNETES_DIR/bin:$SEAWEEDFS_DIR/bin" KUBECONFIG="$WORK/kubeconfig" KUBECACHEDIR="$WORK/cache"
+export GOGC=400 # The daemons share two cores with the tests, so they collect their garbage less often.
 cd "$WORK"
 
 mark() { echo "$SECONDS s: $*"; }
@@ -72,7 +73,8 @@ kubeconfig_for() { # certificate
 apiVersion: v1
 kind: Config
 current-context: test
-clusters: [{name: test, cluster: {server: "https://127.0.0.1:6443", certificate-authority: $WORK/pki/ca.crt}}]
+clusters: [{name: test, cluster: {server: "https://127.0.0.1:6443", certificate-authority: $WORK/pki/ca.crt,
+  disable-compression: true}}]
 users: [{name: admin, user: {client-certificate: $WORK/pki/$1.crt, client-key: $WORK/pki/node.key}}]
 contexts: [{name: test, context: {cluster: test, user: admin}}]
 CONF
