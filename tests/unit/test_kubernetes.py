@@ -264,6 +264,28 @@ def test_a_parent_gets_the_shares_without_which_volcano_would_refuse_its_childre
     assert "caps of the queues below `p` add up to 16 nvidia.com/gpu, and it has 12" in str(warning)
 
 
+def test_a_parent_keeps_a_share_that_is_enough_and_a_middle_one_takes_only_what_it_needs():
+    def tree(top, leaf):
+        queues = {"org": {"gpus": 16, "kubernetes": top}}
+        for name in "ab":
+            queues[name] = {"gpus": 16, "kubernetes": {"parent": "org"}}
+            queues[f"{name}1"] = {"gpus": 16, "kubernetes": {"parent": name, "deserved": leaf}}
+        return plan(target={"kind": "volcano"}, queues=queues)
+
+    def deserved(stack):
+        return [each["spec"]["deserved"]["nvidia.com/gpu"] for each in rendered(stack) if each["kind"] == "Queue"]
+
+    assert deserved(tree({}, 2)) == ["16", *"2222"] and deserved(tree({"guaranteed": 5}, 2)) == [*"52222"]
+    assert "below `org` add up to 18 nvidia.com/gpu that are deserved" in str(tree({}, 9).problems[-1])
+
+
+def test_a_users_own_volume_may_have_any_name():
+    patch = {"volumes": [{"name": "scratch", "emptyDir": {}}]}
+    job = rendered(plan({"kubernetes": {"run_as_user": 5, "pod_patch": patch}}, target={"kind": "volcano"}))[-1]
+    names = [each["name"] for each in job["spec"]["tasks"][0]["template"]["spec"]["volumes"]]
+    assert len(names) == len(set(names))
+
+
 def test_what_volcano_does_not_heed_is_a_warning():
     queues = {"q": {"gpus": 1, "kubernetes": {"strict_order": True}}}
     run = {"kubernetes": {"pod_patch": {"containers": [{"name": "exporter", "image": "b:1"}]}}}

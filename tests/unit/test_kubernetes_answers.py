@@ -96,6 +96,7 @@ GAVE_UP = event("job", "ExecuteAction", "Job failed on action SyncJob for retry 
         ([MISSING], [{"type": "PodReadyToStartContainers", "status": "True"}], "starting 1 pod", False),
         ([MISSING | {"involvedObject": {"uid": "earlier pod", "name": "pod-0"}}], [], "starting 1 pod", False),
         ([event("pod", "FailedMount", "MountVolume.SetUp failed: failed to sync configmap cache")], [], "sync", False),
+        ([event("pod", "FailedMount", "MountVolume.SetUp failed: failed to fetch token")], [], "token", False),
     ],
 )
 def test_a_mount_warning_counts_only_while_it_holds(cluster, events, conditions, reason, stuck):
@@ -186,6 +187,15 @@ def test_following_a_log_sits_out_a_cut_and_an_outage(cluster, monkeypatch):
 
     cluster.answers[f"{NAMESPACE}/pods/pod-0/log"] = log
     assert list(run.scheduler.logs(run.handle, 0, True)) == [b"[trainstack] run 'a'\n", b"b\n"] and not replies
+
+
+def test_following_the_unreadable_log_of_a_run_that_has_ended_gives_up(cluster, monkeypatch):
+    monkeypatch.setattr(scheduler.time, "sleep", lambda _: None)
+    run = Run(cluster, "volcano")
+    run.status([FAILED_POD], state={"phase": "Terminated"})
+    cluster.answers[f"{NAMESPACE}/pods/pod-0/log"] = 400
+    with pytest.raises(TrainstackError, match="refused"):
+        list(run.scheduler.logs(run.handle, 0, True))
 
 
 def test_a_curve_from_a_rotated_log_says_that_its_start_is_missing(cluster):
@@ -279,6 +289,8 @@ def test_a_pod_gets_a_cpu_limit_only_where_its_namespace_demands_one(cluster, ru
         ({"min": {"memory": "1Gi"}}, "", {"memory_per_node": "1Mi"}, "demands at least 1Gi memory"),
         ({"quota": {"requests.nvidia.com/gpu": 4}}, "", {"nodes": 3, "gpus": 6}, r"6 nvidia.com/gpu \(3 x 2\)"),
         ({"quota": {"limits.memory": "1Ti"}}, "", {}, "Set `memory_per_node`"),
+        ({"quota": {"limits.memory": "3Gi"}, "default": {"memory": "2Gi"}}, "", {"nodes": 2}, "needs 4Gi memory"),
+        ({"quota": {"pods": "3"}}, "", {"nodes": 4}, "needs 4 pods, and a ResourceQuota allows 3"),
         ({}, "restricted", {}, "instead of the one of kind `nfs`. Set `kubernetes.run_as_user`"),
         ({}, "baseline", {"kubernetes": {"host_network": True}}, "Remove `kubernetes.host_network`.$"),
     ],

@@ -135,7 +135,9 @@ def test_credentials_that_expire_without_notice_are_read_again(cluster, tmp_path
 
     cluster.answers["/version"], valid = answer, "old"
     issue("old")
-    user = {"tokenFile": "issued"} if source == "tokenFile" else plugin(tmp_path / "login", "cat issued")
+    user = (
+        {"tokenFile": "issued", "token": "old"} if source == "tokenFile" else plugin(tmp_path / "login", "cat issued")
+    )
     api = api_for(cluster, user)
     assert api.get("/version")
     valid = "new"
@@ -154,6 +156,11 @@ def test_a_login_program_that_fails_is_named_and_is_tried_again_later(cluster, t
     (tmp_path / "issued").write_text(credential(token="t"))
     monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: float("inf")))
     assert api.get("/version")
+
+
+def test_a_login_program_that_is_not_installed_comes_with_its_hint(cluster):
+    with pytest.raises(Unreachable, match=r"`no-such-login`, which is not there. Get it from us"):
+        api_for(cluster, {"exec": {"command": "no-such-login", "installHint": "Get it\nfrom us"}}).get("/version")
 
 
 def test_several_files_are_merged_as_kubectl_does(cluster, tmp_path, pki, monkeypatch):

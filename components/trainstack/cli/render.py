@@ -12,7 +12,7 @@ from trainstack.archives.location import archive
 from trainstack.archives.runtime import ARCHIVE, IMPORTS, UNPACK, inline_bundle
 from trainstack.cli.init import has_own_program
 from trainstack.cli.state import choose, pulumi
-from trainstack.common.errors import Problem, TrainstackError, raise_errors, suggest
+from trainstack.common.errors import Problem, SpecError, TrainstackError, raise_errors, suggest
 from trainstack.common.names import Scope
 from trainstack.common.table import table
 from trainstack.planning import cost_table
@@ -53,12 +53,18 @@ def _plan_program(project: Project, name: str) -> tuple[list[StackPlan], list[Pr
         plans, warnings = plan_program(project, name)
         if not plans:
             raise TrainstackError(f"The program {project.program} declares no run, queue or storage for stack {name}.")
+    except SpecError:
+        raise
     except TrainstackError as error:
         try:
             plans, warnings = _plan_file(project, name)
         except TrainstackError:
             raise error from None
         warnings.insert(0, Problem((), f"{error} This shows the stack file alone.", warning=True))
+    if not project.stack_file(name).exists():
+        warnings.insert(
+            0, Problem((), f"There is no {project.stack_file(name)}, so the stack has no config.", warning=True)
+        )
     return plans, warnings
 
 
@@ -71,6 +77,11 @@ def render(arguments: Namespace) -> None:
     stacks = read_plans(arguments.stack)
     every = {key: run for stack in stacks for key, run in stack.runs.items()}
     chosen = choose(every, arguments.run)
+    if incomplete := [key for stack in stacks for key in chosen if key in stack.incomplete]:
+        if arguments.run or len(incomplete) == len(chosen):
+            raise TrainstackError(f"Run `{incomplete[0]}` cannot be rendered, since only `up` knows all its values.")
+        _warn(f"Left out: run `{key}`, since only `up` knows all its values." for key in incomplete)
+        chosen = {key: run for key, run in chosen.items() if key not in incomplete}
     if arguments.standalone:
         if len(chosen) != 1:
             raise TrainstackError(f"A script runs one run. Name one of: {', '.join(every)}.")

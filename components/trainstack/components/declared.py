@@ -226,7 +226,10 @@ class DeclaredRun(Declaration[RunPlan]):
     @cached_property
     def status(self) -> pulumi.Output[Document]:
         """It depends on the component as well as on the job, which is how a run that uses it can be told."""
-        if self.deployment.is_mocked:
+        if self.deployment.is_mocked and not self.deployment.mocks_results:
+            unknown: Any = pulumi.UNKNOWN
+            status = self.identity.apply(lambda _: unknown)
+        elif self.deployment.is_mocked:
             status = self.identity.apply(lambda handle: _mocked_status(self.plan.early.spec, handle))
         elif self.wait is None:
             status = unless_skipped(self.job.status)

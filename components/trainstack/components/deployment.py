@@ -78,6 +78,8 @@ class Deployment:
         project_file = find_project_file(Path.cwd())
         root = project_file.parent if project_file else Path.cwd()
         self.is_mocked = sdk.is_mocked()
+        self.mocks_results = self.is_mocked
+        """Whether a run's results are made up, as a unit test wants. Otherwise they are unknown under mocks."""
         self.planner = Planner(Scope(pulumi.get_project(), pulumi.get_stack(), root), not self.is_mocked)
         self.queues: dict[str, DeclaredQueue] = {}
         self.storage: dict[str, DeclaredStorage] = {}

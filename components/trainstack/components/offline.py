@@ -50,7 +50,8 @@ def plan_program(project: Project, stack: str) -> tuple[list[StackPlan], list[Pr
 
     def note(args: pulumi.ResourceTransformationArgs) -> None:
         if isinstance(args.resource, Component):
-            deployments[Deployment.current()] = None
+            deployments[deployment := Deployment.current()] = None
+            deployment.mocks_results = False
 
     def run() -> Awaitable[None]:
         pulumi.runtime.register_stack_transformation(note)
@@ -78,7 +79,7 @@ async def _gather(deployment: Deployment, plans: dict[str, StackPlan]) -> None:
     async def known(declared: Declaration[Any], staged: Staged[T]) -> T:
         value = staged.early if staged.late is None else await sdk.value_of(staged.late)
         if value is None:
-            pulumi.log.warn(f"`{declared.key}` uses a value that is known only during `up`. It is shown without that.")
+            pulumi.log.warn(f"`{declared.key}` uses a value that is known only during `up`.")
         return value or staged.early
 
     async def plan_of(declared: Declaration[Any]) -> StackPlan:
@@ -92,6 +93,8 @@ async def _gather(deployment: Deployment, plans: dict[str, StackPlan]) -> None:
     for key, run in deployment.runs.items():
         stack = await plan_of(run)
         stack.runs[key] = await known(run, run.plan)
+        if run.plan.late is not None and await sdk.value_of(run.plan.late) is None:
+            stack.incomplete.add(key)
         if run.sweep:
             stack.sweeps.setdefault(run.sweep, {})[key] = dict(run.point or {})
 

@@ -38,6 +38,8 @@ class StackPlan:
     sweeps: dict[str, dict[str, Point]] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     """The keys of `runs`, each behind those that it comes after."""
+    incomplete: set[str] = field(default_factory=set)
+    """Of a program: the runs that are planned with a stand-in for a value that only `up` would know."""
 
 
 def plan_stack(config: Mapping[str, Any], planner: Planner, parse_target: ParseTarget) -> StackPlan:

@@ -150,6 +150,7 @@ def _watch(
             outage.unanswered(error)
             call.log(Level.PROGRESS, str(error))
             call.cancelled.wait(2)
+            not_stuck_at = dict.fromkeys(not_stuck_at, time.monotonic())
         else:
             outage.answered()
             call.reached.update(handle.origin for handle in pending)

@@ -240,8 +240,11 @@ def _for_the_same_run(
         then = ", and then resumes from its output folder" if action is Action.RESTART else ""
         warnings.append(f"the run is running and will be stopped{then}.")
     if recorded and action is Action.KEEP and status and status.state is State.LOST and not wanted.scheduling.suspend:
-        way = "run `pulumi up --refresh`" if abilities.declarative else "raise `retries` or `time_limit`"
-        warnings.append(f"the run is lost: {status.reason}. To resume it from its folder, {way}.")
+        if abilities.declarative:  # Only Pulumi knows whether it has the job's object in its state, or is to create it.
+            way = "Unless this update creates it, the run is lost, and `pulumi up --refresh` resumes it from its folder"
+        else:
+            way = "The run is lost. To resume it from its folder, raise `retries` or `time_limit`"
+        warnings.append(f"{status.reason}. {way}.")
     if status and status.state is not State.COMPLETED and any(map(_changes_a_mount, found)):
         warnings.append("if its output folder is on a mount that changes, its checkpoints stay behind.")
     if recorded and (found or action is not Action.KEEP):

@@ -71,7 +71,9 @@ class Status:
         if recorded is None:
             return self
         forgotten = self.state is State.LOST and recorded.state in (State.COMPLETED, State.FAILED)
-        forgotten = forgotten or (self.cause is Cause.EVIDENCE_GONE and recorded.state is State.FAILED)
+        forgotten = forgotten or (
+            self.cause is Cause.EVIDENCE_GONE and recorded.state in (State.FAILED, State.CANCELLED)
+        )
         without_result = self.state in (State.SUSPENDED, State.COMPLETED) and not self.metrics
         return recorded if forgotten or (without_result and recorded.state is State.COMPLETED) else self
 

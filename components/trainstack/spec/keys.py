@@ -377,7 +377,7 @@ class KubernetesRunKeys(TypedDict, Generic[Extra], total=False):
     run_as_group: ReadOnly[int | Extra | None]
     """The group's number. Default: `run_as_user`."""
     host_network: ReadOnly[bool | Extra | None]
-    """Use the node's own network. Such a pod has its node's port 29500."""
+    """Use the node's own network. Only one such pod fits on a node."""
     node_selector: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
     """As in a pod."""
     tolerations: ReadOnly[Sequence[TolerationKeys[Extra] | Extra] | Extra | None]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from trainstack.targets.kubernetes.api import Api, Forbidden, path_of
 from trainstack.targets.kubernetes.names import Object
 
-_PASSING_MOUNT_TROUBLE = ("failed to sync", "registered CSI drivers", "timed out waiting", "not registered")
-"""A kubelet says these on a node that is new or busy, and mounts the volume a little later."""
+_LASTING_MOUNT_TROUBLE = ('" not found', "non-existent", "hostPath type check failed", "access denied", "No such file")
+"""A kubelet has many other complaints on a node that is new or busy, and mounts the volume a little later."""
 
 
 def about(api: Api, namespace: str, **involved: str) -> list[Object]:
@@ -42,7 +42,7 @@ def pod_obstacle(pod: Object, events: Sequence[Object]) -> tuple[str, bool] | No
     message = latest(events, type="Warning").get("message", "")
     if "Volume" not in message and "sandbox" not in message:
         return None
-    return message, "MountVolume" in message and not any(words in message for words in _PASSING_MOUNT_TROUBLE)
+    return message, "MountVolume" in message and any(words in message for words in _LASTING_MOUNT_TROUBLE)
 
 
 def is_lasting_refusal(message: str) -> bool:

@@ -91,6 +91,8 @@ def _choose(files: list[tuple[Object, Path]], name: str) -> Context:
 def _with_absolute_paths(entry: Object, folder: Path) -> Object:
     entry = {key: value for key, value in entry.items() if value not in (None, "")}
     entry |= {key: str(folder / entry[key]) for key in _PATH_KEYS if key in entry}
+    if os.path.exists(entry.get("tokenFile", "")):  # The library would prefer the token, which is never renewed.
+        entry.pop("token", None)
     if "/" in entry.get("exec", {}).get("command", ""):
         entry["exec"] = entry["exec"] | {"command": str(folder / entry["exec"]["command"])}
     return entry

@@ -51,6 +51,10 @@ class NamespaceLimits:
         found = [parse_quantity(item[key][resource]) for item in self.ranges if resource in item.get(key, {})]
         return (max if key == "min" else min)(found, default=None)
 
+    def _defaults(self, key: str) -> Object:
+        """What the LimitRanges give a container that does not say: its `default` limits, or its `defaultRequest`."""
+        return {name: value for item in self.ranges for name, value in item.get(key, {}).items()}
+
     def _quota(self, side: str, resource: str) -> Decimal | None:
         names = [f"{side}.{resource}", *([resource] if side == "requests" else [])]
         return min((parse_quantity(hard[name]) for hard in self.quotas for name in names if name in hard), default=None)
@@ -77,7 +81,15 @@ class NamespaceLimits:
     def check(self, request: JobRequest, warn: Warn) -> None:
         """Raises if the namespace would never take the job's pods."""
         resources, nodes = container(request["pod"]).get("resources", {}), request["manifest"]["nodes"]
-        limits, requests = resources.get("limits", {}), resources.get("limits", {}) | resources.get("requests", {})
+        own_limits = resources.get("limits", {})
+        own_requests = own_limits | resources.get("requests", {})
+        limits, requests = own_limits, own_requests
+        if not request.get("runtime"):  # A named runtime may have resources of its own.
+            limits, requests = self._defaults("default") | limits, self._defaults("defaultRequest") | requests
+        for hard in self.quotas:
+            if nodes > (most_pods := min(parse_quantity(hard.get(name, nodes)) for name in ("pods", "count/pods"))):
+                cause = f"The run needs {nodes} pods, and a ResourceQuota allows {most_pods}"
+                self._refuse(cause, "Ask for fewer nodes, or for more quota")
         for side, amounts in (("requests", requests), ("limits", limits)):
             for name, each in ((name, parse_quantity(written)) for name, written in amounts.items()):
                 least, most, quota = self._bound("min", name), self._bound("max", name), self._quota(side, name)
@@ -91,8 +103,8 @@ class NamespaceLimits:
                     self._refuse(
                         f"{total}, and the ResourceQuota is {amount(name, quota)}", "Ask for less, or for more quota"
                     )
-        if not request.get("runtime"):  # A named runtime may have resources of its own.
-            self._check_unnamed(requests, limits, warn)
+        if not request.get("runtime"):
+            self._check_unnamed(own_requests, own_limits, warn)
 
     def _check_unnamed(self, requests: Object, limits: Object, warn: Warn) -> None:
         """What comes of the resources that the run does not ask for."""

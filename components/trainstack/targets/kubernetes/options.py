@@ -117,7 +117,7 @@ class RunOptions(Model):
         None, description="The user's number. It makes the pod fit a `restricted` namespace."
     )
     run_as_group: Id | None = Field(None, description="The group's number. Default: `run_as_user`.")
-    host_network: bool = Field(False, description="Use the node's own network. Such a pod has its node's port 29500.")
+    host_network: bool = Field(False, description="Use the node's own network. Only one such pod fits on a node.")
     node_selector: Labels = Field({}, description="As in a pod.")
     tolerations: tuple[Toleration, ...] = Field((), description="As in a pod. The GPU's own taint is always tolerated.")
     labels: Labels = Field({}, description="For the job and its pods.")

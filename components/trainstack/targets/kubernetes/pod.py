@@ -145,8 +145,8 @@ def _with_scratch(pod: Object) -> Object:
     locked = {"readOnlyRootFilesystem": True, "allowPrivilegeEscalation": False}
     is_locked = any(node.get("securityContext", {}).get(key) is value for key, value in locked.items())
     if is_locked and all(each["mountPath"] != "/tmp" for each in node.get("volumeMounts", [])):
-        pod["volumes"] = [*pod.get("volumes", []), {"name": "scratch", "emptyDir": {}}]
-        node["volumeMounts"] = [*node.get("volumeMounts", []), {"name": "scratch", "mountPath": "/tmp"}]
+        pod["volumes"] = [*pod.get("volumes", []), {"name": "trainstack-tmp", "emptyDir": {}}]
+        node["volumeMounts"] = [*node.get("volumeMounts", []), {"name": "trainstack-tmp", "mountPath": "/tmp"}]
     return pod
 
 

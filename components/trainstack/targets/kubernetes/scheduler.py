@@ -46,6 +46,7 @@ Kind = tuple[str, str]
 """An API version and a plural."""
 
 CONFIG_MAPS, SECRETS, PODS = ("v1", "configmaps"), ("v1", "secrets"), ("v1", "pods")
+_LAST_LOG_TRIES = 5
 
 
 class KubernetesScheduler(Scheduler[Object]):
@@ -108,7 +109,7 @@ class KubernetesScheduler(Scheduler[Object]):
 
     def read_folder(self, handle: Handle) -> Status:
         """The folder is on a volume that only pods can read."""
-        return Status(State.LOST, f"its job {handle.id} is no longer in namespace {self.namespace}")
+        return Status(State.LOST, f"its job {handle.id} is not in namespace {self.namespace}")
 
     def describe(self, handle: Handle, job: Job) -> Status:
         found = self.api.items(self.path(PODS), {JOB: handle.id})
@@ -167,7 +168,7 @@ class KubernetesScheduler(Scheduler[Object]):
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
         """A node's log, from its pod. Following goes on after a cut or an outage, and with the pod of the next try."""
         whole_log, outage = str(records.log_path(handle.output, node)), OutageTimer(OUTAGE_SECONDS)
-        status, read = None, dict[str, PodLog]()
+        status, read, failures_since_its_end = None, dict[str, PodLog](), 0
         while True:
             try:
                 status = self.observe(handle)
@@ -189,6 +190,9 @@ class KubernetesScheduler(Scheduler[Object]):
                     or status is None
                     or (isinstance(error, Forbidden) and not any(log.has_lines for log in read.values()))
                 ):
+                    raise
+                failures_since_its_end += not status.state.live
+                if failures_since_its_end > _LAST_LOG_TRIES:
                     raise
                 if isinstance(error, StreamCut):
                     outage.answered()

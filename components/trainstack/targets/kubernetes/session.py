@@ -1,5 +1,6 @@
 """A logged-in connection to a cluster: its address, its TLS settings, its proxy and the user's credentials."""
 
+import shutil
 import ssl
 import threading
 import time
@@ -23,13 +24,17 @@ class Session:
         except ImportError:
             raise missing_extra("This target", extra) from None
         context, self._settings = read_context(kubeconfig, context_name), client.Configuration()
+        if context and (login := context.user.get("exec")) and not shutil.which(login.get("command", "")):
+            hint = " ".join(str(login.get("installHint") or "Install it.").split())
+            raise Unreachable(f"The kubeconfig logs in with `{login.get('command')}`, which is not there. {hint}")
         try:
             _load_credentials(context, self._settings)
             self.host = str(self._settings.host).rstrip("/")
             self.host = self.host if "://" in self.host else f"https://{self.host}"
             self.pool = _pool(self.host, context.cluster if context else {}, self._settings)
         except Exception as error:  # A malformed entry raises whatever its reader meets, and may quote a credential.
-            cause = error if str(error).startswith("File does not exist") else type(error).__name__
+            is_about_a_file = isinstance(error, OSError) or str(error).startswith("File does not exist")
+            cause = error if is_about_a_file else type(error).__name__
             raise Unreachable(f"There is no usable kubeconfig ({cause}). Check it with `kubectl version`.") from None
         if context and "exec" in context.user and not (self._settings.api_key or self._settings.cert_file):
             # The library only logs that the program failed, and we would go on as the anonymous user.

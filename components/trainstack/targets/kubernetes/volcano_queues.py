@@ -89,9 +89,12 @@ class VolcanoQueueing(Queueing):
         for name, promised in _total(shares[2] for shares in below).items():
             kept[name] = max(kept.get(name, 0), int(promised))
         guaranteed = kept if chosen.guaranteed is None else dict.fromkeys(own, chosen.guaranteed)
-        # The webhook wants a deserved share of every guaranteed resource. A parent deserves all its GPUs and not the
-        # children's sum, since it is updated first, and may never shrink below them.
-        deserved = own if chosen.cohort or any(shares[1] for shares in below) else guaranteed
+        # The webhook wants a deserved share of every guaranteed resource.
+        deserved = dict(own if chosen.cohort else guaranteed)
+        for name, claimed in _total(shares[1] for shares in below).items():
+            if claimed > deserved.get(name, 0):
+                # A parent may never shrink below its children. At the top it takes all its GPUs, so it need not.
+                deserved[name] = int(claimed) if chosen.parent else own.get(name, 0)
         deserved = deserved if chosen.deserved is None else dict.fromkeys(own, chosen.deserved)
         shares = ({name: quantity(gpus) for name, gpus in each.items() if gpus} for each in (deserved, guaranteed))
         return [capability, *shares]
@@ -124,7 +127,8 @@ class VolcanoQueueing(Queueing):
         )
         yield from _exceeding("deserved", deserved, capability, "its cap")
         if queue.parent and not queue.parent.spec.existing:
-            yield from self._check_against_parent(queue, queue.parent)
+            yield from self._check_caps(queue, queue.parent)
+            yield from self._check_shares_below(queue.parent) if deserved else ()
         if len(queue.name) > 63:
             yield Problem(
                 ("kubernetes", "name"), f"with its namespace it is {queue.name}, of over 63 letters. Shorten it."
@@ -138,28 +142,39 @@ class VolcanoQueueing(Queueing):
             message = "Volcano's scheduler decides this for the whole cluster, so it is not used."
             yield Problem(("kubernetes", key), message, warning=True)
 
-    def _check_against_parent(self, queue: QueuePlan, parent: QueuePlan) -> Iterator[Problem]:
+    def _check_caps(self, queue: QueuePlan, parent: QueuePlan) -> Iterator[Problem]:
         """A sum that is too large is reported at the child with which it becomes so."""
-        earlier = [
-            self._shares(each) for each in takewhile(lambda each: each.key != queue.key, parent.children.values())
-        ]
-        own, above = self._shares(queue), self._shares(parent)
-        if too_large := list(_exceeding("parent", own[0], above[0], f"that of its parent `{parent.key}`")):
+        own, limits = self._shares(queue)[0], self._shares(parent)[0]
+        if too_large := list(_exceeding("parent", own, limits, f"that of its parent `{parent.key}`")):
             yield from too_large
             return
-        for index, key in enumerate(("parent", "deserved", "guaranteed")):
-            before, limits = _total(each[index] for each in earlier), _total([above[index]])
-            for name, total in _total(each[index] for each in (*earlier, own)).items():
-                if not before.get(name, 0) <= (limit := limits.get(name, Decimal() if index else total)) < total:
-                    continue
-                sums = f"add up to {amount(name, total)}, and it has {amount(name, limit)}"
-                if index:
-                    cause = f"the `{key}` shares of the queues below `{parent.key}` {sums}, which Volcano refuses"
-                    yield Problem(("kubernetes", key), f"{cause}. Lower them, or raise the parent's.")
-                else:
-                    cause = "Only Volcano's `capacity` plugin, with hierarchy enabled, holds them to the parent's"
-                    message = f"the caps of the queues below `{parent.key}` {sums}. {cause}."
-                    yield Problem(("kubernetes", key), message, warning=True)
+        earlier = takewhile(lambda each: each.key != queue.key, parent.children.values())
+        before = _total(self._shares(each)[0] for each in earlier)
+        for name in own.keys() & limits.keys():
+            limit, total = parse_quantity(limits[name]), before.get(name, 0) + parse_quantity(own[name])
+            if before.get(name, 0) <= limit < total:
+                sums = f"the caps of the queues below `{parent.key}` add up to {amount(name, total)}"
+                cause = "Only Volcano's `capacity` plugin, with hierarchy enabled, holds them to the parent's"
+                yield Problem(
+                    ("kubernetes", "parent"), f"{sums}, and it has {amount(name, limit)}. {cause}.", warning=True
+                )
+
+    def _check_shares_below(self, parent: QueuePlan) -> Iterator[Problem]:
+        """A child's shares raise those of the queues above it, so each of those is checked again."""
+        below, own = [self._shares(each) for each in parent.children.values()], self._shares(parent)
+        for index, key in ((1, "deserved"), (2, "guaranteed")):
+            for name, total in _total(shares[index] for shares in below).items():
+                limit = parse_quantity(own[index].get(name, 0))
+                limit = min(limit, parse_quantity(own[0].get(name, limit)))
+                if total > limit:
+                    sums = f"the queues below `{parent.key}` add up to {amount(name, total)} that are {key}"
+                    fix = f"Lower their `{key}`, or raise the parent's. A queue in a `cohort` deserves all its `gpus`."
+                    yield Problem(
+                        ("kubernetes",), f"{sums}, and it has {amount(name, limit)}, which Volcano refuses. {fix}"
+                    )
+                    return
+        if parent.parent and not parent.parent.spec.existing:
+            yield from self._check_shares_below(parent.parent)
 
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         if run.queue and run.queue.children:

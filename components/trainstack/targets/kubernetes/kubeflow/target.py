@@ -61,8 +61,8 @@ def _check_named_runtime(run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
     for each in containers if isinstance(containers, list) else ():
         allowed = {*trainjob.PATCHABLE["container"], *trainjob.PATCHABLE["trainer"]}
         fixed |= each.keys() - allowed if isinstance(each, dict) and each.get("name") == CONTAINER else {"containers"}
-    fixed |= {"hostNetwork"} if chosen.host_network else set()
-    fixed |= {"a whole Secret or ConfigMap as variables"} if any(not each.key for each in chosen.env_from) else set()
+    fixed |= {"`host_network`"} if chosen.host_network else set()
+    fixed |= {"an `env_from` without `key`"} if any(not each.key for each in chosen.env_from) else set()
     if fixed := fixed | ({"imagePullPolicy"} if chosen.image_pull_policy else set()):
         message = f"a job cannot set {', '.join(sorted(fixed))} in a runtime that is not its own. Remove `runtime`."
         yield Problem(("kubernetes", "runtime"), message, chosen.runtime)
