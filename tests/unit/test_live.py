@@ -83,7 +83,7 @@ def test_a_short_outage_is_sat_out_and_a_long_one_is_an_error():
     stack.after(60, a=at(2))
     assert stack.board.notice() == ""
     with pytest.raises(Unreachable, match="Gave up"):
-        stack.after(400, a=Unreachable("down"))
+        stack.after(16 * 60, a=Unreachable("down"))
 
 
 @pytest.mark.parametrize(("columns", "height"), [(120, 40), (60, 8), (10, 2), (1, 1)])

@@ -192,4 +192,4 @@ def test_any_text_is_a_positive_amount_or_is_refused_with_a_fix(text, read):
 
 
 def test_the_description_of_time_limit_says_where_it_covers_all_tries():
-    assert "all tries together on Slurm and Kubeflow" in RunSpec.model_fields["time_limit"].description
+    assert "all tries together on Slurm and under Kueue" in RunSpec.model_fields["time_limit"].description
