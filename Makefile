@@ -50,16 +50,22 @@ test-cluster: test-volcengine test-slurm test-airflow test-kubernetes
 test-volcengine: setup
 	$(TARGET_TESTS) --targets volcengine -k 'volcengine and not bucket'
 
+PREFETCH := $(BIN)/python -m tests.install.prefetch volcano:highest kubeflow:lowest-direct
+
 test-kubernetes: setup
-	tests/testbed/kubernetes/run.sh $(TARGET_TESTS) tests/fixtures/test_formats.py::test_a_kubernetes_stack_is_unchanged \
+	$(PREFETCH)
+	UV_OFFLINE=1 tests/testbed/kubernetes/run.sh $(TARGET_TESTS) tests/fixtures/test_formats.py::test_a_kubernetes_stack_is_unchanged \
 		--targets kubeflow,volcano,volcengine -k 'not volcengine or bucket'
 
 # The long matrix: every extra without the lock, and the current Pulumi.
 test-versions: test-extras test-current-pulumi
 
+EXTRAS := $(PYTEST) --numprocesses 2 --all-versions tests/install/test_extras.py
+
 test-extras: setup
-	tests/testbed/kubernetes/run.sh $(PYTEST) --numprocesses 2 --all-versions tests/install/test_extras.py \
-		--targets local,kubeflow,volcano,volcengine
+	$(EXTRAS) --targets local,volcengine
+	$(PREFETCH) volcano:lowest-direct kubeflow:highest
+	UV_OFFLINE=1 tests/testbed/kubernetes/run.sh $(EXTRAS) --targets kubeflow,volcano -k 'kubeflow or volcano'
 
 test-current-pulumi: setup
 	tests/testbed/kubernetes/run.sh sh -c 'TEST_PULUMI_BIN=$$TEST_CURRENT_PULUMI_BIN exec "$$@"' sh $(PYTEST) --numprocesses 4 \

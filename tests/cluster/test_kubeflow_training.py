@@ -15,6 +15,7 @@ pytestmark = pytest.mark.targets("kubeflow")
 REPOSITORY = Path(__file__).parents[2]
 
 
+@pytest.mark.core
 def test_the_llama_trains_on_two_pods_and_the_sdk_sees_it(project):
     from kubeflow.trainer import KubernetesBackendConfig, TrainerClient
 
@@ -102,6 +103,7 @@ def test_a_snapshot_of_50_mb_goes_through_the_bucket(project):
 
 
 @pytest.mark.parametrize("target", ["local", "kubeflow"])
+@pytest.mark.core
 def test_a_run_under_the_current_pulumi_in_a_repository_of_uvs(project, target):
     project.environment["PATH"] = f"{needed('TEST_CURRENT_PULUMI_BIN')}:{project.environment['PATH']}"
     assert "v3.125" not in project.command("pulumi", "version")

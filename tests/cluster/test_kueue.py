@@ -17,6 +17,7 @@ REPOSITORY = Path(__file__).parents[2]
 H100 = {"node_labels": {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}}
 
 
+@pytest.mark.core
 def test_a_held_run_is_admitted_when_the_queue_grows_and_no_run_is_disturbed(project, gpu_run):
     project.write({"first": gpu_run("first")}, queues={"q": {"gpus": 1}})
     project.up()

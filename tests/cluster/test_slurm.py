@@ -38,6 +38,7 @@ def spy_on(project, command, script):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.core
 def test_two_nodes_are_ranks_0_and_1(project, launcher):
     (project.path / "src" / "ranks.py").write_text(RANKS)
     options = {
@@ -76,6 +77,7 @@ def test_every_form_of_the_script_is_clean_under_shellcheck(project):
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("qos", "qosgrpgres"), ("account", "assocgrpgres")])
+@pytest.mark.core
 def test_a_gpu_cap_holds_a_second_run_and_is_checked_for_other_stacks(project, gpu_run, kind, reason):
     queue = {"gpus": 2, "slurm": {"kind": kind}}
     project.write({"first": gpu_run("first", 2)}, queues={"q": queue})
@@ -173,6 +175,7 @@ def test_limits_change_in_place_and_the_diff_shows_the_script(project):
     assert project.await_starts("a", 2)[1]["resumed"]
 
 
+@pytest.mark.core
 def test_from_a_laptop_over_one_ssh_connection_with_awkward_text(project, tmp_path):
     log, root = Path(needed("TEST_SSHD_LOG")), project.bed.shared / "it's 100%j $HOME"
     config = tmp_path / "ssh_config"

@@ -40,6 +40,14 @@ def use(project, wheel, resolution, tmp_path):
     shutil.rmtree(tmp_path / "venv", ignore_errors=True)
 
 
+def log_in_with_a_program(bed):
+    """That is what the Kubernetes client does for us, and its releases keep the token in different places."""
+    kubeconfig, kind = bed.member(), {"apiVersion": "client.authentication.k8s.io/v1"}
+    issued = json.dumps(kind | {"kind": "ExecCredential", "status": kubeconfig["users"][0]["user"]})
+    kubeconfig["users"][0]["user"] = {"exec": kind | {"command": "echo", "args": [issued], "interactiveMode": "Never"}}
+    bed.kubeconfig.write_text(json.dumps(kubeconfig))
+
+
 def assert_runs(project, **sections):
     project.finish("a")
     project.write({"a": project.probe("a", wait="completed")}, **sections)
@@ -60,9 +68,7 @@ def test_every_extra_has_a_case():
 @NEWEST_IN_CI
 def test_volcano(project, use):
     use("volcano")
-    project.bed.kubeconfig.write_text(
-        json.dumps(project.bed.member())
-    )  # With a token, which releases keep differently.
+    log_in_with_a_program(project.bed)
     assert_runs(project)
 
 
@@ -70,7 +76,7 @@ def test_volcano(project, use):
 @OLDEST_IN_CI
 def test_kubeflow(project, use):
     use("kubeflow")
-    project.bed.kubeconfig.write_text(json.dumps(project.bed.member()))
+    log_in_with_a_program(project.bed)
     assert_runs(project)
     project.command("python3", "-c", "from kubeflow.trainer import TrainerClient")
 

@@ -1,5 +1,6 @@
 """Whatever kubeconfig works for kubectl works for us. The servers and proxies are the tests' own, on loopback."""
 
+import base64
 import json
 import os
 import ssl
@@ -89,6 +90,20 @@ def test_the_servers_certificate_is_checked_unless_the_kubeconfig_says_not_to(cl
     with pytest.raises(Unreachable, match="certificate verify failed"):
         api_for(cluster, **{"certificate-authority": None}).get("/version")
     assert api_for(cluster, **{"certificate-authority": None, "insecure-skip-tls-verify": True}).get("/version")
+
+
+def test_a_client_certificate_and_a_password_in_the_file_itself(cluster, pki):
+    data = {name: base64.b64encode((pki / name).read_bytes()).decode() for name in ("ca.crt", "new.crt", "new.key")}
+    user = {
+        "client-certificate-data": data["new.crt"],
+        "client-key-data": data["new.key"],
+        "username": "a",
+        "password": "b",
+    }
+    cluster.answers["/me"] = lambda request: {"name": request.connection.getpeercert()["subject"][0][0][1]}
+    trusted = {"certificate-authority": None, "certificate-authority-data": data["ca.crt"]}
+    assert api_for(cluster, user, **trusted).get("/me") == {"name": "new"}
+    assert cluster.requests[-1].headers["Authorization"] == "Basic YTpi"
 
 
 def test_impersonation(cluster):

@@ -1,7 +1,7 @@
 """Finds the cluster and the user that kubectl would use.
 
 The Kubernetes client merges several files in another way than kubectl, and ignores a proxy and impersonation. So it is
-handed just the one cluster and user, and only to obtain their credentials.
+handed just the one cluster and user, and only to log in.
 """
 
 import os
@@ -91,7 +91,7 @@ def _choose(files: list[tuple[Object, Path]], name: str) -> Context:
 def _with_absolute_paths(entry: Object, folder: Path) -> Object:
     entry = {key: value for key, value in entry.items() if value not in (None, "")}
     entry |= {key: str(folder / entry[key]) for key in _PATH_KEYS if key in entry}
-    if os.path.exists(entry.get("tokenFile", "")):  # The library would prefer the token, which is never renewed.
+    if os.path.exists(entry.get("tokenFile", "")):  # As for kubectl, the file wins, since it may be renewed.
         entry.pop("token", None)
     if "/" in entry.get("exec", {}).get("command", ""):
         entry["exec"] = entry["exec"] | {"command": str(folder / entry["exec"]["command"])}
