@@ -126,4 +126,4 @@ def test_pulumi_cli(wheel, tmp_path, resolution):
     user = User(tmp_path, install_unlocked(tmp_path / "venv", wheel, ["pulumi-cli"], resolution))
     fetching = {name: value for name, value in os.environ.items() if name.lower().endswith("_proxy")}
     subprocess.run([user.venv / "bin" / "trainstack", "install-pulumi"], env=user.environment | fetching, check=True)
-    assert user.run("pulumi version").splitlines()[-1].startswith("v3.")
+    assert "3.125.0" in user.run("pulumi version")

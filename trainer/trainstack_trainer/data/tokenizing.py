@@ -70,10 +70,14 @@ def _load(name: str, vocab: int) -> Any:
             f"cannot load the tokenizer {name}: {' '.join(str(error).split())}; "
             "give a tokenizer.json, its folder, or a name on the Hugging Face Hub that the nodes can reach"
         ) from None
+    if hasattr(tokenizer, "compile"):  # From version 1 on, only a compiled tokenizer can encode.
+        tokenizer.padding = tokenizer.truncation = None
+        tokenizer = tokenizer.compile()
+    else:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
     if (size := max(tokenizer.get_vocab().values()) + 1) > vocab:
         raise TrainerError(f"the tokenizer {name} has {size} tokens, but model.vocab is {vocab}; raise it to {size}")
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
     return tokenizer
 
 
