@@ -1,5 +1,6 @@
 """Waiting for something outside this process."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -40,3 +41,23 @@ class OutageTimer:
         if self._clock() - self._answered_at > self._limit_seconds:
             waited = format_duration(self._limit_seconds)
             raise Unreachable(f"Gave up watching after {waited} without an answer. {error}") from None
+
+
+class Backoff:
+    """Says when a scheduler may be asked again. The pauses grow, since sites block users who ask every second."""
+
+    def __init__(
+        self, first: float, growth: float, longest: float = 30.0, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._pause, self._growth, self._longest, self._clock = min(first, longest), growth, longest, clock
+        self._due_at = -math.inf
+
+    @property
+    def due(self) -> bool:
+        return self._clock() >= self._due_at
+
+    def asked(self) -> None:
+        """Starts the next pause. A question that went unanswered counts too, and one out of turn does not."""
+        if self.due:
+            self._due_at = self._clock() + self._pause
+            self._pause = min(self._pause * self._growth, self._longest)
