@@ -31,6 +31,13 @@ class Problem:
     message: str
     value: Any = None
     warning: bool = False
+    blocks_start: bool = False
+    """For a warning about a run: no job of it may start. One that is deployed and stays as it is, is not refused."""
+
+    @classmethod
+    def on_start(cls, path: Location, message: str, value: Any = None) -> "Problem":
+        """An error that an earlier release let pass, and that therefore must not fail the stacks which have it."""
+        return cls(path, message, value, warning=True, blocks_start=True)
 
     def under(self, *prefix: str | int) -> "Problem":
         return replace(self, path=(*prefix, *self.path))

@@ -71,6 +71,8 @@ def declare_run_resource(
     inputs = staged_inputs(definition.map(JobDefinition.dump), _LATE_KEYS) | own_inputs
     inputs |= {"site": run.target.connection, "ledger": run.deployment.ledger.resource.mark, "journal": _journal(run)}
     blockers = [*blockers] if run.unfinished_source is None else [run.unfinished_source, *blockers]
+    if run.plan.early.blocker:
+        blockers.append(pulumi.Output.from_input(run.render(lambda _, plan: plan.blocker).final))
     if blockers:
         inputs["blocker"] = blockers[0] if len(blockers) == 1 else _first_known(blockers)
     if run.upstream and run.is_chained:

@@ -78,6 +78,8 @@ class RunPlan:
     paths: Mapping[str, str]
     """The node's view of `python` and the trainer's paths, where that differs from what was written."""
     after: After = field(default_factory=dict)
+    blocker: str | None = None
+    """Why no job of the run may start."""
 
     @property
     def storage(self) -> dict[str, StorageSpec]:

@@ -108,6 +108,8 @@ class Planner:
         if self._asks(target, check):
             problems += target.check_run(plan)
         problems = [problem.under("runs", key) for problem in problems]
+        if blocker := next((problem for problem in problems if problem.blocks_start), None):
+            plan = replace(plan, blocker=str(blocker))
         if check:
             self._checked[key] = plan, problems, surroundings
         return plan, problems
