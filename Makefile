@@ -72,7 +72,8 @@ test-current-pulumi: setup
 		--dist worksteal tests/contract tests/policy/test_enforcement.py --targets local,kubeflow,volcano --core-only=kubeflow,volcano
 
 test-slurm: setup
-	tests/testbed/slurm/run.sh $(TARGET_TESTS) --targets slurm -k slurm
+	tests/testbed/slurm/run.sh sh -c '$(TARGET_TESTS) --targets slurm -k slurm -m "not alone" && \
+		$(PYTEST) tests/cluster/test_slurm_sites.py --targets slurm -m alone'
 
 test-airflow: setup
 	tests/testbed/airflow/run.sh $(TARGET_TESTS) --targets airflow -k airflow

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: a case that CI runs on every target")
+    config.addinivalue_line("markers", "alone: disturbs the whole cluster, so no other test may run beside it")
     config.addinivalue_line("markers", "versions: installs libraries without the lock; CI runs those that are `core`")
     config.addinivalue_line("markers", "kubernetes_plugin: needs Pulumi's Kubernetes plugin, but no cluster")
 

@@ -76,6 +76,7 @@ class SlurmStage(Stage):
             slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     def schedulers(self) -> list[psutil.Process]:
+        """The first cluster's controller. The second one's is started by its full path."""
         return [process for process in processes.descendants(1) if processes.words(process)[:1] == ["slurmctld"]]
 
     def live_jobs(self) -> list[str]:

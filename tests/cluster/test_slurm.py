@@ -10,7 +10,7 @@ import pytest
 
 from tests.contract.test_text import AWKWARD
 from tests.harness.kubernetes_bed import needed
-from tests.harness.slurm_bed import slurm
+from tests.harness.slurm_bed import slurm, spy_on
 from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.targets("slurm")
@@ -26,15 +26,6 @@ total = torch.tensor([dist.get_rank() + 1.0])
 dist.all_reduce(total)
 print(f"rank {dist.get_rank()} on {socket.gethostname()} sums {total.item()}")
 """
-
-
-def spy_on(project, command, script):
-    """Puts a wrapper before one of Slurm's commands."""
-    folder = project.path.parent / "bin"
-    folder.mkdir(exist_ok=True)
-    (folder / command).write_text(f"#!/bin/sh\nreal={shutil.which(command)}\n{script}\n")
-    (folder / command).chmod(0o755)
-    project.environment["PATH"] = f"{folder}:{project.environment['PATH']}"
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
@@ -112,15 +103,19 @@ def test_what_slurm_refuses_is_refused_at_preview_and_so_is_a_queue_without_righ
     assert "Only Slurm's administrators" in project.up(ok=False)
 
 
-def test_a_node_goes_down_and_the_run_resumes(project):
+def test_a_node_goes_down_and_the_run_resumes_and_another_may_queue_for_it(project):
     # node3 is this test's alone, so that no other test's job goes down with it.
     project.write({"a": project.probe("a", slurm={"partition": "spare"})})
     project.up()
     project.await_starts("a")
     slurm("scontrol", "update", "nodename=node3", "state=down", "reason=test")
     project.await_state("a", "queued")
+    guest = project.other_stack("guest")
+    guest.write({"b": project.probe("b", slurm={"partition": "spare"})})
+    assert "down or drained: node3" in guest.up()
     slurm("scontrol", "update", "nodename=node3", "state=resume")
     assert project.await_starts("a", 2)[1]["resumed"]
+    project.await_starts("b")
     project.finish("a")
     project.await_state("a", "completed")
 
@@ -160,8 +155,9 @@ def test_a_reply_of_sbatch_that_is_lost_gives_one_job_and_status_asks_once(proje
     eventually(lambda: len(project.bed.jobs("all")) == 2, "the finished job to be forgotten")
     for command in ("squeue", "sacct"):
         spy_on(project, command, f'echo {command} >>{tmp_path}/calls; exec "$real" "$@"')
-    assert [run["state"] for run in project.status().values()] == ["running", "running", "completed"]
-    assert (tmp_path / "calls").read_text().split() == ["squeue", "sacct"]
+    for _ in range(2):
+        assert [run["state"] for run in project.status().values()] == ["running", "running", "completed"]
+    assert (tmp_path / "calls").read_text().split() == ["squeue", "sacct", "squeue"]
 
 
 def test_limits_change_in_place_and_the_diff_shows_the_script(project):

@@ -19,6 +19,15 @@ def slurm(*words):
     return done.stdout
 
 
+def spy_on(project, command, script):
+    """Puts a wrapper before one of Slurm's commands."""
+    folder = project.path.parent / "bin"
+    folder.mkdir(exist_ok=True)
+    (folder / command).write_text(f"#!/bin/sh\nreal={shutil.which(command)}\n{script}\n")
+    (folder / command).chmod(0o755)
+    project.environment["PATH"] = f"{folder}:{project.environment['PATH']}"
+
+
 class SlurmBed(Bed):
     shortest_time_limit = "1m"
 

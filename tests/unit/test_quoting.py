@@ -58,6 +58,7 @@ def slurm(folder):
     for name, text in {"srun": RECORD, "module": RECORD, "scontrol": "#!/bin/sh\necho node1\n"}.items():
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
+    (folder / "manifest.json").touch()
     with socket.socket() as held:
         for port in range(20000, 29000):
             with contextlib.suppress(OSError):
@@ -73,7 +74,7 @@ def recorded(path):
 @some
 @given(PLAIN, PLAIN, PLAIN, st.sampled_from([None, "pyxis", "apptainer"]))
 def test_the_sbatch_script(folder, slurm, first, second, third, container):
-    python, image, output = f"/{first}", f"/{second}", f"/{third}"
+    python, image, output = f"/{first}", f"/{second}", f"{folder}/absent/{third}"
     run = {"module": "a", "python": python, "image": image, "slurm": {"modules": [first, second]}}
     target, planned = plan_run(folder, "slurm", run, python=python, container=container)
     subprocess.run(["bash", "-c", script(target, planned)], env=slurm | {"TRAINSTACK_OUTPUT": output}, check=True)
@@ -82,7 +83,7 @@ def test_the_sbatch_script(folder, slurm, first, second, third, container):
         "pyxis": [f"--container-image={image}", f"--container-mounts={output}:{output}"],
         "apptainer": ["apptainer", "exec", "--bind", f"{output}:{output}", image],
     }[container]
-    assert recorded(folder / "srun.argv")[3:] == [*between, python, f"{folder}/runtime.zip", f"{folder}/manifest.json"]
+    assert recorded(folder / "srun.argv")[4:] == [*between, python, f"{folder}/runtime.zip", f"{folder}/manifest.json"]
     assert recorded(folder / "module.argv") == ["load", first, second]
 
 

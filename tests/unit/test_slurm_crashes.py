@@ -1,6 +1,5 @@
 """What a Slurm controller does after a SIGKILL, when it has lost its last few seconds, and other mishaps."""
 
-import json
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -8,58 +7,22 @@ from pathlib import Path
 import pytest
 
 from tests.harness.service import SERVICE, apply
+from tests.harness.slurm_controller import CONNECTION, Controller, definition
 from trainstack.common.errors import TrainstackError
-from trainstack.planning.connection import Connection
-from trainstack.runs.model import JobDefinition, Scheduling
+from trainstack.common.poll import Backoff
+from trainstack.runs.model import Scheduling
 from trainstack.runs.status import Cause, State
-from trainstack.targets.slurm import agent
+from trainstack.targets.slurm import agent, scheduler
 from trainstack.targets.slurm.scheduler import SlurmScheduler
 from trainstack_trainer.node import records
-
-CONNECTION = Connection({"kind": "slurm", "host": "", "ssh_config": "", "python": "python3"})
-
-
-class Controller:
-    """Answers the agent's commands."""
-
-    def __init__(self):
-        self.jobs, self.accounts, self.next_id = {}, [], 40
-        self.cancels_to_lose, self.comeback = 0, None
-
-    def run(self, words, script="", secrets=None, hold=None):
-        if "--test-only" in words or words[0] in ("sinfo", "scontrol", "sacctmgr"):
-            return 0, "", ""
-        if words[0] == "sbatch":
-            self.environment = secrets
-        return 0, getattr(self, words[0])(*words[1:]) or "", ""
-
-    def sbatch(self, *flags):
-        given = dict(flag[2:].split("=", 1) for flag in flags if "=" in flag)
-        self.jobs[str(self.next_id)] = ["RUNNING", "None", given["job-name"], given["comment"]]
-        self.next_id += 1
-        return str(self.next_id - 1)
-
-    def scancel(self, number):
-        self.cancels_to_lose -= 1
-        if self.cancels_to_lose < 0:
-            self.jobs[number][0] = "CANCELLED"
-
-    def squeue(self, *_):
-        if self.comeback and time.monotonic() > self.comeback:
-            self.jobs["40"][0], self.comeback = "PENDING", None
-        return "\n".join("|".join([number, *job]) for number, job in self.jobs.items())
-
-    def sacct(self, *_):
-        return "\n".join(self.accounts)
-
-    def live(self):
-        return [number for number, job in self.jobs.items() if job[0] != "CANCELLED"]
 
 
 @pytest.fixture
 def controller(monkeypatch):
     monkeypatch.setattr(agent, "run", (made := Controller()).run)
-    quick = {"survey_seconds": -1, "poll_seconds": 0.01, "cancel_again_seconds": 0.6, "stop_seconds": 10}
+    monkeypatch.setattr(scheduler, "_clusters", {})
+    monkeypatch.setattr(Backoff, "due", True)  # Each look stands for a new command.
+    quick = {"poll_seconds": 0.01, "cancel_again_seconds": 0.6, "stop_seconds": 10}
     for name, value in quick.items():
         monkeypatch.setattr(SlurmScheduler, name, value)
     return made
@@ -72,17 +35,16 @@ def slurm(controller):
 
 @pytest.fixture
 def job(slurm, tmp_path):
-    identity = CONNECTION, "stack", "test-a", "a", "f" * 32, str(tmp_path / "output")
-    request, scheduling = json.dumps({"manifest": {"code": None}}), Scheduling({"retries": 0, "suspend": False})
-    return apply(JobDefinition(*identity, scheduling=scheduling, ledger="ledger", request=request, script=""))
+    return apply(definition(tmp_path / "output"))
 
 
 def rescheduled(job, **terms):
     return apply(replace(job.definition, scheduling=Scheduling(job.definition.scheduling.terms | terms)), job)
 
 
-def test_a_job_that_is_held_after_a_failed_launch_is_submitted_anew(controller, slurm, job):
-    controller.jobs["40"][:2] = "PENDING", "launch failed requeued held"
+@pytest.mark.parametrize("cause", ["launch failed", "launch_failure_limit_exceeded", "user env retrieval failed"])
+def test_a_job_that_is_held_after_a_failed_launch_is_submitted_anew(controller, slurm, job, cause):
+    controller.jobs["40"][:2] = "PENDING", f"{cause} requeued held"
     status = slurm.observe(job.handle)
     assert status.stuck and status.needs_new_job and "`pulumi up`" in status.reason
     apply(job.definition, job)
@@ -168,3 +130,28 @@ def test_a_time_limit_is_told_by_the_jobs_state_and_not_by_any_wording(controlle
     record = records.Record("a", job.handle.fingerprint, 0, 1, "host", 0, "failed", 1, 2, error="a time limit")
     records.write_record(folder, record)
     assert slurm.observe(job.handle).cause is cause
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "stuck"),
+    [
+        *(("PENDING", reason, True) for reason in ("JobHeldAdmin", "QOSMinGRES", "QOSNotAllowed", "MaxMemPerLimit")),
+        *(("PENDING", reason, True) for reason in ("AccountNotAllowed", "ReservationDeleted")),
+        ("SPECIAL_EXIT", "JobHeldUser", True),
+        ("PENDING", "JobHeldUser", False),
+        ("EXPEDITING", "None", False),
+    ],
+)
+def test_a_job_that_waits_in_vain_is_told_from_one_that_only_waits(controller, slurm, job, state, reason, stuck):
+    controller.jobs["40"][:2] = state, reason
+    status = slurm.observe(job.handle)
+    assert (status.state, status.stuck) == (State.QUEUED, stuck)
+
+
+@pytest.mark.parametrize("comment", ["project-7", "project-7 {marks}"])
+def test_a_job_whose_comment_the_site_changed_is_found_after_a_lost_reply(controller, slurm, job, tmp_path, comment):
+    controller.jobs["40"][3] = comment.format(marks=controller.jobs["40"][3])
+    (path,) = (tmp_path / "home" / "slurm").glob("test-a-*.json")
+    agent.note(path.stem, {"id": None})
+    apply(job.definition)
+    assert controller.live() == ["40"] and len(slurm.jobs("test-a")) == 1

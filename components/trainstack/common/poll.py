@@ -13,16 +13,16 @@ OUTAGE_SECONDS = 15 * 60
 """Long enough for the upgrade of a control plane that has one replica."""
 
 
-def poll_until(probe: Callable[[], T], *, seconds: float, pause: float) -> T | None:
+def poll_until(probe: Callable[[], T], *, seconds: float, pause: float, patience: float = 0) -> T | None:
     """The first true value that `probe` gives, or None if it has given none after `seconds`.
 
-    It is asked at least once.
+    It is asked at least once. A pause is at least the share `patience` of the time waited so far.
     """
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := probe()):
-        if time.monotonic() >= deadline:
+        if (waited := time.monotonic() - started) >= seconds:
             return None
-        time.sleep(pause)
+        time.sleep(max(pause, patience * waited))
     return value
 
 

@@ -403,6 +403,10 @@ class SlurmTargetArgs(TypedDict, total=False):
     """Default: yours."""
     qos: str | PathLike[str] | None
     """Default: your account's."""
+    cluster: str | PathLike[str] | None
+    """As in `sbatch -M`. Default: `$SLURM_CLUSTERS`, or the login node's."""
+    comment: str | PathLike[str] | None
+    """What the job's comment starts with, for a site that asks for one."""
     kind: Required[Literal["slurm"]]
     owner: str | PathLike[str] | None
     """Keeps apart people who use the same project and stack names."""
@@ -416,8 +420,10 @@ class SlurmTargetArgs(TypedDict, total=False):
     """Python 3.9 or later, on the login node and for the node launcher."""
     container: Literal["pyxis", "apptainer"] | None
     """What starts a run's `image`."""
-    gpu_flag: Literal["gres", "gpus-per-node"] | None
-    """How GPUs are asked for: `gres` or `gpus-per-node`."""
+    gpu_flag: Literal["gres", "gpus-per-node", "none"] | None
+    """How GPUs are asked for: `gres`, `gpus-per-node`, or `none` if the partition implies them."""
+    poll_interval: str | timedelta | None
+    """The longest pause between a waiting command's questions to the controller. Default: 30s."""
 
 
 class AirflowTargetArgs(TypedDict, total=False):

@@ -294,7 +294,7 @@ class Scheduler(ABC, Generic[Native]):
                     cancel_at[job.id] = time.monotonic() + self.cancel_again_seconds
             return not live
 
-        if not poll_until(have_ended, seconds=self.stop_seconds, pause=self.poll_seconds):
+        if not poll_until(have_ended, seconds=self.stop_seconds, pause=self.poll_seconds, patience=0.2):
             raise TrainstackError(f"Job {jobs[0].id} has not stopped after {self.stop_seconds:g} s. Try again later.")
         return jobs
 

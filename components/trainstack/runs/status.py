@@ -18,6 +18,8 @@ class State(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     LOST = "lost"
+    UNKNOWN = "unknown"
+    """Its job has ended without a result, and the part of the scheduler that knows how does not answer."""
 
     @property
     def live(self) -> bool:
@@ -25,12 +27,20 @@ class State(StrEnum):
 
     @property
     def unsuccessful(self) -> bool:
-        return self in (State.FAILED, State.CANCELLED, State.LOST)
+        return self in (State.FAILED, State.CANCELLED, State.LOST, State.UNKNOWN)
 
     @property
     def ending(self) -> str:
         """The end of a sentence that starts with the run, such as "was cancelled"."""
-        return {State.FAILED: "failed", State.CANCELLED: "was cancelled"}.get(self, f"is {self}")
+        endings = {
+            State.FAILED: "failed",
+            State.CANCELLED: "was cancelled",
+            State.UNKNOWN: "has ended without a result",
+        }
+        return endings.get(self, f"is {self}")
+
+
+_ENDS = (State.COMPLETED, State.FAILED, State.CANCELLED)
 
 
 class Cause(Enum):
@@ -71,6 +81,7 @@ class Status:
         if recorded is None:
             return self
         forgotten = self.state is State.LOST and recorded.state in (State.COMPLETED, State.FAILED)
+        forgotten = forgotten or (self.state is State.UNKNOWN and recorded.state in _ENDS)
         forgotten = forgotten or (
             self.cause is Cause.EVIDENCE_GONE and recorded.state in (State.FAILED, State.CANCELLED)
         )

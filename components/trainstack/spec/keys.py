@@ -293,6 +293,10 @@ class SlurmRunKeys(TypedDict, Generic[Extra], total=False):
     """Default: yours."""
     qos: ReadOnly[str | PathLike[str] | Extra | None]
     """Default: your account's."""
+    cluster: ReadOnly[str | PathLike[str] | Extra | None]
+    """As in `sbatch -M`. Default: `$SLURM_CLUSTERS`, or the login node's."""
+    comment: ReadOnly[str | PathLike[str] | Extra | None]
+    """What the job's comment starts with, for a site that asks for one."""
     constraint: ReadOnly[str | PathLike[str] | Extra | None]
     """Features that the nodes must have."""
     exclude: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]

@@ -22,7 +22,9 @@ isolate() {
   hostname ctl
   mount -t tmpfs -o mode=755 tmpfs /run
   mkdir etc home
-  printf '%s\n' "127.0.0.1 localhost" "$NET.1 ctl" "$NET.11 node1" "$NET.12 node2" "$NET.13 node3" >etc/hosts
+  # node0 is left out: only Slurm knows its address.
+  printf '%s\n' "127.0.0.1 localhost" "$NET.1 ctl" >etc/hosts
+  for file in 1 2 3 4 5; do echo "$NET.1$file node$file"; done >>etc/hosts
   echo "nameserver 127.0.0.1" >etc/resolv.conf
   # Root gets an empty home and an unlocked account, so that ssh sessions read neither the real ~/.ssh nor ~/.profile.
   sed "s|^root:.*|root:x:0:0:root:$WORK/home:/bin/bash|" /etc/passwd >etc/passwd
@@ -40,7 +42,7 @@ isolate() {
 
 configure() {
   local gpu
-  mkdir state dev
+  mkdir state dev other other/state
   for gpu in {0..15}; do ln -s /dev/null "dev/gpu$gpu"; done
   echo "Name=gpu Type=fake File=$WORK/dev/gpu[0-15]" >gres.conf
   # cred_expire is also how long a requeued job waits. AccountingStoreFlags is unset, as on most clusters.
@@ -74,9 +76,23 @@ AccountingStorageHost=ctl
 AccountingStorageTRES=gres/gpu
 AccountingStorageEnforce=associations,limits,qos
 GresTypes=gpu
-NodeName=node[1-3] CPUs=64 RealMemory=64000 Features=fast Gres=gpu:fake:16
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=DEFAULT CPUs=64 RealMemory=64000 Features=fast Gres=gpu:fake:16
+CONF
+  # A second cluster, which shares the login node and the accounting.
+  sed -e "s|^ClusterName=.*|ClusterName=other\nSlurmctldPort=6827|" -e "s|$WORK/state|$WORK/other/state|" \
+    -e "s|slurmctld\.|slurmctld-other.|" slurm.conf >other/slurm.conf
+  printf '%s\n' NodeName=node5 "PartitionName=far Nodes=node5 Default=YES MaxTime=2:00:00" >>other/slurm.conf
+  cp gres.conf other
+  cat >>slurm.conf <<CONF
+NodeName=node0 NodeAddr=$NET.10
+NodeName=node[1-4]
 PartitionName=gpu Nodes=node[1-2] Default=YES MaxTime=1-0 State=UP
 PartitionName=spare Nodes=node3 State=UP
+PartitionName=odd Nodes=node0,node2 DefCpuPerGPU=6 State=UP
+PartitionName=scavenge Nodes=node4 GraceTime=15 State=UP
+PartitionName=urgent Nodes=node4 PriorityTier=10 State=UP
 CONF
   install -m 600 /dev/stdin slurmdbd.conf <<CONF
 AuthType=auth/munge
@@ -105,10 +121,16 @@ accounting() {
   mariadbd "${database[@]}" --socket=/run/mysqld/mysqld.sock --bind-address=127.0.0.1 --skip-grant-tables \
     --innodb-flush-log-at-trx-commit=0 --debug-no-sync >log/mariadb.log 2>&1 &
   retry mariadb --no-defaults --socket=/run/mysqld/mysqld.sock -e 'select 1'
-  slurmdbd -D >/dev/null 2>&1 &
+  # A test keeps it away by making this file and shutting it down.
+  while :; do
+    [ -e no-accounting ] || slurmdbd -D || true
+    sleep 0.5
+  done >/dev/null 2>&1 &
   retry sacctmgr -n list cluster
-  sacctmgr -i add cluster test
-  sacctmgr -i add account lab qos=normal
+  sacctmgr -i add cluster test,other
+  sacctmgr -i add qos long Flags=PartitionTimeLimit
+  sacctmgr -i add qos two MaxSubmitJobsPerUser=2
+  sacctmgr -i add account lab qos=normal,long,two defaultqos=normal
   sacctmgr -i add user root,nobody account=lab
   sacctmgr -i modify user root set defaultaccount=lab
 }
@@ -161,7 +183,7 @@ CONF
   /usr/sbin/sshd -f "$WORK/ssh/sshd_config" -E "$WORK/log/sshd.log" || die "$(<log/sshd.log)"
 }
 
-idle() { [ "$(sinfo -h -o "%D %t")" = "3 idle" ]; }
+idle() { [ "$(sinfo -h -o "%D %t")" = "5 idle" ] && sinfo -M other -h -o %t | grep -qx idle; }
 
 isolate
 configure
@@ -170,10 +192,11 @@ login
 accounting
 mark accounting
 "$HERE/../revive.sh" slurmctld -D >/dev/null 2>&1 &
+SLURM_CONF=$WORK/other/slurm.conf /usr/sbin/slurmctld -D >/dev/null 2>&1 &
 retry grep -q 'Running as primary' log/slurmctld.log
-node 1
-node 2
-node 3
+retry grep -q 'Running as primary' log/slurmctld-other.log
+for number in 0 1 2 3 4; do node $number; done
+SLURM_CONF=$WORK/other/slurm.conf node 5
 retry idle
 mark nodes
 retry ssh -F ssh/config -o BatchMode=yes login sinfo

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: up.sh WORK
-# Starts a three-node Slurm cluster, detached, in namespaces of its own. WORK is an empty or absent folder for its files.
+# Starts a Slurm cluster and a small second one, detached, in namespaces of its own. WORK is an empty or absent folder for its files.
 # Afterwards `WORK/enter COMMAND...` runs a command in the cluster, and `down.sh WORK` stops it.
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=common.sh

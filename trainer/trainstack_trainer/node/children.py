@@ -20,6 +20,7 @@ _CHUNK_BYTES = 64 * 1024
 # Enough to empty the largest pipe, yet a bound in case something keeps writing.
 _DRAIN_ROUNDS = 32
 _STOP_SIGNAL_LAG_SECONDS = 0.5
+_STOP_FILE_SECONDS = 1.0
 
 
 class Child:
@@ -67,6 +68,8 @@ class Children:
         self.log = log
         self.stop_grace_seconds = stop_grace_seconds
         self.told_to_stop = False
+        self.stop_file_was_written = False
+        self._stop_file, self._stop_file_due = "", 0.0
         self.ticks: list[Callable[[], None]] = []
         self._running: dict[int, Child] = {}
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
@@ -79,6 +82,11 @@ class Children:
 
     def stop_at_end_of(self, descriptor: int) -> None:
         self.watch(descriptor, lambda chunk: None if chunk else self._note_stop())
+
+    def stop_when_written(self, path: str) -> None:
+        """Stop once this file has anything in it."""
+        self._stop_file = path
+        self.ticks.append(self._read_stop_file)
 
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], prefix: str = "", stdout: bytearray | None = None
@@ -169,6 +177,15 @@ class Children:
     def _note_stop(self) -> None:
         self.told_to_stop = True
 
+    def _read_stop_file(self, at_once: bool = False) -> None:
+        if not self._stop_file or self.stop_file_was_written or not (at_once or time.monotonic() > self._stop_file_due):
+            return
+        self._stop_file_due = time.monotonic() + _STOP_FILE_SECONDS
+        # The file is opened, since NFS may answer `stat` from its cache for a minute.
+        with contextlib.suppress(OSError), open(self._stop_file, "rb") as file:
+            if file.read(1):
+                self.told_to_stop = self.stop_file_was_written = True
+
     def _pipe(self, consume: Callable[[bytes], object], writers: contextlib.ExitStack) -> int:
         reader, writer = os.pipe()
         writers.callback(os.close, writer)
@@ -201,6 +218,7 @@ class Children:
                 if child := self._running.pop(ended[0], None):
                     child.process.returncode = os.waitstatus_to_exitcode(ended[1])
                     child.ended_at = time.time()
+                    self._read_stop_file(at_once=True)  # It may have ended because another node has read it first.
 
 
 def _signal_name(number: int) -> str:

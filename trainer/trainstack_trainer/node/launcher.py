@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import records
+from . import records, slurm
 from .children import Children
 from .errors import Failure, Stopped
 from .limits import Deadline, exit_code
@@ -43,9 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     redactor = Redactor(os.environ.get(name, "") for name in manifest.secrets)
     log = Log(records.log_path(manifest.output, record.node), redactor)
     termination_log = os.environ.pop("TRAINSTACK_TERMINATION_LOG", None)
+    stop_file = slurm.enter_step()
     final = _completed_earlier(manifest, record.node, log) or _record_end(
-        manifest, _run_try(manifest, record, log), log
+        manifest, _run_try(manifest, record, log, stop_file), log
     )
+    if stop_file and final.state == "stopped":
+        slurm.await_other_nodes(manifest, final)
     if termination_log:
         _write_termination_log(termination_log, manifest, final, log)
     return _STOPPED_EXIT_CODE if final.state == "stopped" else exit_code(manifest, final)
@@ -83,7 +86,7 @@ def _completed_earlier(manifest: Manifest, node: int, log: Log) -> Record | None
     return next((record for record in found if record.node == node), None)
 
 
-def _run_try(manifest: Manifest, record: Record, log: Log) -> Record:
+def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Record:
     """Run the node and return its final record. No process outlives this."""
     children = Children(log, manifest.stop_grace_seconds)
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(record.started))
@@ -96,6 +99,8 @@ def _run_try(manifest: Manifest, record: Record, log: Log) -> Record:
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
             _follow_lifeline(children)
+            if stop_file:
+                children.stop_when_written(stop_file)
             if manifest.relay_metrics and record.node == 0:
                 children.ticks.append(Relay(manifest, log).tick)
             if manifest.limits:

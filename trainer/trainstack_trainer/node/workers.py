@@ -88,7 +88,7 @@ def _failure(workers: Mapping[Child, int | None], agent: Agent | None, children:
     first = min((worker for worker in workers if worker.status), key=lambda worker: worker.ended_at, default=None)
     if first is None:
         return agent.failure() if agent and agent.ended and not children.stop_follows() else None
-    if first.status in _STOPPED_STATUSES and children.stop_follows():
+    if children.stop_file_was_written or (first.status in _STOPPED_STATUSES and children.stop_follows()):
         return None
     rank = workers[first]
     return first.failure("the worker" if rank is None else f"rank {rank}", rank=rank)

@@ -12,7 +12,16 @@ from trainstack.common.table import clip, printable, table
 from trainstack.runs.status import State
 
 _BAR = 10
-_URGENCY = (State.RUNNING, State.FAILED, State.LOST, State.CANCELLED, State.QUEUED, State.SUSPENDED, State.COMPLETED)
+_URGENCY = (
+    State.RUNNING,
+    State.FAILED,
+    State.LOST,
+    State.UNKNOWN,
+    State.CANCELLED,
+    State.QUEUED,
+    State.SUSPENDED,
+    State.COMPLETED,
+)
 
 
 def frame(rows: Sequence[Row], notice: str, columns: int, height: int) -> list[str]:

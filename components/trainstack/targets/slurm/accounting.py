@@ -23,5 +23,5 @@ def change(shell: Shell, *words: str) -> None:
     if any(sign in said.lower() for sign in ("permission denied", "only admins", "not authorized")):
         fix = "Ask an administrator for one, and name it with `existing`."
         raise TrainstackError(f"Only Slurm's administrators may create or change a QOS or an account. {fix}")
-    if code and "Nothing" not in said and "Already existing" not in said:
+    if code and not any(sign in said for sign in ("Nothing", "Already existing", "has not changed")):
         raise TrainstackError(f"`sacctmgr {' '.join(words)}` failed: {said}")

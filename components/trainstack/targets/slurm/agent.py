@@ -23,6 +23,10 @@ from typing import IO, Any
 from trainstack_trainer.node import records
 
 REGISTRY_FORMAT = 1
+STOP_FILE_VARIABLE = "TRAINSTACK_STOP_FILE"
+_STOP_MARGIN_SECONDS = 5
+_LIVE_STATES = ("PENDING", "RUNNING", "CONFIGURING")
+_FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY")
 _SILENT = ("Unable to contact slurm", "timed out", "Connection refused", "Problem talking to the database")
 
 
@@ -36,7 +40,7 @@ def run(words: list[str], script: str = "", secrets: dict[str, str] | None = Non
     SBATCH_ variables would override the script, so few of them are let through.
     """
     defaults = {f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if f"#SBATCH --{key}=" not in script}
-    dropped = ("PULUMI_", "GRPC_", "SBATCH_", "SLURM_", "SQUEUE_", "SACCT_", "SCANCEL_")
+    dropped = ("PULUMI_", "GRPC_", "SBATCH_", "SLURM_", "SQUEUE_", "SACCT_", "SCANCEL_", "SRUN_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped) or name in defaults}
     kept |= {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SLURM_JWT"))}
     try:
@@ -64,6 +68,16 @@ def user() -> str:
     return getpass.getuser()
 
 
+def usual_cluster() -> str:
+    """Where a plain `sbatch` of this user would go, if not to the login node's own cluster."""
+    return os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS") or ""
+
+
+def on(cluster: str | None) -> list[str]:
+    """The option that sends a command to a cluster. Without one it goes to the login node's own."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
 def _home() -> Path:
     return Path(os.path.expanduser(os.environ.get("TRAINSTACK_HOME") or "~/.trainstack"))
 
@@ -84,65 +98,123 @@ def note(key: str, changes: dict[str, Any] | None) -> None:
     path = _registry() / f"{key}.json"
     if changes is None:
         path.unlink(missing_ok=True)
+        _end_path(key).unlink(missing_ok=True)
     else:
         _write(path, json.dumps({**(json.loads(path.read_bytes()) if path.exists() else {}), **changes}).encode())
 
 
-def _queue() -> list[dict[str, str]]:
-    code, listing, errors = run(
-        ["squeue", "--noheader", "--all", "--states=all", f"--user={user()}", "--format=%i|%T|%r|%j|%k"]
-    )
+def _end_path(key: str) -> Path:
+    """Where the final state of an entry's job is kept. It is apart from the entry, since any look may write it."""
+    return _registry() / f".{key}.end"
+
+
+def _queue(cluster: str) -> list[dict[str, str]]:
+    words = ["squeue", *on(cluster), "--noheader", "--all", "--states=all", f"--user={user()}"]
+    code, listing, errors = run([*words, "--format=%i|%T|%r|%j|%k"])
     if code:
         raise NoAnswer(errors)
     keys = ("id", "state", "reason", "name", "comment")
-    return [dict(zip(keys, line.split("|", 4))) for line in listing.splitlines() if line.count("|") >= 4]
+    return [
+        dict(zip(keys, line.split("|", 4)), cluster=cluster) for line in listing.splitlines() if line.count("|") >= 4
+    ]
 
 
-def _history(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
+def _history(cluster: str, entries: list[dict[str, Any]]) -> list[dict[str, str]]:
     since = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(min(entry["time"] for entry in entries) - 60))
     ids = [entry.get("id") for entry in entries]
     chosen = f"--jobs={','.join(map(str, ids))}" if all(ids) else f"--starttime={since}"
-    code, listing, errors = run(["sacct", "-nPX", f"--user={user()}", chosen, "--format=JobIDRaw,State,Submit,JobName"])
+    words = ["sacct", *on(cluster), "-nPX", f"--user={user()}", chosen]
+    code, listing, errors = run([*words, "--format=JobIDRaw,State,Submit,JobName"])
     if code and "disabled" not in errors:
-        raise NoAnswer(errors)
+        raise NoAnswer(errors.rpartition("\n")[2])
     keys = ("id", "state", "submitted", "name")
     jobs = [dict(zip(keys, line.split("|", 3))) for line in listing.splitlines() if line.count("|") >= 3]
     # A job that the controller lost in a crash stays open in the accounts for good, and cannot be cancelled.
     return [job for job in jobs if job["state"] not in ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED")]
 
 
-def survey() -> dict[str, Any]:
-    """All of the user's jobs, with one `squeue` and at most one `sacct`."""
-    entries, newer = [], {}
+def survey(ask: bool, known: dict[str, str]) -> dict[str, Any]:
+    """All of the user's entries, with what their files say, and with `ask` their jobs as Slurm lists them.
+
+    An entry whose stamp is still the one in `known` is only named. Asking takes one `squeue` for each cluster.
+    """
+    entries, unchanged, newer = [], [], {}
     for path in sorted(_registry().glob("[!.]*.json")):
         with contextlib.suppress(FileNotFoundError):
-            entry = json.loads(path.read_bytes())
-            if entry.get("format", REGISTRY_FORMAT) > REGISTRY_FORMAT:
+            facts = path.stat()
+            if (stamp := f"{facts.st_ino}-{facts.st_mtime_ns}") == known.get(path.stem):
+                unchanged.append(path.stem)
+            elif (entry := json.loads(path.read_bytes())).get("format", REGISTRY_FORMAT) > REGISTRY_FORMAT:
                 newer[path.stem] = entry["format"]
             else:
-                entries.append(entry)
-    queue = _queue()
+                entries.append({**entry, "key": path.stem, "stamp": stamp, "job": None})
+    strays = _find_jobs(entries) if ask else []
     for entry in entries:
-        entry["job"] = next((job for job in queue if _is_job_of(job, entry)), None)
-    missing = [entry for entry in entries if entry["job"] is None]
-    for job in _history(missing) if missing else ():
-        for entry in missing:
-            entry["job"] = job if _is_job_of(job, entry) else entry["job"]
+        _read_files(entry)
+    return {"entries": entries, "unchanged": unchanged, "strays": strays, "newer": newer}
+
+
+def _find_jobs(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """Gives each entry its job. Returns the jobs of ours that have no entry."""
+    listed = []
+    for cluster in sorted({"", *(entry.get("cluster", "") for entry in entries)}):
+        own = [entry for entry in entries if entry.get("cluster", "") == cluster]
+        try:
+            queue = _queue(cluster)
+        except NoAnswer as error:
+            if not cluster:
+                raise
+            for entry in own:  # The user's stacks on other clusters go on.
+                entry["no_controller"] = f"cluster {cluster}: {error}"
+            continue
+        listed += queue
+        for entry in own:
+            entry["job"] = next((job for job in queue if _is_job_of(job, entry)), None) or _kept_end(entry)
+        if missing := [entry for entry in own if entry["job"] is None]:
+            _ask_accounting(cluster, missing)
     # After a crash the controller gives out its last ids again, even to the next job of the same run.
-    owners = {entry["job"]["id"]: entry for entry in sorted(entries, key=lambda each: each["time"]) if entry["job"]}
-    for entry in entries:
-        if entry["job"] and owners[entry["job"]["id"]] is not entry:
+    matched = sorted((entry for entry in entries if entry["job"]), key=lambda entry: entry["time"])
+    owners = {(entry["job"]["id"], entry["name"]): entry for entry in matched}
+    for entry in matched:
+        if owners[entry["job"]["id"], entry["name"]] is not entry:
             entry["job"] = None
-        entry["found"] = read_folder(entry["output"], entry["fingerprint"])
+    ours = {(job["id"], job["name"]): job for job in listed if "trainstack" in job["comment"]}
+    return [job for key, job in ours.items() if key not in owners]
+
+
+def _kept_end(entry: dict[str, Any]) -> dict[str, str] | None:
+    with contextlib.suppress(OSError, ValueError):
+        kept = json.loads(_end_path(entry["key"]).read_bytes())
+        if (kept["format"], kept["time"]) == (REGISTRY_FORMAT, entry["time"]):
+            return dict(kept["job"])
+    return None
+
+
+def _ask_accounting(cluster: str, entries: list[dict[str, Any]]) -> None:
+    """For jobs that the controller has forgotten. A final state is kept, so that it is asked for only once."""
+    try:
+        history = _history(cluster, entries)
+    except NoAnswer as error:
+        for entry in entries:
+            entry["no_accounting"] = str(error)
+        return
+    for entry in entries:
+        job = entry["job"] = next((job for job in reversed(history) if _is_job_of(job, entry)), None)
+        if job and job["state"].startswith(_FINAL_STATES):
+            kept = {"format": REGISTRY_FORMAT, "time": entry["time"], "job": job}
+            with contextlib.suppress(OSError):
+                _write(_end_path(entry["key"]), json.dumps(kept).encode())
+
+
+def _read_files(entry: dict[str, Any]) -> None:
+    """The script's notes are read before the output folder, which is complete by the time that they are written."""
+    job = entry["job"] or {"id": entry.get("id"), "state": ""}
+    for key, name in (("exit_code", "ended"), ("stopped_after", "stopped")):
         with contextlib.suppress(OSError, ValueError):
-            entry["stopped_after"] = int(Path(entry["files"], f"stopped-{entry.get('id')}").read_text())
-        if entry["job"] and entry["job"]["state"] == "FAILED":
-            entry["last_lines"] = _last_lines(Path(entry["files"], f"slurm-{entry['job']['id']}.log"))
-    return {
-        "entries": entries,
-        "strays": [job for job in queue if job["id"] not in owners and "trainstack" in job["comment"]],
-        "newer": newer,
-    }
+            entry[key] = int(Path(entry["files"], f"{name}-{job['id']}").read_text())
+    entry["found"] = read_folder(entry["output"], entry["fingerprint"])
+    if job["state"] == "FAILED" or entry.get("exit_code"):
+        entry["last_lines"] = _last_lines(Path(entry["files"], f"slurm-{job['id']}.log"))
 
 
 def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
@@ -151,8 +223,8 @@ def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
         return False
     if entry.get("id"):
         return bool(job["id"] == entry["id"])
-    if "comment" in job:
-        return bool(job["comment"] == entry["marks"])
+    if "comment" in job:  # A site's plugin may have replaced it. Only one job of a name is ever live.
+        return entry["marks"] in job["comment"] if "trainstack" in job["comment"] else job["state"] in _LIVE_STATES
     return job["submitted"].isdigit() and int(job["submitted"]) >= int(entry["time"])
 
 
@@ -186,21 +258,49 @@ def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str,
     with (_registry() / f".{entry['run']}.lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Some shared file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
-        known = _queue() if any(_registry().glob(f"{entry['run']}-*.json")) else []
-        if any(job["name"] == entry["name"] and job["state"] in ("PENDING", "RUNNING", "CONFIGURING") for job in known):
+        known = _queue(entry["cluster"]) if any(_registry().glob(f"{entry['run']}-*.json")) else []
+        live = [job for job in known if job["state"] in _LIVE_STATES]
+        if any(job["name"] == entry["name"] and not (folder / f"ended-{job['id']}").exists() for job in live):
             return 0, "", ""
+        for stale in (*folder.glob("ended-*"), *folder.glob("stop-*")):  # The new job may get an old one's id.
+            stale.unlink(missing_ok=True)
         for name, content in files.items():
             _write(folder / name, base64.b64decode(content))
         Path(entry["output"], ".trainstack-output").touch()
         if archive:
             link_archive(archive, str(folder))
-        note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False})
-        given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": entry["marks"]}
-        words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items()), *entry["flags"]]
+        note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False, "stop_asked_at": None})
+        comment = f"{entry['comment']} {entry['marks']}".lstrip()
+        given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": comment}
+        words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items())]
+        words += [*on(entry["cluster"]), *entry["flags"]]
         places = {"TRAINSTACK_FILES": str(folder), "TRAINSTACK_OUTPUT": entry["output"]}
         code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock.fileno())
-        note(key, None if code else {"id": printed.split()[-1].partition(";")[0]})
+        if code:
+            note(key, None)
+        else:
+            number, _, chosen = printed.split()[-1].partition(";")
+            note(key, {"id": number, "cluster": entry["cluster"] and (chosen or entry["cluster"])})
         return code, printed, errors
+
+
+def cancel(key: str, number: str, is_running: bool) -> None:
+    """Stops an entry's job. It is called again until the job has ended.
+
+    `scancel` would leave the workers only the site's KillWait to save. So a launcher that watches its stop file is
+    asked first, and the script cancels the job itself. `scancel` follows if the workers' grace passes in vain.
+    """
+    path = _registry() / f"{key}.json"
+    entry = json.loads(path.read_bytes()) if path.exists() else {}
+    asked_at = entry.get("stop_asked_at") or time.time()
+    if entry:
+        note(key, {"withdrawn": True, "id": number, "stop_asked_at": asked_at})
+    if is_running and "grace" in entry and time.time() < asked_at + entry["grace"] + _STOP_MARGIN_SECONDS:
+        with contextlib.suppress(OSError):
+            if any(each.state == "running" for each in records.read_records(entry["output"], entry["fingerprint"])):
+                Path(entry["files"], f"stop-{number}").write_text("cancel")
+                return
+    run(["scancel", *on(entry.get("cluster")), number])
 
 
 def _log(folder: Path) -> str:

@@ -9,6 +9,7 @@ from trainstack.planning.stack import StackPlan
 from trainstack.targets.slurm.accounting import rows
 from trainstack.targets.slurm.scheduler import SlurmScheduler
 from trainstack.targets.slurm.shell import Shell
+from trainstack.targets.slurm.site import Site, python_fault
 from trainstack.targets.slurm.target import SlurmTarget
 
 _OLDEST_TESTED = "22.05"
@@ -19,6 +20,7 @@ def checks(target: SlurmTarget, stack: StackPlan) -> Iterator[Check]:
     makes_queues = any(not queue.spec.existing for queue in stack.queues.values())
     yield Check("login", lambda: f"{shell.call('user')} on {target.host or 'this machine'}")
     yield Check("version", lambda: _version(shell), needs=("login",))
+    yield Check("launcher", lambda: _python(target, shell), needs=("login",))
     yield Check("scheduler", lambda: _controller(target, shell), needs=("login",))
     yield Check("accounting", lambda: _accounting(shell, makes_queues), needs=("scheduler",))
 
@@ -32,14 +34,24 @@ def _version(shell: Shell) -> str:
     return f"Slurm {found[0]}"
 
 
+def _python(target: SlurmTarget, shell: Shell) -> str:
+    if fault := python_fault(shell, target.python):
+        raise Caution(fault)
+    return f"`{target.python}` can start it"
+
+
 def _controller(target: SlurmTarget, shell: Shell) -> str:
     SlurmScheduler(target.connection()).prepare()
-    partitions = shell.run("sinfo", "--noheader", "--all", "--format=%R")[1].split()
+    site = Site(shell, target.cluster or shell.call("usual_cluster"))
+    if not (partitions := list(site.partitions)) and site.cluster:
+        raise TrainstackError(f"Cluster {site.cluster} shows no partitions. `sacctmgr show clusters` lists the names.")
     for name in (target.partition or "").split(","):
         if name and name not in partitions:
             hint = suggest(name, partitions, "partitions")
             raise TrainstackError(f"There is no partition {name}. Mend `target.partition`. {hint}")
-    return f"the controller answers, with the partitions {', '.join(partitions)}"
+    answer = f"the controller answers, with the partitions {', '.join(partitions)}"
+    kill_wait = site.config.get("KillWait")
+    return f"{answer}; at a time limit, workers have {kill_wait} to save (KillWait)" if kill_wait else answer
 
 
 def _accounting(shell: Shell, makes_queues: bool) -> str:

@@ -1,53 +1,132 @@
-"""`sbatch --test-only` passes a job that alone exceeds a limit of its QOS or account, and it would wait for ever."""
+"""Checks a job against the limits of its partition, QOS and account.
+
+`sbatch --test-only` passes a job that alone exceeds one of those, and the job would then wait for ever.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from trainstack.common.errors import TrainstackError, count
+from trainstack.common.errors import TrainstackError, Unreachable, count
 from trainstack.common.units import format_duration, format_size, parse_duration
+from trainstack.runs.scheduler import Warn
 from trainstack.targets.slurm.accounting import rows, tres
 from trainstack.targets.slurm.resource_request import gpus_of
-from trainstack.targets.slurm.shell import Shell
+from trainstack.targets.slurm.site import Partition, Site
 
 _FIELDS = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall")
 _UNITS = {"K": 2**10, "": 2**20, "M": 2**20, "G": 2**30, "T": 2**40, "P": 2**50}
 Row = Mapping[str, str]
 
 
-def check_limits(shell: Shell, asked: Mapping[str, str], own_queue: str | None) -> None:
-    """Raises if the job alone exceeds a limit.
+@dataclass(frozen=True)
+class _Holder:
+    """A QOS or an association, with its limits."""
+
+    name: str
+    row: Row
+    is_qos: bool
+
+    def has_flag(self, flag: str) -> bool:
+        return flag in self.row.get("Flags", "").split(",")
+
+
+@dataclass(frozen=True)
+class _Objection:
+    needed: str
+    limit: str
+    fix: str
+    is_certain: bool
+
+
+def check_limits(site: Site, asked: Mapping[str, str], own_queue: str | None, warn: Warn) -> None:
+    """Raises if the job alone exceeds a limit in each of its partitions, and warns if that is only likely.
 
     `own_queue` is `qos` or `account` if the stack makes that one, whose size planning has checked already.
     """
+    objections = []
+    for partition in site.chosen_partitions(asked.get("partition")):
+        try:
+            holders = list(_holders(site, asked, partition, own_queue))
+        except Unreachable as error:
+            warn(f"{error} Skipped: the limits of the QOS and the account.")
+            objection = _partition_time(asked, partition, is_certain=False)
+        else:
+            is_lifted = any(holder.has_flag("PartitionTimeLimit") for holder in holders)
+            objection = None if is_lifted else _partition_time(asked, partition, "reservation" not in asked)
+            objection = objection or _accounting_limit(site, asked, holders, own_queue)
+        if objection is None:
+            return
+        objections.append(objection)
+    first = objections[0]
+    # With several clusters to choose from, it is not known whose limits these are.
+    if all(each.is_certain for each in objections) and "," not in site.cluster:
+        raise TrainstackError(f"The run needs {first.needed} and could never start: {first.limit}. {first.fix}")
+    warn(f"The run needs {first.needed} and may never start: {first.limit}. {first.fix}")
+
+
+def _partition_time(asked: Mapping[str, str], partition: Partition, is_certain: bool) -> _Objection | None:
+    seconds = parse_duration(asked["time"]) if "time" in asked and "time-min" not in asked else 0
+    if partition.max_seconds is None or seconds <= partition.max_seconds:
+        return None
+    most = format_duration(partition.max_seconds)
+    fix = f"Set `time_limit: {most}` with `slurm.continuations`, or choose a partition or QOS that allows more."
+    return _Objection(format_duration(seconds), f"partition {partition.name} allows {most}", fix, is_certain)
+
+
+def _accounting_limit(
+    site: Site, asked: Mapping[str, str], holders: list[_Holder], own_queue: str | None
+) -> _Objection | None:
     overridden = {("GrpTRES", "gres/gpu")} if own_queue == "qos" else set()
-    for holder, row in _holders(shell, asked, own_queue):
+    for holder in holders:
+        row = holder.row
         limits = {(field, name): limit for field, text in row.items() for name, limit in _limits(field, text).items()}
         for (field, name), limit in limits.items():
             if (field, name) not in overridden and (needed := _excess(asked, field, name, limit)):
-                cause = f"The run needs {needed} and could never start: {holder} allows {limit} ({field})."
-                raise TrainstackError(f"{cause} Ask for less, or for a higher limit.")
+                enforced = site.config.get("AccountingStorageEnforce")
+                if enforced is not None and not re.search("limits|safe|all", enforced):
+                    return None
+                fix = "Ask for less, or for a higher limit."
+                return _Objection(needed, f"{holder.name} allows {limit} ({field})", fix, enforced is not None)
         # The first limit of a kind is the one that counts, but a group's limit holds at each level of accounts.
-        overridden |= {key for key in limits if holder.startswith("QOS") or key[0] != "GrpTRES"}
+        overridden |= {key for key in limits if holder.is_qos or key[0] != "GrpTRES"}
+    return None
 
 
-def _holders(shell: Shell, asked: Mapping[str, str], own_queue: str | None) -> Iterator[tuple[str, Row]]:
-    """The QOS, the user's association, its account and the accounts above that."""
-    user = shell.call("user")
-    if not (own := rows(shell, "user", user, fields=["DefaultAccount"])):
+def _holders(site: Site, asked: Mapping[str, str], partition: Partition, own_queue: str | None) -> Iterator[_Holder]:
+    """In Slurm's order: the partition's QOS, the job's, the user's association, its account and those above that."""
+    user = site.shell.call("user")
+    if not (own := rows(site.shell, "user", user, fields=["DefaultAccount"])):
         return
     account = "" if own_queue == "account" else asked.get("account", own[0]["DefaultAccount"])
     chain: list[Row] = []
     while account:
-        fields = ["Account", "User", "ParentName", "DefaultQOS", *_FIELDS]
-        found = rows(shell, "associations", f"accounts={account}", fields=fields) or []
-        chain += [row for row in found if row["User"] == user and not chain]
+        found = _associations(site, account)
+        # A user's association for one partition takes the place of that for all.
+        mine = {row["Partition"]: row for row in found if row["User"] == user and not chain}
+        chain += [mine[name] for name in (partition.name, "") if name in mine][:1]
         chain += (plain := [row for row in found if not row["User"]])
         account = plain[0]["ParentName"] if plain else ""
-    qos = asked.get("qos") or next((row["DefaultQOS"] for row in chain if row["DefaultQOS"]), "normal")
-    if own_queue != "qos":
-        for row in rows(shell, "qos", qos, fields=[*_FIELDS, "MaxTRESPU", "MaxTRESPA"]) or []:
-            yield f"QOS {qos}", row
-    yield from ((f"account {row['Account']}", row) for row in chain)
+    usual = next((row["DefaultQOS"] for row in chain if row["DefaultQOS"]), "normal")
+    of_job = [] if own_queue == "qos" else _qos(site, asked.get("qos", usual))
+    of_partition = _qos(site, partition.qos) if partition.qos else []
+    yield from of_job + of_partition if any(each.has_flag("OverPartQOS") for each in of_job) else of_partition + of_job
+    yield from (_Holder(f"account {row['Account']}", row, is_qos=False) for row in chain)
+
+
+def _associations(site: Site, account: str) -> list[dict[str, str]]:
+    """Those on the job's cluster. One database may serve several clusters."""
+    fields = ["Cluster", "Account", "User", "Partition", "ParentName", "DefaultQOS", *_FIELDS]
+    found = rows(site.shell, "associations", f"accounts={account}", fields=fields) or []
+    if not site.cluster and len({row["Cluster"] for row in found}) < 2:
+        return found
+    name = site.cluster or site.config.get("ClusterName")
+    return [row for row in found if row["Cluster"] == name]
+
+
+def _qos(site: Site, name: str) -> list[_Holder]:
+    found = rows(site.shell, "qos", name, fields=[*_FIELDS, "MaxTRESPU", "MaxTRESPA", "Flags"]) or []
+    return [_Holder(f"QOS {name}", row, is_qos=True) for row in found]
 
 
 def _limits(field: str, text: str) -> dict[str, str]:
@@ -66,7 +145,8 @@ def _excess(asked: Mapping[str, str], field: str, name: str, limit: str) -> str:
         memory = nodes * _bytes(asked.get("mem", "0"))
         return f"{format_size(memory)} of memory{each}" if memory > _bytes(limit) else ""
     gpus, gpu_type = gpus_of(asked)
-    needs = {"cpu": (nodes * int(asked["cpus-per-task"]), "CPU"), "node": (nodes, "node")}
+    cpus = asked.get("cpus-per-task") or asked.get("mincpus", "")
+    needs = {"cpu": (nodes * int(cpus) if cpus.isdigit() else 0, "CPU"), "node": (nodes, "node")}
     needs |= dict.fromkeys(("gres/gpu", f"gres/gpu:{gpu_type}"), (gpus * nodes // int(asked["nodes"]), "GPU"))
     return count(*needs[name]) + each if name in needs and limit.isdigit() and needs[name][0] > int(limit) else ""
 

@@ -36,6 +36,10 @@ class Placement(Model):
     partition: Word | None = Field(None, description="Default: the cluster's.")
     account: Word | None = Field(None, description="Default: yours.")
     qos: Word | None = Field(None, description="Default: your account's.")
+    cluster: Word | None = Field(
+        None, description="As in `sbatch -M`. Default: `$SLURM_CLUSTERS`, or the login node's."
+    )
+    comment: Word | None = Field(None, description="What the job's comment starts with, for a site that asks for one.")
 
 
 class Cluster(Target, Placement):
@@ -47,12 +51,16 @@ class Cluster(Target, Placement):
     )
     python: Name = Field("python3", description="Python 3.9 or later, on the login node and for the node launcher.")
     container: Literal["pyxis", "apptainer"] | None = Field(None, description="What starts a run's `image`.")
-    gpu_flag: Literal["gres", "gpus-per-node"] = Field(
-        "gres", description="How GPUs are asked for: `gres` or `gpus-per-node`."
+    gpu_flag: Literal["gres", "gpus-per-node", "none"] = Field(
+        "gres", description="How GPUs are asked for: `gres`, `gpus-per-node`, or `none` if the partition implies them."
+    )
+    poll_interval: Duration | None = Field(
+        None, description="The longest pause between a waiting command's questions to the controller. Default: 30s."
     )
 
     def connection(self) -> Connection:
-        return Connection(SlurmConnection(self.host or "", self.ssh_config or "", self.python).dump())
+        seconds = int(self.poll_interval.total_seconds()) if self.poll_interval else None
+        return Connection(SlurmConnection(self.host or "", self.ssh_config or "", self.python, seconds).dump())
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.host and not (self.root or "").startswith("/"):
@@ -92,6 +100,8 @@ class RunOptions(Placement):
             shortened = name not in GPU_DIRECTIVES and any(own.startswith(name) for own in GPU_DIRECTIVES)
             if not re.fullmatch(r"[a-z][a-z-]+", name) or shortened:
                 yield Conflict(("directives",), f"`{name}` must be an option's whole long name, without its dashes.")
+            elif name in ("cluster", "clusters", "comment"):
+                yield Conflict(("directives",), f"give this as `slurm.{name.removesuffix('s')}`, beside `directives`.")
             elif any(own.startswith(name) for own in _OURS):
                 yield Conflict(("directives",), f"trainstack decides `{name}`. Use the run's own keys.")
 

@@ -52,10 +52,12 @@ class SlurmQueue(ManagedResource[SlurmQueueInputs, SlurmQueueOutputs]):
         limits = ",".join(f"{resource}={-1 if cap is None else cap}" for resource, cap in caps.items())
         accounting.change(shell, "modify", kind, name, "set", f"GrpTRES={limits}", *(parent if recorded else []))
         users = wanted.users or (shell.call("user"),)
+        # From Slurm 23.11, adding a user to an account a second time is an error.
+        members = _members(shell, name) if kind is QueueKind.ACCOUNT else set()
         for user in users:
             if kind is QueueKind.QOS:
                 accounting.change(shell, "modify", "user", user, "set", f"qos+={name}")
-            else:
+            elif user not in members:
                 accounting.change(shell, "add", "user", user, f"Account={name}")
         _revoke(shell, wanted, set(recorded.granted if recorded else ()) - set(users))
         return SlurmQueueOutputs(users)
@@ -85,6 +87,10 @@ def _owner(shell: Shell, queue: SlurmQueueInputs) -> str | None:
     if found is None:
         raise TrainstackError("A queue is a QOS or an account, and this cluster has no accounting. Remove the queue.")
     return found[0]["Description"].removeprefix("trainstack-") if found else None
+
+
+def _members(shell: Shell, account: str) -> set[str]:
+    return {row["User"] for row in accounting.rows(shell, "associations", f"accounts={account}", fields=["User"]) or []}
 
 
 def _is_there(shell: Shell, queue: SlurmQueueInputs) -> bool:

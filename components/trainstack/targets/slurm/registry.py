@@ -14,8 +14,10 @@ from trainstack.runs.model import Handle, JobMetadata
 from trainstack.runs.status import INTERRUPTED, Cause, State, Status, status_from_records, timed_out
 from trainstack_trainer.node import records
 
-_LAUNCH_FAILED = "launch failed requeued held"
-_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED")
+_LAUNCH_FAILED = "requeued held"
+"""How the reason ends for a job that Slurm could not launch, whatever the cause and Slurm's version."""
+_HELD = ("RESV_DEL_HOLD", "SPECIAL_EXIT")
+_WAITING = ("PENDING", "CONFIGURING", "EXPEDITING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED", *_HELD)
 _FAILED = {
     "FAILED": "",
     "OUT_OF_MEMORY": "it ran out of memory",
@@ -25,8 +27,15 @@ _FAILED = {
 }
 _NEVER_STARTS = re.compile(
     r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(QOS|Account)|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
+    r"|QOSMin\w+|(QOS|Account)NotAllowed|MaxMemPerLimit|ReservationDeleted|JobHeldAdmin"
 )
-_IN_WORDS = {"GRES": "its GPU limit is in use", "Resources": "no nodes are free", "Priority": "other jobs come first"}
+_IN_WORDS = {
+    "GRES": "its GPU limit is in use",
+    "Resources": "no nodes are free",
+    "Priority": "other jobs come first",
+    "JobHeldAdmin": "an administrator holds it",
+    "JobHeldUser": "it is held until `scontrol release`",
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class ListedJob(Record):
     state: str
     reason: str | None = None
     comment: str = ""
+    cluster: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,20 @@ class Entry(Record):
     """The seconds after which its script got SIGTERM, by the script's own note."""
     last_lines: tuple[str, ...] = ()
     """Of the batch script's own log."""
+    exit_code: int | None = None
+    """That with which its script has ended of its own accord, by the script's own note."""
+    cluster: str = ""
+    """Empty for the login node's own."""
+    key: str = ""
+    stamp: str = ""
+    """Changes whenever the entry's file does."""
+    submitted_at: float = field(default=0, metadata=stored_as("time"))
+    no_controller: str | None = None
+    """Why its cluster could not be asked."""
+    no_accounting: str | None = None
+    """Why the accounting could not be asked about a job that the controller has forgotten."""
+    presumed: bool = False
+    """Whether it is newer than the last listing, so that `job` is only what follows from its files."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +118,8 @@ class Survey(Record):
     """Jobs with our metadata in their comment and no entry."""
     newer: Mapping[str, int]
     """The formats of the entries that a later release wrote, by their keys."""
+    unchanged: tuple[str, ...] = ()
+    """The keys of the entries that were left out, since the caller has them."""
 
 
 def job_status(entry: Entry, metadata: JobMetadata) -> Status:
@@ -110,10 +136,14 @@ def job_status(entry: Entry, metadata: JobMetadata) -> Status:
 def _as_reported(entry: Entry, metadata: JobMetadata) -> Status:
     job = entry.job
     state, number = (job.state.split()[0], job.id) if job else ("", entry.id)
+    if entry.no_controller:
+        return Status(State.QUEUED, entry.no_controller)  # It may be live, and asking about its run raises.
+    if entry.exit_code is not None and state in ("", "RUNNING", "COMPLETING"):
+        state = "FAILED" if entry.exit_code else "COMPLETED"
     if job and state in _WAITING:
         reason = job.reason or state
         words = next((f" ({text})" for sign, text in _IN_WORDS.items() if reason.endswith(sign)), "")
-        stuck = bool(_NEVER_STARTS.fullmatch(reason))
+        stuck = state in _HELD or bool(_NEVER_STARTS.fullmatch(reason))
         return Status(State.QUEUED, f"job {number} is {state.lower()}: {reason}{words}", stuck=stuck)
     if state == "COMPLETED":
         return Status(State.COMPLETED)
@@ -129,4 +159,7 @@ def _as_reported(entry: Entry, metadata: JobMetadata) -> Status:
     if state in _FAILED:
         cause = _FAILED[state] or next(reversed(entry.last_lines), f"see its log on the cluster, in {entry.files}")
         return Status(State.FAILED, "\n    ".join([f"job {number} ended as {state}: {cause}", *entry.last_lines]))
+    if job is None and entry.no_accounting:
+        cause = f"job {number} has ended, and Slurm's accounting cannot be asked how ({entry.no_accounting})"
+        return Status(State.UNKNOWN, cause)
     return Status(State.CANCELLED, f"job {number} was {job.state.lower()}") if job else Status(State.LOST)

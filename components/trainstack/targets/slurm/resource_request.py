@@ -24,6 +24,10 @@ class SlurmRequest(Record):
     own_queue: str | None = None
     """`qos` or `account` if the stack makes the run's queue, which may then not be there yet."""
     continuations: int = 0
+    comment: str | None = None
+    """What comes before our metadata in the job's comment."""
+    launcher_python: str | None = None
+    """The Python that starts the launcher, if the login node should have that very one."""
 
     @classmethod
     def of(cls, job: JobDefinition) -> Self:
@@ -50,7 +54,7 @@ def resource_request(job: JobDefinition) -> ResourceRequest:
     request, asked = SlurmRequest.of(job), script_directives(job.script or "")
     (gpus, gpu_type), vague = gpus_of(asked), sorted(asked.keys() & {"gpus-per-socket", "tres-per-task"})
     whole = ResourceRequest(
-        gpus=gpus,
+        gpus=max(gpus, job.gpus),  # With `gpu_flag: none`, no directive asks for them.
         uncountable=f"it asks through --{vague[0]}" if vague else "",
         gpu_type=gpu_type,
         queue=job.scheduling.queue,

@@ -2,13 +2,10 @@
 
 import base64
 import json
-import math
 import os
-import re
-import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -18,31 +15,23 @@ from trainstack.common.records import refuse_newer
 from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.runs.journal import JournalStore
 from trainstack.runs.model import Budget, Handle, JobDefinition, JobMetadata, Submission
-from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
+from trainstack.runs.scheduler import Abilities, Scheduler, Warn
 from trainstack.runs.status import Cause, State, Status, held_back
-from trainstack.targets.slurm.agent import REGISTRY_FORMAT
-from trainstack.targets.slurm.limits import check_limits
-from trainstack.targets.slurm.registry import Dependency, Entry, FolderContent, Survey, job_status
+from trainstack.targets.slurm.agent import REGISTRY_FORMAT, STOP_FILE_VARIABLE, on
+from trainstack.targets.slurm.preflight import Preflight, refusal
+from trainstack.targets.slurm.registry import Dependency, Entry, FolderContent
 from trainstack.targets.slurm.resource_request import SlurmRequest, script_directives
 from trainstack.targets.slurm.shell import Shell
-
-Job = SchedulerJob[Entry]
+from trainstack.targets.slurm.surveyor import Job, Surveyor
 
 
 @dataclass
 class _Cluster:
-    """What all threads of this process share about one cluster."""
+    """What all threads of this process share about one login node."""
 
-    survey: Survey | None = None
-    jobs: dict[str, list[Job]] = field(default_factory=dict)
-    """Those of the survey, by the names of their runs."""
-    survey_began: float = -math.inf
-    survey_ended: float = -math.inf
-    surveying: threading.Lock = field(default_factory=threading.Lock)
+    surveyor: Surveyor
+    preflight: Preflight
     last_cancelled: float | None = None
-    tested_scripts: set[str] = field(default_factory=set)
-    testing: threading.Lock = field(default_factory=threading.Lock)
-    per_thread: threading.local = field(default_factory=threading.local)
 
 
 _clusters: dict[str, _Cluster] = {}
@@ -51,51 +40,43 @@ _clusters: dict[str, _Cluster] = {}
 class SlurmScheduler(Scheduler[Entry]):
     abilities = Abilities(
         needs_restart=lambda before, after: bool(before.differences(after) - {"priority", "time_limit", "retries"}),
-        access_keys=("host", "ssh_config", "python"),
+        access_keys=("host", "ssh_config", "python", "poll_seconds"),
         continuations=lambda scheduling: int(scheduling.options("slurm").get("continuations", 0)),
     )
-    survey_seconds = 1.0
-    """How long one survey serves."""
     cancel_again_seconds = 6.0
     """The controller saves its state up to five seconds after a change, and a crash before that undoes the change."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self.shell = Shell(connection)
-        self._cluster = _clusters.setdefault(self.shell.host, _Cluster())
+        self._cluster = _clusters.setdefault(self.shell.host, _Cluster(Surveyor(self.shell), Preflight()))
+        self._surveyor = self._cluster.surveyor
+        self._surveyor.shell = self.shell  # The way to the login node may have changed in this update.
 
     def prepare(self) -> None:
-        self._survey()
+        self._surveyor.view()
 
     def origin(self) -> str:
         return self.shell.host
 
-    def _survey(self) -> Survey:
-        """One survey serves every run, so that a large stack does not flood the controller."""
-        cluster = self._cluster
-        with cluster.surveying:
-            is_outdated = cluster.survey_began < getattr(cluster.per_thread, "changed_at", -math.inf)
-            if cluster.survey is None or is_outdated or time.monotonic() - cluster.survey_ended > self.survey_seconds:
-                began, survey = time.monotonic(), Survey.load(self.shell.call("survey"))
-                cluster.survey, cluster.jobs = survey, _jobs_by_name(survey)
-                cluster.survey_began, cluster.survey_ended = began, time.monotonic()
-            return cluster.survey
-
-    def _invalidate_survey(self) -> None:
-        """Makes this thread's next look a new one. Other threads are busy with other runs, and may use the old."""
-        self._cluster.per_thread.changed_at = time.monotonic()
-
     def list_jobs(self, name: str | None) -> list[Job]:
-        survey = self._survey()
+        view = self._surveyor.view()
         if name is None:
-            return [job for jobs in self._cluster.jobs.values() for job in jobs]
-        for key, version in survey.newer.items():
+            return [job for jobs in view.jobs.values() for job in jobs]
+        if any(job.native.presumed and not job.id for job in view.jobs.get(name, ())):
+            self._surveyor.expire_listing()  # Only the controller knows whether `sbatch` got through.
+            view = self._surveyor.view()
+        for key, version in view.newer.items():
             if key.startswith(f"{name}-"):
                 refuse_newer(version, REGISTRY_FORMAT, f"The note {key}.json on the login node")
-        return list(self._cluster.jobs.get(name, ()))
+        jobs = list(view.jobs.get(name, ()))
+        if cause := next((job.native.no_controller for job in jobs if job.native.no_controller), None):
+            raise self.shell.no_answer(cause)
+        return jobs
 
     def read_folder(self, handle: Handle) -> Status:
-        for entry in (job.native for job in self.list_jobs(handle.name)):
+        entries = [job.native for job in self.list_jobs(handle.name)]
+        for entry in sorted(entries, key=lambda each: each.submitted_at, reverse=True):
             if (entry.output, entry.fingerprint) == (handle.output, handle.fingerprint):
                 return entry.folder.status()
         content = self.shell.call("read_folder", output=handle.output, fingerprint=handle.fingerprint)
@@ -103,9 +84,12 @@ class SlurmScheduler(Scheduler[Entry]):
 
     def describe(self, handle: Handle, job: Job) -> Status:
         status, entry = super().describe(handle, job), job.native
-        may_not_have_started = status.state in (State.QUEUED, State.CANCELLED, State.LOST) and not status.needs_new_job
+        without_result = status.state in (State.QUEUED, State.CANCELLED, State.LOST, State.UNKNOWN)
+        may_not_have_started = without_result and not status.needs_new_job
         if may_not_have_started and entry.after and not entry.folder.node_records:
             status = self._with_dependencies(status, entry.after)
+        if status.state is State.UNKNOWN and (folder := self.read_folder(handle)).state is State.FAILED:
+            return folder
         return self.read_folder(handle) if status.state is State.LOST and not status.needs_new_job else status
 
     def _with_dependencies(self, status: Status, dependencies: Iterable[Dependency]) -> Status:
@@ -121,30 +105,25 @@ class SlurmScheduler(Scheduler[Entry]):
                 return replace(status, reason=reason, cause=Cause.STALE_DEPENDENCY)
         return held if held and status.state is State.QUEUED else status
 
-    def _dependencies(self, definition: JobDefinition) -> list[Dependency]:
+    def _dependencies(self, definition: JobDefinition, cluster: str) -> list[Dependency]:
         if not definition.after:
             return []
-        self._invalidate_survey()  # Other threads have submitted those runs.
+        self._surveyor.expire_files()  # Other threads have submitted those runs.
         seen = [(handle, self.look(handle)) for handle in definition.after]
         held = held_back({handle.run: sighting.status for handle, sighting in seen})
         if held and held.state is State.CANCELLED:
             raise TrainstackError(f"Run `{definition.run}` is not submitted: {held.reason}. Mend that run first.")
+        for handle, each in seen:
+            if each.job and each.status.state.live and each.job.native.cluster != cluster:
+                cause = f"it comes after `{handle.run}`, and Slurm cannot wait for a job on another cluster"
+                fix = "Give both the same `cluster`, or run `pulumi up` again once that one has completed."
+                raise TrainstackError(f"Run `{definition.run}` is not submitted: {cause}. {fix}")
         return [Dependency(handle, each.job.id if each.job and each.status.state.live else "") for handle, each in seen]
 
     def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
         definition = submission.definition
-        script, own_queue = definition.script or "", SlurmRequest.of(definition).own_queue
-        if previewing and own_queue:
-            # The same update may create or enlarge the queue, and planning has compared the run with its size.
-            script = re.sub(rf"^#SBATCH --{own_queue}=.*\n", "", script, flags=re.MULTILINE)
         try:
-            with self._cluster.testing:  # The points of a sweep have the same script.
-                if script not in self._cluster.tested_scripts:
-                    code, _, errors = self.shell.run("sbatch", "--test-only", script=script)
-                    if code:
-                        raise _refusal(errors)
-                    check_limits(self.shell, script_directives(script), own_queue)
-                    self._cluster.tested_scripts.add(script)
+            self._cluster.preflight.check(self.shell, definition, warn, previewing)
             if previewing and any(_would_extend(job, submission) for job in self.jobs(definition.name)):
                 warn("Only Slurm's operators may give a running job more time. For others it stops, and queues again.")
         except Unreachable as error:
@@ -173,7 +152,9 @@ class SlurmScheduler(Scheduler[Entry]):
             "manifest.json": json.dumps(manifest, indent=1).encode(),
             "retries": str(metadata.retries).encode(),
         }
-        dependencies = self._dependencies(definition)
+        request, script = SlurmRequest.of(definition), definition.script or ""
+        cluster = self._cluster.preflight.cluster_of(self.shell, script)
+        dependencies = self._dependencies(definition, cluster)
         ids = [each.id for each in dependencies if each.id]
         entry = {
             "format": REGISTRY_FORMAT,
@@ -186,9 +167,13 @@ class SlurmScheduler(Scheduler[Entry]):
             "queue": definition.scheduling.queue,
             "after": [each.dump() for each in dependencies],
             "flags": [f"--dependency=afterok:{':'.join(ids)}", "--kill-on-invalid-dep=yes"] if ids else [],
+            "cluster": cluster,
+            "comment": request.comment or "",
         }
+        if STOP_FILE_VARIABLE in script:  # A frozen run may have the script of an earlier release.
+            entry["grace"] = manifest["stop_grace_seconds"]
         try:
-            code, _, errors = self.shell.call(
+            code, printed, errors = self.shell.call(
                 "submit",
                 key=_entry_key(metadata),
                 entry=entry,
@@ -198,17 +183,19 @@ class SlurmScheduler(Scheduler[Entry]):
             )
         except Unreachable:
             # `sbatch` can time out after the job was accepted.
-            self._invalidate_survey()
+            self._surveyor.expire_listing()
             if any(job.metadata == metadata and job.id for job in self.jobs(metadata.name)):
                 return
             raise
-        self._invalidate_survey()
-        if code and ids and self._dependencies(definition) != dependencies:
-            self.submit(
-                submission, metadata
-            )  # One of those jobs has ended in the meantime, and Slurm has forgotten it.
+        if printed and not code:
+            self._surveyor.expire_files()
+            return
+        self._surveyor.expire_listing()
+        if code and ids and self._dependencies(definition, cluster) != dependencies:
+            # One of those jobs has ended in the meantime, and Slurm has forgotten it.
+            self.submit(submission, metadata)
         elif code:
-            raise _refusal(errors)
+            raise refusal(errors)
 
     def update(self, job: Job, submission: Submission, metadata: JobMetadata) -> bool:
         """Slurm lets a user lower a time limit or a priority, but only an administrator raise it."""
@@ -221,30 +208,40 @@ class SlurmScheduler(Scheduler[Entry]):
                 settings.append(f"TimeLimit={asked.get('time', 'UNLIMITED')}")
             if job.status.state is State.QUEUED:
                 settings.append(f"Nice={asked.get('nice', 0)}")
-            if settings and self.shell.run("scontrol", "update", f"JobId={job.id}", *settings)[0]:
+            command = ["scontrol", *on(job.native.cluster), "update", f"JobId={job.id}"]
+            if settings and self.shell.run(*command, *settings)[0]:
                 return False
             self.shell.call("write", path=f"{folder}/retries", text=str(metadata.retries))
             self.shell.call("write", path=f"{folder}/job.sbatch", text=script)
         self.shell.call("note", key=_entry_key(metadata), changes={"marks": metadata.text(), "id": job.id})
-        self._invalidate_survey()
+        self._surveyor.expire_files()
         return True
 
     def cancel(self, job: Job) -> None:
         if job.native.files:
-            self.shell.call("note", key=_entry_key(job.metadata), changes={"withdrawn": True, "id": job.id})
-        self.shell.run("scancel", job.id)
+            is_running = job.status.state is State.RUNNING
+            self.shell.call("cancel", key=_entry_key(job.metadata), number=job.id, is_running=is_running)
+        else:
+            self.shell.run("scancel", *on(job.native.cluster), job.id)
+        self._surveyor.expire_listing()
+
+    def stop(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        if not any(job.status.state.live for job in jobs):
+            return jobs
+        with self._surveyor.urgently():
+            stopped = super().stop(jobs)
         self._cluster.last_cancelled = time.monotonic()
-        self._invalidate_survey()
+        return stopped
 
     def forget(self, job: Job) -> None:
         self.shell.call("note", key=_entry_key(job.metadata), changes=None)
-        self._invalidate_survey()
+        self._surveyor.expire_files()
 
     def clear_stack(
         self, stack_id: str, ledger: str, keep: Collection[str], keep_archives: Collection[str] = ()
     ) -> None:
         """Nothing comes after this, so it looks once more when the controller can no longer forget a cancellation."""
-        self._invalidate_survey()
+        self._surveyor.expire_listing()
         super().clear_stack(stack_id, ledger, keep)
         if (cancelled := self._cluster.last_cancelled) is not None:
             self._cluster.last_cancelled = None
@@ -282,17 +279,6 @@ class _LoginNodeStore(JournalStore):
         self._shell.call("write_journal", stack=self._stack_id, name=name, key=key, text=text)
 
 
-def _jobs_by_name(survey: Survey) -> dict[str, list[Job]]:
-    jobs: dict[str, list[Job]] = {}
-    for entry in (*survey.entries, *(Entry(job.comment, job.id, job) for job in survey.strays)):
-        if metadata := JobMetadata.parse(entry.metadata):
-            job_id = entry.job.id if entry.job else entry.id or ""
-            jobs.setdefault(metadata.name, []).append(
-                SchedulerJob(job_id, metadata, job_status(entry, metadata), entry)
-            )
-    return jobs
-
-
 def _job_folder(handle: Handle) -> str:
     return f"{handle.output}/slurm/{handle.id}"
 
@@ -307,9 +293,3 @@ def _would_extend(job: Job, submission: Submission) -> bool:
         Budget(0, limit, 0) for limit in (submission.definition.scheduling.time_limit, job.metadata.time_limit)
     )
     return job.status.state is State.RUNNING and job.metadata.is_for(submission.handle) and wanted.exceeds(had)
-
-
-def _refusal(errors: str) -> TrainstackError:
-    said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in errors.splitlines())
-    lister = "sacctmgr show associations" if re.search("qos|account", said, re.IGNORECASE) else "sinfo"
-    return TrainstackError(f"Slurm refuses the job: {said}. Compare `trainstack render` with what `{lister}` shows.")

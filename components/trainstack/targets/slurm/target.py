@@ -3,6 +3,7 @@
 import math
 import posixpath
 from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Literal
 
 from trainstack.archives.location import ArchiveLocation
@@ -20,7 +21,8 @@ from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of
 from trainstack.targets.slurm.script import directives, script
 
 _REQUEUE_SECONDS = 10
-_SCHEDULING_SETTINGS = {"partition", "account", "qos", "container", "gpu_flag"}
+_SCHEDULING_SETTINGS = {"partition", "account", "qos", "cluster", "comment", "container", "gpu_flag"}
+_USUAL_IN_IMAGES = ("/bin", "/opt", "/usr")
 _VARIABLES = OWN_VARIABLES | {"node_rank": "SLURM_NODEID"}
 
 
@@ -55,7 +57,15 @@ class SlurmTarget(Cluster, HostTarget):
         own_queue = options(QueueOptions, run.queue.spec.slurm).kind if run.queue and run.in_own_queue else None
         settings = self.model_dump(include=_SCHEDULING_SETTINGS, exclude_defaults=True)
         scheduling = {"slurm": settings | chosen.model_dump(mode="json", exclude_defaults=True)}
-        return RenderedJob(SlurmRequest(told, own_queue, chosen.continuations).dump(), scheduling, script(self, run))
+        has_other_python = (self.container and run.spec.image) or chosen.modules or "/" in (run.spec.python or "")
+        request = SlurmRequest(
+            told,
+            own_queue,
+            chosen.continuations,
+            comment=chosen.comment or self.comment,
+            launcher_python=None if has_other_python else self.python,
+        )
+        return RenderedJob(request.dump(), scheduling, script(self, run))
 
     def check_queue(self, queue: QueuePlan) -> Iterator[Problem]:
         yield from parse(QueueOptions, queue.spec.slurm, ("slurm",))[1]
@@ -82,7 +92,8 @@ class SlurmTarget(Cluster, HostTarget):
                 yield Problem((key,), f"expected an absolute path on {self.host}.", path)
         if spec.image and not self.container:
             yield Problem(("image",), "it is not used unless `target.container` says what starts it.", spec.image, True)
-        yield from self._check_binds(run)
+        if self.container and spec.image:
+            yield from self._check_container(run, spec.image)
         if isinstance(run.priority, str):
             yield Problem(
                 ("priority",),
@@ -93,7 +104,11 @@ class SlurmTarget(Cluster, HostTarget):
             yield Problem(("gpu_type",), "expected a type as `sinfo -o %G` shows it.", run.gpu_type)
         if run.queue and getattr(chosen, kind := options(QueueOptions, run.queue.spec.slurm).kind):
             yield Problem(("slurm", kind), f"queue `{run.queue.key}` is the run's {kind}. Remove one of the two.")
-        if (asked := gpus_of(directives(self, run))[0]) < spec.gpu_count:
+        header = directives(self, run)
+        if spec.cpus_per_node and "cpus-per-gpu" in header:
+            message = "Slurm forbids `cpus-per-gpu` beside `cpus_per_node`. Remove one of the two."
+            yield Problem.on_start(("slurm", "directives"), message)
+        if self.gpu_flag != "none" and (asked := gpus_of(header)[0]) < spec.gpu_count:
             yield Problem(
                 ("slurm", "directives"), f"these ask for {asked} of the run's {spec.gpu_count} GPUs. Remove them."
             )
@@ -103,11 +118,20 @@ class SlurmTarget(Cluster, HostTarget):
                 ("slurm", "continuations"), "this needs a `time_limit` that is longer than `checkpoint_before`."
             )
 
-    def _check_binds(self, run: RunPlan) -> Iterator[Problem]:
+    def _check_container(self, run: RunPlan, image: str) -> Iterator[Problem]:
         paths = [run.output, *(path for each in run.mounts for path in (host_path(each.spec), each.mount))]
-        for path in dict.fromkeys(paths) if self.container and run.spec.image else ():
+        for path in dict.fromkeys(paths):
             if {",", ":"} & set(path):
                 yield Problem((), f"{self.container} cannot mount {path}, which has a `,` or `:`. Use another path.")
+        if image.endswith((".sif", ".sqsh")) and not image.startswith("/") and "://" not in image:
+            yield Problem.on_start(("image",), "expected the image file's absolute path on the cluster.", image)
+        # These are not bound for the user, since the cluster's folder could hide one of the same name in the image.
+        seen = [run.output, *(each.mount for each in run.mounts)]
+        for key, path in {"workdir": run.workdir or "", "python": run.spec.python or ""}.items():
+            folders = [*seen, *(_USUAL_IN_IMAGES if key == "python" else ())]
+            if path.startswith("/") and not any(map(PurePosixPath(path).is_relative_to, folders)):
+                cause = "it is on none of the run's `mounts`, so the job finds it only if the image or the site has it"
+                yield Problem((key,), f"{cause}. Otherwise mount a `storage` that holds it.", path, warning=True)
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
         return "\n".join(

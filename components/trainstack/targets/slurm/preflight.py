@@ -1,0 +1,90 @@
+"""Asks Slurm, before a job is submitted, whether it could ever start."""
+
+import re
+import threading
+from collections.abc import Mapping
+
+from trainstack.common.errors import TrainstackError, count
+from trainstack.runs.model import JobDefinition
+from trainstack.runs.scheduler import Warn
+from trainstack.targets.slurm.agent import on
+from trainstack.targets.slurm.limits import check_limits
+from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of, script_directives
+from trainstack.targets.slurm.shell import Shell
+from trainstack.targets.slurm.site import Site, python_fault
+
+_TOO_MANY_JOBS = re.compile(r"\w*(Max|Grp)SubmitJob\w*")
+_NO_NODES = re.compile(r"node configuration is not available|node not available", re.IGNORECASE)
+_ESTIMATE = re.compile(r"using (?P<cpus>\d+) processors on nodes \S+ in partition (?P<partition>\S+)")
+_LAST_WORD = "Slurm decides when the job is submitted."
+
+
+class Preflight:
+    """One serves a whole process, so that runs with the same script, such as a sweep's points, are checked once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._checked: set[str] = set()
+        self._sites: dict[str, Site] = {}
+        self._usual_cluster: str | None = None
+
+    def cluster_of(self, shell: Shell, script: str) -> str:
+        """The cluster to which a job goes, or empty for the login node's own."""
+        with self._lock:
+            if self._usual_cluster is None:
+                self._usual_cluster = shell.call("usual_cluster")
+            return script_directives(script).get("clusters") or self._usual_cluster
+
+    def check(self, shell: Shell, definition: JobDefinition, warn: Warn, previewing: bool) -> None:
+        """Raises if the job could never start, and warns of what is only suspected."""
+        script, request = definition.script or "", SlurmRequest.of(definition)
+        if previewing and request.own_queue:
+            # The same update may create or enlarge the queue, and planning has compared the run with its size.
+            script = re.sub(rf"^#SBATCH --{request.own_queue}=.*\n", "", script, flags=re.MULTILINE)
+        with self._lock:
+            if script in self._checked:
+                return
+            cluster, asked = self.cluster_of(shell, script), script_directives(script)
+            site = self._sites.setdefault(cluster, Site(shell, cluster))
+            comment = [f"--comment={request.comment}"] if request.comment else []
+            code, _, said = shell.run("sbatch", "--test-only", *on(cluster), *comment, script=script)
+            if code:
+                warn(_passing_cause(said, site, asked))
+            elif estimate := _ESTIMATE.search(said):
+                _check_cpus(int(estimate["cpus"]), asked, warn)
+                # A plugin of the site may have chosen another partition than the one asked for.
+                if estimate["partition"] not in asked.get("partition", "").split(","):
+                    asked["partition"] = estimate["partition"]
+            check_limits(site, asked, request.own_queue, warn)
+            # Over ssh that Python has run the agent already.
+            if request.launcher_python and not shell.host and (fault := python_fault(shell, request.launcher_python)):
+                warn(fault)
+            self._checked.add(script)
+
+
+def _passing_cause(said: str, site: Site, asked: Mapping[str, str]) -> str:
+    """A warning for a refusal by `--test-only` that need not hold for the real job. Any other refusal is raised."""
+    if limit := _TOO_MANY_JOBS.search(said):  # The update may stop other jobs first.
+        return f"You have as many jobs as Slurm allows ({limit[0]}). {_LAST_WORD}"
+    # The test leaves out nodes that are down or drained. A real job would wait for them.
+    if _NO_NODES.search(said) and (away := site.unavailable_nodes(asked.get("partition"))):
+        return (
+            f"The job could not start now, perhaps only because these nodes are down or drained: {away}. {_LAST_WORD}"
+        )
+    raise refusal(said)
+
+
+def _check_cpus(cpus: int, asked: Mapping[str, str], warn: Warn) -> None:
+    gpus = gpus_of(asked)[0]
+    if "mincpus" in asked and "exclusive" not in asked and cpus <= gpus:
+        cause = f"Slurm would give a job with {count(gpus, 'GPU')} only {count(cpus, 'CPU')}"
+        warn(f"{cause}, which leaves none for loading data. Set `cpus_per_node`.")
+
+
+def refusal(errors: str) -> TrainstackError:
+    if limit := _TOO_MANY_JOBS.search(errors):
+        fix = "When some of them have ended, `pulumi up` submits the rest."
+        return TrainstackError(f"Slurm refuses the job: you have as many jobs as it allows ({limit[0]}). {fix}")
+    said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in errors.splitlines())
+    lister = "sacctmgr show associations" if re.search("qos|account", said, re.IGNORECASE) else "sinfo"
+    return TrainstackError(f"Slurm refuses the job: {said}. Compare `trainstack render` with what `{lister}` shows.")

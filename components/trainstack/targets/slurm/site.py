@@ -1,0 +1,68 @@
+"""How a cluster is set up. Each fact is asked for once, and only when a check needs it."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainstack.common.errors import Unreachable
+from trainstack.common.units import parse_duration
+from trainstack.targets.slurm.agent import on
+from trainstack.targets.slurm.shell import Shell
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    is_default: bool = False
+    max_seconds: int | None = None
+    qos: str | None = None
+
+
+class Site:
+    def __init__(self, shell: Shell, cluster: str) -> None:
+        self.shell, self.cluster = shell, cluster
+
+    @functools.cached_property
+    def partitions(self) -> Mapping[str, Partition]:
+        listing = self.shell.run("scontrol", *on(self.cluster), "--all", "--oneliner", "show", "partition")[1]
+        found = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in listing.splitlines()]
+        return {each["PartitionName"]: _partition(each) for each in found if "PartitionName" in each}
+
+    def chosen_partitions(self, names: str | None) -> list[Partition]:
+        """Those that a job names, with commas between them, or else the default one."""
+        if names:
+            return [self.partitions.get(name, Partition(name)) for name in names.split(",")]
+        return [each for each in self.partitions.values() if each.is_default] or [Partition("")]
+
+    @functools.cached_property
+    def config(self) -> Mapping[str, str]:
+        """The controller's settings. It is empty if they cannot be read."""
+        listing = self.shell.run("scontrol", *on(self.cluster), "show", "config")[1]
+        return dict(re.findall(r"^(\w+) += (.*)$", listing, re.MULTILINE))
+
+    def unavailable_nodes(self, partitions: str | None) -> str:
+        names = ",".join(each.name for each in self.chosen_partitions(partitions))
+        states = "--states=down,drain,fail,maint,reserved,no_respond,power_down"
+        listing = self.shell.run(
+            "sinfo", *on(self.cluster), "--noheader", f"--partition={names}", states, "--format=%N"
+        )
+        return ",".join(line for line in listing[1].splitlines() if line and not line.startswith("CLUSTER:"))
+
+
+def _partition(fields: Mapping[str, str]) -> Partition:
+    limit, qos = fields.get("MaxTime", ""), fields.get("QoS", "N/A")
+    seconds = parse_duration(limit) if limit[:1].isdigit() and limit.strip("0:") else None
+    return Partition(fields["PartitionName"], fields.get("Default") == "YES", seconds, None if qos == "N/A" else qos)
+
+
+def python_fault(shell: Shell, python: str) -> str | None:
+    """What is wrong with the Python that is to start the launcher, as far as the login node shows."""
+    fix = "Unless the nodes have a newer one by that name, set `target.python` to Python 3.9 or later."
+    try:
+        version = shell.run(python, "-c", "import platform; print(platform.python_version())")[1].strip()
+    except Unreachable:
+        return f"There is no `{python}` on the login node. {fix}"
+    if [int(part) for part in re.findall(r"\d+", version)[:2]] < [3, 9]:
+        return f"`{python}` is {f'Python {version}' if version else 'not a working Python'} on the login node. {fix}"
+    return None

@@ -1,0 +1,140 @@
+"""How often Slurm is asked while someone waits, and what the runs' files show in between. The clock is the test's."""
+
+import itertools
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.harness.service import SERVICE, apply
+from tests.harness.slurm_controller import CONNECTION, Controller, definition
+from trainstack.common.errors import Unreachable
+from trainstack.planning.connection import Connection
+from trainstack.runs.status import State
+from trainstack.targets.slurm import agent, scheduler
+from trainstack.targets.slurm.surveyor import Surveyor
+from trainstack_trainer.node import records
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        self.now += 1e-6
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    made = Clock()
+    monkeypatch.setattr(scheduler, "_clusters", {})
+    monkeypatch.setattr(scheduler, "Surveyor", lambda shell: Surveyor(shell, made))
+    return made
+
+
+@pytest.fixture
+def controller(monkeypatch, clock):
+    monkeypatch.setattr(agent, "run", (made := Controller()).run)
+    return made
+
+
+def observe(job):
+    return scheduler.SlurmScheduler(CONNECTION).observe(job.handle)
+
+
+def record(job, state):
+    fields = job.handle.run, job.handle.fingerprint, 0, 1, "host", 0, state, time.time()
+    records.write_record(job.handle.output, records.Record(*fields, error="rank 0 exited with code 7"))
+
+
+def times_asked(controller, clock, jobs, seconds):
+    """The seconds at which a waiting command asks the controller."""
+    asked = []
+    for clock.now in range(1, seconds):
+        controller.calls.clear()
+        for job in jobs:
+            try:
+                observe(job)
+            except Unreachable:
+                assert controller.squeue is silent
+        asked += [clock.now] * len(controller.calls)
+    return asked
+
+
+def silent(*_):
+    raise agent.NoAnswer("Connection refused")
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_the_controller_is_asked_ever_less_often_however_many_runs_there_are(controller, clock, tmp_path, is_down):
+    jobs = [apply(definition(tmp_path / str(number), f"r{number}")) for number in range(5)]
+    assert controller.calls.count("squeue") == 1
+    if is_down:
+        controller.squeue = silent
+    asked = times_asked(controller, clock, jobs, 220)
+    assert len([second for second in asked if second <= 100]) == 4
+    assert min(later - earlier for earlier, later in itertools.pairwise(asked[1:])) >= 30
+
+
+def test_poll_interval_is_the_longest_pause(controller, clock, tmp_path):
+    scheduler.SlurmScheduler(Connection({**CONNECTION.values, "poll_seconds": 120}))
+    asked = times_asked(controller, clock, [apply(definition(tmp_path / "a"))], 330)
+    assert asked[-1] - asked[-2] == pytest.approx(120, abs=1)
+
+
+@pytest.mark.parametrize("was_listed", [False, True])
+@pytest.mark.parametrize(("code", "end"), [(0, State.COMPLETED), (7, State.FAILED)])
+def test_a_start_progress_and_an_end_are_seen_without_the_controller(
+    controller, clock, tmp_path, was_listed, code, end
+):
+    controller.first_state = "PENDING"
+    job = apply(definition(tmp_path / "a"))
+    clock.now += 6 if was_listed else 0
+    assert observe(job).state is State.QUEUED
+    controller.calls.clear()
+
+    record(job, "running")
+    records.metrics_path(job.handle.output).write_text('{"step": 4}\n')
+    clock.now += 1.1
+    assert (observe(job).state, observe(job).metrics) == (State.RUNNING, {"step": 4})
+    record(job, end.value)
+    clock.now += 1.1
+    assert observe(job).state is State.RUNNING  # The script may yet try again.
+    Path(job.handle.output, "slurm", job.handle.id, "ended-40").write_text(f"{code}\n")
+    clock.now += 1.1
+    assert observe(job).state is end and controller.calls == []
+
+
+def test_the_records_of_an_earlier_job_do_not_make_a_new_one_look_started(controller, tmp_path):
+    controller.first_state = "PENDING"
+    earlier = definition(tmp_path / "a")
+    records.write_record(earlier.output, records.Record("a", earlier.fingerprint, 0, 1, "host", 0, "running", 1))
+    assert apply(earlier).status.state is State.QUEUED
+
+
+def test_a_job_that_another_process_has_submitted_since_the_listing_is_not_lost(
+    controller, clock, tmp_path, monkeypatch
+):
+    watcher = scheduler.SlurmScheduler(CONNECTION)
+    watcher.prepare()
+    monkeypatch.setattr(scheduler, "_clusters", {})
+    job = apply(definition(tmp_path / "a"))
+    clock.now += 1.1
+    assert watcher.observe(job.handle).state is State.QUEUED
+
+
+def test_the_accounting_is_asked_once_about_a_job_and_its_outage_makes_no_job_lost(controller, clock, tmp_path):
+    gone, live = (apply(definition(tmp_path / name, name)) for name in ("gone", "live"))
+    del controller.jobs["40"]
+    controller.sacct, clock.now = silent, 100
+    assert [observe(job).state for job in (gone, live)] == [State.UNKNOWN, State.RUNNING]
+    apply(gone.definition, gone)
+    assert controller.live() == ["41"]
+
+    del controller.sacct
+    controller.accounts, controller.calls = [f"40|CANCELLED by 0|1|{gone.handle.id}"], []
+    for clock.now in (200, 300):
+        assert observe(gone).state is State.CANCELLED
+    assert controller.calls == ["squeue", "sacct", "squeue"]
+    SERVICE.delete(gone)
+    assert [path.name for path in (tmp_path / "home" / "slurm").glob("*test-gone-*")] == []
