@@ -43,7 +43,7 @@ def test_only_the_limits_that_apply_to_the_partition_count(project):
     ):
         slurm("sacctmgr", "--immediate", *change.split())
     project.write({"a": project.probe("a", gpus=2, slurm={"account": name})})
-    assert "2 GPUs only 2 CPUs" in " ".join(project.preview().split())
+    assert "only one CPU for each process" in project.preview()
     project.write({"a": project.probe("a", gpus=2, slurm={"account": name, "partition": "spare"})})
     assert f"account {name} allows 0" in project.preview(ok=False)
 
@@ -80,14 +80,16 @@ def test_a_first_node_whose_name_does_not_resolve(project):
 
 @pytest.mark.core
 def test_the_training_gets_the_cpus_that_the_job_holds_and_the_controller_is_seldom_asked(project, tmp_path):
-    cases = {"exclusive": {"exclusive": True}, "default": {}, "each": {"directives": {"cpus-per-gpu": 5}}}
+    odd = {"partition": "odd", "nodelist": "node0"}
+    cases = {"exclusive": odd | {"exclusive": True}, "default": odd, "each": {"directives": {"cpus-per-gpu": 5}}}
+    cases["no-default"] = {}
     run = {"command": ["sh", "-c", SHOW_STEP], "launcher": "none", "gpus": 2, "wait": "completed"}
-    project.write({name: run | {"slurm": {"partition": "odd", "nodelist": "node0", **cases[name]}} for name in cases})
+    project.write({name: run | {"slurm": options} for name, options in cases.items()})
     spy_on(project, "squeue", f'echo >>{tmp_path}/calls; exec "$real" "$@"')
     project.up()
     assert len((tmp_path / "calls").read_text()) <= 8
     logs = {name: project.trainstack("logs", name) for name in cases}
-    for name, cpus in {"exclusive": 64, "default": 12, "each": 10}.items():
+    for name, cpus in {"exclusive": 64, "default": 12, "each": 10, "no-default": 2}.items():
         assert f"\n{cpus} CPUs" in logs[name] and f"Nodes=1 CPUs={cpus} Tasks=1" in logs[name]
     assert "MinMemoryNode=0" in logs["exclusive"]
 

@@ -40,18 +40,18 @@ def execute(tmp_path, run, srun, environment=None, **target):
 @pytest.mark.parametrize(
     ("run", "asked"),
     [
-        ({"gpus": 8}, {"mincpus": "8"}),
+        ({"gpus": 8}, {}),
         ({"gpus": 8, "cpus_per_node": 60}, {"cpus-per-task": "60"}),
         ({"processes_per_node": 2}, {"cpus-per-task": "2"}),
-        ({"slurm": {"exclusive": True}}, {"mincpus": "1", "mem": "0"}),
-        ({"slurm": {"exclusive": True}, "memory_per_node": "1Gi"}, {"mincpus": "1", "mem": "1024M"}),
-        ({"slurm": {"exclusive": True, "directives": {"mem-per-cpu": "1G"}}}, {"mincpus": "1"}),
-        ({"slurm": {"exclusive": True, "directives": {"mem": False}}}, {"mincpus": "1"}),
+        ({"slurm": {"exclusive": True}}, {"cpus-per-task": "1", "mem": "0"}),
+        ({"slurm": {"exclusive": True}, "memory_per_node": "1Gi"}, {"cpus-per-task": "1", "mem": "1024M"}),
+        ({"slurm": {"exclusive": True, "directives": {"mem-per-cpu": "1G"}}}, {"cpus-per-task": "1"}),
+        ({"slurm": {"exclusive": True, "directives": {"mem": False}}}, {"cpus-per-task": "1"}),
     ],
 )
 def test_cpus_and_memory_are_left_to_the_site_unless_they_are_given(tmp_path, run, asked):
     header = directives(*plan_run(tmp_path, "slurm", {"module": "a", **run}))
-    assert {key: header[key] for key in ("mincpus", "cpus-per-task", "mem") if key in header} == asked
+    assert {key: header[key] for key in ("cpus-per-task", "mem") if key in header} == asked
 
 
 def test_where_the_partition_implies_the_gpus_none_are_asked_for(tmp_path):

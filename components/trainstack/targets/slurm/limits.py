@@ -145,8 +145,7 @@ def _excess(asked: Mapping[str, str], field: str, name: str, limit: str) -> str:
         memory = nodes * _bytes(asked.get("mem", "0"))
         return f"{format_size(memory)} of memory{each}" if memory > _bytes(limit) else ""
     gpus, gpu_type = gpus_of(asked)
-    cpus = asked.get("cpus-per-task") or asked.get("mincpus", "")
-    needs = {"cpu": (nodes * int(cpus) if cpus.isdigit() else 0, "CPU"), "node": (nodes, "node")}
+    needs = {"cpu": (nodes * int(asked.get("cpus-per-task", 1)), "CPU"), "node": (nodes, "node")}
     needs |= dict.fromkeys(("gres/gpu", f"gres/gpu:{gpu_type}"), (gpus * nodes // int(asked["nodes"]), "GPU"))
     return count(*needs[name]) + each if name in needs and limit.isdigit() and needs[name][0] > int(limit) else ""
 

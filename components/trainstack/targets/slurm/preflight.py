@@ -4,12 +4,12 @@ import re
 import threading
 from collections.abc import Mapping
 
-from trainstack.common.errors import TrainstackError, count
+from trainstack.common.errors import TrainstackError
 from trainstack.runs.model import JobDefinition
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.slurm.agent import on
 from trainstack.targets.slurm.limits import check_limits
-from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of, script_directives
+from trainstack.targets.slurm.resource_request import SlurmRequest, script_directives
 from trainstack.targets.slurm.shell import Shell
 from trainstack.targets.slurm.site import Site, python_fault
 
@@ -24,7 +24,8 @@ class Preflight:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._checked: set[str] = set()
+        self._flags: dict[tuple[str, int], list[str]] = {}
+        """For each script that has been checked, with its processes on a node: what `sbatch` is given beside it."""
         self._sites: dict[str, Site] = {}
         self._usual_cluster: str | None = None
 
@@ -35,6 +36,10 @@ class Preflight:
                 self._usual_cluster = shell.call("usual_cluster")
             return script_directives(script).get("clusters") or self._usual_cluster
 
+    def flags_for(self, definition: JobDefinition) -> list[str]:
+        """The options that the check has found a job to need on this site."""
+        return self._flags.get((definition.script or "", SlurmRequest.of(definition).processes_per_node), [])
+
     def check(self, shell: Shell, definition: JobDefinition, warn: Warn, previewing: bool) -> None:
         """Raises if the job could never start, and warns of what is only suspected."""
         script, request = definition.script or "", SlurmRequest.of(definition)
@@ -42,7 +47,7 @@ class Preflight:
             # The same update may create or enlarge the queue, and planning has compared the run with its size.
             script = re.sub(rf"^#SBATCH --{request.own_queue}=.*\n", "", script, flags=re.MULTILINE)
         with self._lock:
-            if script in self._checked:
+            if (script, request.processes_per_node) in self._flags:
                 return
             cluster, asked = self.cluster_of(shell, script), script_directives(script)
             site = self._sites.setdefault(cluster, Site(shell, cluster))
@@ -50,16 +55,16 @@ class Preflight:
             code, _, said = shell.run("sbatch", "--test-only", *on(cluster), *comment, script=script)
             if code:
                 warn(_passing_cause(said, site, asked))
-            elif estimate := _ESTIMATE.search(said):
-                _check_cpus(int(estimate["cpus"]), asked, warn)
-                # A plugin of the site may have chosen another partition than the one asked for.
-                if estimate["partition"] not in asked.get("partition", "").split(","):
-                    asked["partition"] = estimate["partition"]
+            estimate = _ESTIMATE.search(said)
+            # A plugin of the site may have chosen another partition than the one asked for.
+            if estimate and estimate["partition"] not in asked.get("partition", "").split(","):
+                asked["partition"] = estimate["partition"]
+            flags = _least_cpus(int(estimate["cpus"]) if estimate else 0, asked, request.processes_per_node, warn)
             check_limits(site, asked, request.own_queue, warn)
             # Over ssh that Python has run the agent already.
             if request.launcher_python and not shell.host and (fault := python_fault(shell, request.launcher_python)):
                 warn(fault)
-            self._checked.add(script)
+            self._flags[script, request.processes_per_node] = flags
 
 
 def _passing_cause(said: str, site: Site, asked: Mapping[str, str]) -> str:
@@ -74,11 +79,12 @@ def _passing_cause(said: str, site: Site, asked: Mapping[str, str]) -> str:
     raise refusal(said)
 
 
-def _check_cpus(cpus: int, asked: Mapping[str, str], warn: Warn) -> None:
-    gpus = gpus_of(asked)[0]
-    if "mincpus" in asked and "exclusive" not in asked and cpus <= gpus:
-        cause = f"Slurm would give a job with {count(gpus, 'GPU')} only {count(cpus, 'CPU')}"
-        warn(f"{cause}, which leaves none for loading data. Set `cpus_per_node`.")
+def _least_cpus(granted: int, asked: Mapping[str, str], processes: int, warn: Warn) -> list[str]:
+    """A site with no default for each GPU gives a job one CPU a node. The job then asks for one a process."""
+    if asked.keys() & {"cpus-per-task", "cpus-per-gpu"} or granted > processes * int(asked.get("nodes", 1)):
+        return []
+    warn("A job gets only one CPU for each process here, which leaves none for loading data. Set `cpus_per_node`.")
+    return [f"--cpus-per-task={processes}"]
 
 
 def refusal(errors: str) -> TrainstackError:

@@ -29,6 +29,10 @@ class SlurmRequest(Record):
     launcher_python: str | None = None
     """The Python that starts the launcher, if the login node should have that very one."""
 
+    @property
+    def processes_per_node(self) -> int:
+        return int(self.manifest.get("processes_per_node", 1))
+
     @classmethod
     def of(cls, job: JobDefinition) -> Self:
         return cls.load(json.loads(job.request))

@@ -156,6 +156,7 @@ class SlurmScheduler(Scheduler[Entry]):
         cluster = self._cluster.preflight.cluster_of(self.shell, script)
         dependencies = self._dependencies(definition, cluster)
         ids = [each.id for each in dependencies if each.id]
+        flags = [f"--dependency=afterok:{':'.join(ids)}", "--kill-on-invalid-dep=yes"] if ids else []
         entry = {
             "format": REGISTRY_FORMAT,
             "run": handle.name,
@@ -166,7 +167,7 @@ class SlurmScheduler(Scheduler[Entry]):
             "fingerprint": handle.fingerprint,
             "queue": definition.scheduling.queue,
             "after": [each.dump() for each in dependencies],
-            "flags": [f"--dependency=afterok:{':'.join(ids)}", "--kill-on-invalid-dep=yes"] if ids else [],
+            "flags": [*flags, *self._cluster.preflight.flags_for(definition)],
             "cluster": cluster,
             "comment": request.comment or "",
         }

@@ -71,6 +71,10 @@ _OTHER_PYTHON = """\
 python={usual}
 "$python" -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null || python={own}
 """
+_ALL_CPUS = """\
+# The step is to have all of the job's CPUs, and some versions of srun would take a smaller number from these.
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+"""
 _LOOP = """
 for ((failures = 0; ; failures++)); do
   asked cancel && {{ scancel "$SLURM_JOB_ID"; exit 143; }}
@@ -108,16 +112,17 @@ def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
         placed[options(QueueOptions, run.queue.spec.slurm).kind] = run.queue.name
     gpus = ":".join(filter(None, ["gpu" if cluster.gpu_flag == "gres" else "", run.gpu_type, str(spec.node_gpus)]))
     limit = spec.time_limit and minutes(spec.time_limit.total_seconds())
-    # `cpus-per-task` would switch off the site's default for each GPU, and confine a job that holds a whole node.
-    exclusive = chosen.exclusive or chosen.directives.get("exclusive") == "true"
-    cpus = "mincpus" if not spec.cpus_per_node and (spec.node_gpus or exclusive) else "cpus-per-task"
+    exclusive = _is_exclusive(chosen)
+    # `cpus-per-task` would switch off the site's default for each GPU. A job that holds whole nodes must do that, since
+    # Slurm multiplies the default by all of a node's GPUs, and refuses the job if the node has fewer CPUs.
+    left_to_site = "cpus-per-gpu" in chosen.directives or (spec.node_gpus and not exclusive)
     # `exclusive` alone grants all of a node's CPUs, but only the default share of its memory.
     all_memory = "0" if exclusive and not _MEMORY_DIRECTIVES & chosen.directives.keys() else None
     found = {
         **placed,
         "nodes": spec.node_count,
         "ntasks-per-node": 1,  # One launcher a node, which sees all of the node's GPUs.
-        cpus: math.ceil(spec.cpus_per_node or spec.node_processes),
+        "cpus-per-task": math.ceil(spec.cpus_per_node or (0 if left_to_site else spec.node_processes)),
         cluster.gpu_flag: cluster.gpu_flag != "none" and spec.node_gpus and gpus,
         "mem": f"{math.ceil(spec.memory_per_node / 2**20)}M" if spec.memory_per_node else all_memory,
         "time": limit and f"{limit // 1440}-{limit // 60 % 24:02}:{limit % 60:02}:00",
@@ -140,6 +145,10 @@ def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
     return {name: "" if value is True else str(value) for name, value in found.items() if value}
 
 
+def _is_exclusive(chosen: RunOptions) -> bool:
+    return chosen.exclusive or chosen.directives.get("exclusive") == "true"
+
+
 def script(cluster: Cluster, run: RunPlan) -> str:
     chosen, asked = options(RunOptions, run.spec.slurm), directives(cluster, run)
     header = ["#!/bin/bash", *(_directive(name, value) for name, value in asked.items()), ""]
@@ -158,7 +167,11 @@ def script(cluster: Cluster, run: RunPlan) -> str:
         launch = _in_container(cluster, run, run.spec.image)
         if cluster.container == "pyxis" and run.spec.node_gpus:
             parts.append(_ENROOT_DRIVER)
-    cpus = f"--cpus-per-task={asked['cpus-per-task']}" if "cpus-per-task" in asked else "--whole"
+    if run.spec.cpus_per_node or ("cpus-per-task" in asked and not _is_exclusive(chosen)):
+        cpus = f"--cpus-per-task={asked['cpus-per-task']}"
+    else:
+        cpus = "--whole"
+        parts.append(_ALL_CPUS)
     return "\n".join(parts) + _LOOP.format(cpus=cpus, launch=launch)
 
 
