@@ -25,6 +25,7 @@ else:
 total = torch.tensor([dist.get_rank() + 1.0])
 dist.all_reduce(total)
 print(f"rank {dist.get_rank()} on {socket.gethostname()} sums {total.item()}")
+dist.destroy_process_group()  # Gloo's threads may abort a process that ends without this.
 """
 
 
@@ -242,8 +243,9 @@ def test_other_resources_are_asked_for_beside_the_gpus_and_never_instead(project
 def test_a_failure_before_the_launcher_shows_its_cause_and_more_continuations_resume_it(project):
     run = project.probe("a", time_limit="1h", wait="completed", slurm={"modules": ["cuda"]})
     project.write({"a": run})
-    assert "module: command not found" in project.up(ok=False)
-    assert "module: command not found" in project.trainstack("logs", "a", ok=False)
+    spy_on(project, "module", 'echo "There is no module $2" >&2; exit 1')
+    assert "There is no module cuda" in project.up(ok=False)
+    assert "There is no module cuda" in project.trainstack("logs", "a", ok=False)
     project.finish("a")
     project.write({"a": run | {"slurm": {"continuations": 1, "checkpoint_before": "5m"}}})
     project.up()
