@@ -28,6 +28,11 @@ def check_changeable(body):
         check(trigger in TRIGGERS, f"RetryConfig.Triggers: {trigger} is not one of {TRIGGERS}")
 
 
+def check_variable_sizes(body, limit):
+    for index, variable in enumerate(body.get("RuntimeConfig", {}).get("Envs", [])):
+        check(len(variable.get("Value", "")) <= limit, f"The parameter RuntimeConfig.Envs.{index}.Value is invalid")
+
+
 def admit(body, queues, vepfs):
     """Returns the job's queue."""
     check_changeable(body)
@@ -49,9 +54,17 @@ def _check_roles(roles, framework, queue):
         wanted = catalogue.claim(required(role, "Resource", "Roles."), "Roles.Resource.")["GpuType"]
         if wanted and queue["ChargeType"] == "PrePaid":
             check(wanted in offered, f"The queue has no GPUs of the type {wanted}")
+            _check_family(role["Resource"], queue)
     names = [role["Name"] for role in roles]
     check(len(set(names)) == len(names), "Two roles have the same name")
     check(framework != "PyTorch" or names == ["worker"], "A PyTorch job has one role, worker")
+
+
+def _check_family(resource, queue):
+    """A prepaid queue is made of machines, and a job gets a share of one. That the service refuses so is inferred."""
+    if name := resource.get("InstanceTypeId"):
+        held = {catalogue.INSTANCE_TYPES[each["InstanceTypeId"]]["Family"] for each in queue["ComputeResources"]}
+        check(catalogue.INSTANCE_TYPES[name]["Family"] in held, f"The queue has no machines for {name}")
 
 
 def _check_runtime(runtime):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+import math
 import tempfile
 import threading
 import uuid
@@ -15,7 +16,8 @@ from urllib.parse import parse_qsl, urlsplit
 import volcenginesdkmlplatform20240701
 import volcenginesdkvepfs
 
-from tests.testbed.volcengine import catalogue, schema, signature
+from tests.testbed.volcengine import admission, catalogue, schema, signature
+from tests.testbed.volcengine.access import Policy
 from tests.testbed.volcengine.jobs import Jobs
 from tests.testbed.volcengine.protocol import STATUSES, Refusal, check
 from tests.testbed.volcengine.queues import Queues
@@ -45,6 +47,9 @@ class Service:
     def __init__(self, folder: Path):
         self.folder = Path(folder).absolute()
         self.calls, self.jobs, self.list_lag_seconds = [], {}, 0
+        self.policy = Policy()
+        # The real limits are not published, so a test sets those that it wants to meet.
+        self.max_variable_characters = self.max_request_bytes = math.inf
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._faults, self._down, self._bugs = defaultdict(deque), False, []
         self._statuses = {code: itertools.cycle(statuses) for code, statuses in STATUSES.items()}
@@ -165,6 +170,8 @@ class Service:
             body = None
         with self._lock:
             self.calls.append((action, copy.deepcopy(body)))
+            if len(payload) > self.max_request_bytes:  # A gateway's refusal, which is not in the API's format.
+                return 413, b"<html><body><h1>413 Request Entity Too Large</h1></body></html>"
             try:
                 check(not self._down, "The service is temporarily unavailable", "ServiceUnavailableTemp")
                 metadata["Service"] = service = signature.verify(
@@ -191,6 +198,8 @@ class Service:
         known = version == served_version and action in self._actions[service]
         check(known, f"{service} has no action {action} in version {version}", "InvalidActionOrVersion")
         schema.validate(models, f"{action}Request", body)
+        self.policy.enforce(service, action, body)
+        admission.check_variable_sizes(body, self.max_variable_characters)
         result = self._actions[service][action](body)
         try:
             schema.validate(models, f"{action}Response", result)
