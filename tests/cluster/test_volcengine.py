@@ -8,6 +8,7 @@ import pytest
 
 from tests.harness.kubernetes_bed import needed
 from tests.harness.waiting import eventually
+from tests.testbed.volcengine.access import Policy
 from tests.testbed.volcengine.catalogue import INSTANCE_TYPES
 
 pytestmark = pytest.mark.targets("volcengine")
@@ -90,6 +91,20 @@ def test_a_job_that_no_list_shows_yet_is_neither_doubled_nor_left_behind(project
     assert then == "up elsewhere" or len(sent(project, "CreateJob")) == 1
     eventually(lambda: [job["Status"]["State"] for job in service.jobs.values()].count("Running") == 1, "one job")
     project.await_state("a", "running")
+
+
+def test_keys_with_few_rights_train_on_a_service_that_takes_only_short_values(project):
+    service, shared = project.bed.service, str(project.bed.shared)
+    service.policy = Policy({"CreateJob", "ListJobs", "StopJob"}, project="vision")
+    service.max_variable_characters, service.max_request_bytes = 256, 4096
+    target = {"queue": service.queue_id, "project": "vision", "project_only": True, "local_paths": {shared: shared}}
+    project.finish("a")
+    project.write({"a": project.probe("a", wait="completed"), "b": project.probe("b", nodes=2)}, target=target)
+    assert "Skipped: the check of the queue's quota" in project.up()
+    project.await_state("b", "running")
+    project.preview("--expect-no-changes")
+    project.destroy()
+    assert not project.is_alive("b") and len(sent(project, "CreateJob")) == 2
 
 
 def test_a_queue_keeps_its_group_and_its_owner(project):

@@ -12,12 +12,16 @@ from typing import Any
 import trainstack_trainer
 
 _MAIN = "from trainstack_trainer.node.launcher import main\n\nraise SystemExit(main())\n"
+_WITHOUT_TRAINER = ("trainstack_trainer/node/", "trainstack_trainer/__init__.py", "trainstack_trainer/metrics.py")
 
 
 @functools.cache
-def runtime_zip() -> bytes:
+def runtime_zip(with_trainer: bool = True) -> bytes:
+    """Without the trainer it has only the launcher, and the `report` that scripts import."""
     package = Path(trainstack_trainer.__file__).parent
     files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in package.rglob("*.py")}
+    if not with_trainer:
+        files = {name: content for name, content in files.items() if name.startswith(_WITHOUT_TRAINER)}
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
         for name, content in sorted({"__main__.py": _MAIN.encode(), **files}.items()):
@@ -41,14 +45,19 @@ It needs `IMPORTS` before it, and the bundle in the variable `parcel`. That name
 IMPORTS = "import base64, os, sys, tempfile, zipfile\n"
 
 
-def inline_bundle(manifest: Mapping[str, Any], archive: bytes = b"") -> str:
-    """The runtime's zip with the manifest and the snapshot added, in base64, to be sent inside a job.
+def bundle(manifest: Mapping[str, Any], archive: bytes = b"", with_trainer: bool = True) -> bytes:
+    """The runtime's zip with the manifest and the snapshot added.
 
     The manifest must name the snapshot by the relative path `ARCHIVE`.
     """
-    stream = io.BytesIO(runtime_zip())
+    stream = io.BytesIO(runtime_zip(with_trainer))
     with zipfile.ZipFile(stream, "a") as packed:
         packed.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest), zipfile.ZIP_DEFLATED)
         if archive:
             packed.writestr(zipfile.ZipInfo(ARCHIVE), archive)
-    return base64.b64encode(stream.getvalue()).decode()
+    return stream.getvalue()
+
+
+def inline_bundle(manifest: Mapping[str, Any], archive: bytes = b"") -> str:
+    """A `bundle` in base64, to be sent inside a job."""
+    return base64.b64encode(bundle(manifest, archive)).decode()

@@ -382,6 +382,8 @@ class VolcengineTargetArgs(TypedDict, total=False):
     """The API's address, if it is not the region's usual one."""
     project: OrOutput[str | PathLike[str]] | None
     """The Volcengine project of new jobs and queues."""
+    project_only: bool | None
+    """Look for jobs and queues in `project` alone, for keys that are limited to it."""
     queue: OrOutput[str | PathLike[str]] | None
     """The id or name of an existing queue, for runs without a `queue`."""
     resource_group: OrOutput[str | PathLike[str]] | None
@@ -391,7 +393,13 @@ class VolcengineTargetArgs(TypedDict, total=False):
     local_paths: Mapping[str, str | PathLike[str]] | None
     """Where this machine has the jobs' mounts, as in `{/vepfs: /mnt/vepfs}`, if not at the same path."""
     code_store: CodeStoreKeys | None
-    """A bucket, such as on TOS, for snapshots of over 200 KiB."""
+    """A bucket, such as on TOS, for the jobs' bundles and for snapshots of over 200 KiB."""
+    send_through: Literal["mount", "code_store", "variables"] | None
+    """A bundle's way to its job. Default: the first possible of `mount`, `code_store` and `variables`."""
+    part_size: int | None
+    """The most characters of a bundle in one variable. Default: 100,000."""
+    send_trainer: bool | None
+    """Whether a bundle in variables has the built-in trainer. Default: if the run may import it."""
 
 
 class SlurmTargetArgs(TypedDict, total=False):

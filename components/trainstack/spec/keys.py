@@ -406,15 +406,17 @@ class VolcengineRunKeys(TypedDict, Generic[Extra], total=False):
     """The keys of `trainstack.targets.volcengine.options.RunOptions`."""
 
     instance_type: ReadOnly[str | PathLike[str] | Extra | None]
-    """Default: the smallest known one with the run's GPUs and CPUs."""
+    """Default: the smallest known one with the run's GPUs and CPUs, or its equal in the queue."""
     flexible: ReadOnly[str | PathLike[str] | Extra | None]
     """Instead: a family, of which the run claims just what it asks for."""
+    rdma_interfaces: ReadOnly[int | Extra | None]
+    """With `flexible`: the RDMA interfaces of each node."""
     zone: ReadOnly[str | PathLike[str] | Extra | None]
     """Default: the target's."""
     preemptible: ReadOnly[bool | Extra | None]
     """Borrow idle quota. A preemption uses one of the `retries`."""
     image_type: ReadOnly[str | PathLike[str] | Extra | None]
-    """Default: `VolcEngine` for your own registry, else `Public`."""
+    """Default: `Prebuild` for the platform's images, `VolcEngine` for your registry, else `Public`."""
     registry_username: ReadOnly[str | PathLike[str] | Extra | None]
     """For a private image."""
     registry_token: ReadOnly[str | PathLike[str] | Extra | None]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import socket
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +13,12 @@ from .errors import Failure
 from .manifest import Manifest
 
 _PLACEHOLDER = re.compile(r"\$\{\{\s*(\w+|'\$\{\{')\s*\}\}")
+_LOOPBACK = "127.0.0.1"
 
 
 def read_node_rank(manifest: Manifest) -> int:
+    if _is_left_to_us(manifest, "node_rank"):
+        return 0
     return _number(manifest, "node_rank", range(manifest.nodes))
 
 
@@ -30,8 +35,8 @@ def node_values(manifest: Manifest) -> dict[str, str]:
         "node_rank": str(read_node_rank(manifest)),
         "num_nodes": str(manifest.nodes),
         "processes_per_node": str(manifest.processes_per_node),
-        "master_addr": _host(manifest, "master_addr"),
-        "master_port": str(_number(manifest, "master_port", range(1, 65536))),
+        "master_addr": _LOOPBACK if _is_left_to_us(manifest, "master_addr") else _host(manifest, "master_addr"),
+        "master_port": str(_master_port(manifest)),
     }
 
 
@@ -45,6 +50,24 @@ def substitute(value: Any, values: Mapping[str, str]) -> Any:
     if isinstance(value, (list, tuple)):
         return [substitute(item, values) for item in value]
     return value
+
+
+def _is_left_to_us(manifest: Manifest, role: str) -> bool:
+    """A run of one node has no peer to agree with, so its manifest need not name a variable."""
+    return manifest.nodes == 1 and not manifest.variables.get(role)
+
+
+def _master_port(manifest: Manifest) -> int:
+    return (
+        _free_port() if _is_left_to_us(manifest, "master_port") else _number(manifest, "master_port", range(1, 65536))
+    )
+
+
+@functools.cache
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        return int(probe.getsockname()[1])
 
 
 def _variable(manifest: Manifest, role: str) -> tuple[str, str]:

@@ -2,18 +2,21 @@
 
 import ast
 import contextlib
+import copy
 import functools
 import json
 import os
 import random
 import re
 import time
-from collections.abc import Iterator, Mapping
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from trainstack.common.errors import TrainstackError, Unreachable, missing_extra, suggest
+from trainstack.common.errors import Denied, TrainstackError, Unreachable, missing_extra, shorten, suggest
 from trainstack.common.records import Document
 
 _SERVICES = {
@@ -26,14 +29,19 @@ _KEY_NAMES = (
     ("VOLC_ACCESSKEY", "VOLC_SECRETKEY"),
 )
 _PAUSES_SECONDS = (0.3, 0.6, 1.2, 2.4)
+_LISTS_BY_PROJECT = ("ListJobs", "ListResourceQueues")
 
 
 class Refused(TrainstackError):
     """The service answered, and did not do it."""
 
-    def __init__(self, action: str, code: str, message: str) -> None:
-        super().__init__(f"Volcengine refused {action}: {message} ({code})")
-        self.code = code
+    def __init__(self, action: str, code: str, message: str, fix: str = "") -> None:
+        super().__init__(f"Volcengine refused {action}: {shorten(message, 800)} ({code}){fix and '. '}{fix}")
+        self.action, self.code = action, code
+
+
+class Forbidden(Refused, Denied):
+    """IAM does not let these keys call the action."""
 
 
 class Unanswered(Unreachable):
@@ -43,6 +51,10 @@ class Unanswered(Unreachable):
 def keys() -> tuple[str, str] | None:
     found = ((os.environ.get(access, ""), os.environ.get(secret, "")) for access, secret in _KEY_NAMES)
     return next((pair for pair in found if all(pair)), None)
+
+
+def session_token() -> str:
+    return os.environ.get("VOLCENGINE_SESSION_TOKEN", "")
 
 
 def _has_other_credentials() -> bool:
@@ -66,9 +78,17 @@ def _client(region: str, endpoint: str, pair: tuple[str, str] | None) -> Any:
     settings = core.Configuration()
     settings.region, settings.host, settings.connect_timeout = region, endpoint or None, 10
     settings.ak, settings.sk = pair or ("", "")
-    settings.session_token = os.environ.get("VOLCENGINE_SESSION_TOKEN", "")
+    settings.session_token = session_token()
     settings.auto_retry = False  # It would send CreateJob again after a lost reply, and there is no client token.
-    return core.ApiClient(settings)
+    client = core.ApiClient(settings)
+    host = endpoint.rpartition("://")[2].partition("/")[0]
+    host = host or settings.endpoint_provider.endpoint_for("ml_platform", region).host
+    if urllib.request.proxy_bypass_environment(host):  # type: ignore[attr-defined]
+        # The SDK ignores NO_PROXY. It chooses its proxy by the scheme, so a transport made without one has none.
+        direct = copy.copy(settings)
+        direct.scheme = ""
+        client.rest_client = _module("volcenginesdkcore.rest").RESTClientObject(direct)
+    return client
 
 
 def request_model(action: str, body: Mapping[str, Any], service: str = "ml") -> Any:
@@ -93,16 +113,21 @@ def _build(models: Any, kind: str, value: Any) -> Any:
         raise TrainstackError(f"Volcengine's SDK refuses this: {error}") from None
 
 
+@dataclass(frozen=True)
 class Api:
-    def __init__(self, region: str, endpoint: str) -> None:
-        self._region, self._endpoint = region, endpoint
+    region: str
+    endpoint: str
+    project: str | None = None
+    """The project to which lists are kept, for keys that may see no other."""
+    repeats: bool = True
+    """Whether a request that fails is sent again at all."""
 
     def call(self, action: str, body: Mapping[str, Any], service: str = "ml", *, once: bool = False) -> Document:
         """Calls an action. A throttled request is sent again, and so is one without an answer unless `once` is set."""
         request = request_model(action, body, service)
         if not keys() and not _has_other_credentials():
             raise Unreachable("There are no Volcengine credentials. Set VOLC_AK and VOLC_SK.")
-        for pause in _PAUSES_SECONDS:
+        for pause in _PAUSES_SECONDS if self.repeats else ():
             try:
                 return self._send(action, request, service)
             except (Unanswered, _Throttled) as error:
@@ -111,15 +136,25 @@ class Api:
                 time.sleep(pause * random.uniform(1, 2))
         return self._send(action, request, service)
 
-    def pages(
-        self, action: str, body: Mapping[str, Any], service: str = "ml", key: str = "Items"
-    ) -> Iterator[Document]:
-        seen, number = 0, 1
+    def pages(self, action: str, body: Mapping[str, Any], service: str = "ml", key: str = "Items") -> list[Document]:
+        """Every item of a list. If the list shrinks between two pages, one may be skipped, so it is read again."""
+        if self.project and action in _LISTS_BY_PROJECT:
+            body = {**body, "ProjectName": self.project}
+        for _ in range(5):
+            if (items := self._read_pages(action, body, service, key)) is not None:
+                return items
+        raise Unanswered(f"Volcengine's answer to {action} keeps changing while it is read. Try again later.")
+
+    def _read_pages(self, action: str, body: Mapping[str, Any], service: str, key: str) -> list[Document] | None:
+        items: list[Document] = []
+        number, total = 1, 0
         while reply := self.call(action, {**body, "PageNumber": number, "PageSize": 100}, service):
-            yield from (page := reply.get(key, []))
-            seen, number = seen + len(page), number + 1
-            if not page or seen >= reply.get("TotalCount", 0):
-                return
+            if reply.get("TotalCount", 0) < total:
+                return None
+            items += (page := reply.get(key, []))
+            number, total = number + 1, reply.get("TotalCount", 0)
+            if not page or len(items) >= total:
+                return items
         raise Unanswered(f"Volcengine's answer to {action} is blank, without even a count. Try again later.")
 
     def dry_run(self, action: str, body: Mapping[str, Any]) -> None:
@@ -135,7 +170,7 @@ class Api:
 
     def _send(self, action: str, request: Any, service: str) -> Document:
         package, name = _SERVICES[service]
-        client, rest = _client(self._region, self._endpoint, keys()), _module("volcenginesdkcore.rest")
+        client, rest = _client(self.region, self.endpoint, keys()), _module("volcenginesdkcore.rest")
         method = getattr(getattr(_module(package), name)(client), re.sub(r"(?<!^)(?=[A-Z])", "_", action).lower())
         try:
             reply = method(request)
@@ -170,6 +205,11 @@ def _translate(action: str, error: Any) -> TrainstackError:
         return _Throttled("Volcengine keeps throttling your requests. Try again later.")
     if code == "DryRunOperation":
         return Refused(action, code, message)
+    if error.status == 413:
+        return Refused(action, code or "413", message if code else "the request is too large")
+    # CreateJob is also denied for a folder of vePFS that the user may not mount. IAM's own refusal names the action.
+    if code == "LackPolicy" or (code == "AccessDenied" and (action != "CreateJob" or f":{action}" in message)):
+        return Forbidden(action, code, message, _fix_for_denial(action))
     if not code or error.status >= 500 or code.startswith("Internal") or code == "ServiceNotFound":
         return Unanswered(f"Volcengine does not answer {action}: {message} ({code or error.status}). Try again later.")
     if error.status == 401:
@@ -177,3 +217,10 @@ def _translate(action: str, error: Any) -> TrainstackError:
             f"Volcengine does not accept your credentials: {message} ({code}). Check VOLC_AK and VOLC_SK."
         )
     return Refused(action, code, message)
+
+
+def _fix_for_denial(action: str) -> str:
+    fix = "Ask your administrator to allow that action."
+    if action in _LISTS_BY_PROJECT:
+        return f"{fix} If your keys are limited to one project, set `target.project` and `target.project_only`."
+    return fix

@@ -34,6 +34,9 @@ class Platform(Target):
     project: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
         None, description="The Volcengine project of new jobs and queues."
     )
+    project_only: bool | None = Field(
+        None, description="Look for jobs and queues in `project` alone, for keys that are limited to it."
+    )
     queue: Annotated[Name | None, Late(PLACEHOLDER_NAME)] = Field(
         None, description="The id or name of an existing queue, for runs without a `queue`."
     )
@@ -47,10 +50,24 @@ class Platform(Target):
         {},
         description="Where this machine has the jobs' mounts, as in `{/vepfs: /mnt/vepfs}`, if not at the same path.",
     )
-    code_store: CodeStore | None = Field(None, description="A bucket, such as on TOS, for snapshots of over 200 KiB.")
+    code_store: CodeStore | None = Field(
+        None, description="A bucket, such as on TOS, for the jobs' bundles and for snapshots of over 200 KiB."
+    )
+    send_through: Literal["mount", "code_store", "variables"] | None = Field(
+        None,
+        description="A bundle's way to its job. Default: the first possible of `mount`, `code_store` and `variables`.",
+    )
+    part_size: Annotated[Positive, Field(le=130_000)] | None = Field(
+        None, description="The most characters of a bundle in one variable. Default: 100,000."
+    )
+    send_trainer: bool | None = Field(
+        None, description="Whether a bundle in variables has the built-in trainer. Default: if the run may import it."
+    )
 
     def connection(self) -> Connection:
-        return Connection(VolcengineConnection(self.region, self.endpoint or "", self.local_paths).dump())
+        project = self.project if self.project_only else None
+        settings = VolcengineConnection(self.region, self.endpoint or "", self.local_paths, project=project)
+        return Connection(settings.dump())
 
     def bucket(self) -> CodeStore | None:
         return self.code_store
@@ -69,16 +86,24 @@ class Platform(Target):
             yield Conflict(("zone", "region"), f"this is not in region {self.region}. Mend one of the two.")
         if self.code_store and self.code_store.secret:
             yield Conflict(("code_store",), "`secret` is for Kubernetes. Remove it, to use your Volcengine keys.")
+        if self.project_only and not self.project:
+            yield Conflict(("project_only",), "this needs a `project`. Name the one to which your keys are limited.")
+        if self.send_through == "code_store" and not self.code_store:
+            yield Conflict(("send_through",), "the target has no `code_store`. Add one, or choose another way.")
 
 
 class RunOptions(Model):
     instance_type: Name | None = Field(
-        None, description="Default: the smallest known one with the run's GPUs and CPUs."
+        None, description="Default: the smallest known one with the run's GPUs and CPUs, or its equal in the queue."
     )
     flexible: Name | None = Field(None, description="Instead: a family, of which the run claims just what it asks for.")
+    rdma_interfaces: Positive | None = Field(None, description="With `flexible`: the RDMA interfaces of each node.")
     zone: Name | None = Field(None, description="Default: the target's.")
     preemptible: bool = Field(False, description="Borrow idle quota. A preemption uses one of the `retries`.")
-    image_type: Name | None = Field(None, description="Default: `VolcEngine` for your own registry, else `Public`.")
+    image_type: Name | None = Field(
+        None,
+        description="Default: `Prebuild` for the platform's images, `VolcEngine` for your registry, else `Public`.",
+    )
     registry_username: Name | None = Field(None, description="For a private image.")
     registry_token: Name | None = Field(None, description="Its token: the name of one of the run's `secrets`.")
     retry_interval: Count = Field(5, description="Seconds between tries.")
@@ -91,6 +116,8 @@ class RunOptions(Model):
     def conflicts(self) -> Iterator[Conflict]:
         if self.instance_type and self.flexible:
             yield Conflict(("flexible", "instance_type"), "a job has a preset type or a flexible claim. Keep one.")
+        if self.rdma_interfaces and not self.flexible:
+            yield Conflict(("rdma_interfaces",), "a preset type has its own. Add `flexible`, or take an `hpc` type.")
         if bool(self.registry_username) != bool(self.registry_token):
             yield Conflict(
                 ("registry_username", "registry_token"), "give `registry_username` and `registry_token` both."

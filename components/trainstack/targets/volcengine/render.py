@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 from trainstack.archives.runtime import ARCHIVE
@@ -10,10 +11,9 @@ from trainstack.planning.manifest import manifest
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.spec.parsing import options
 from trainstack.spec.run import RunSpec
-from trainstack.targets.volcengine import instances
+from trainstack.targets.volcengine import bootstrap, instances
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
-from trainstack.targets.volcengine.payload import command
-from trainstack.targets.volcengine.stored import VolcengineRequest
+from trainstack.targets.volcengine.stored import Sending, VolcengineRequest
 
 _VARIABLES = {"node_rank": "MLP_ROLE_INDEX", "master_addr": "MLP_WORKER_0_HOST", "master_port": "MLP_WORKER_0_PORT"}
 
@@ -34,9 +34,11 @@ def job_request(platform: Platform, run: RunPlan) -> VolcengineRequest:
     chosen, code = options(RunOptions, run.spec.volcengine), run.run_files.code
     sent = platform.transport.locate(run.stack_id, code) if code else None
     port = {"master_port": "TRAINSTACK_MASTER_PORT"} if chosen.master_port else {}
-    variables = _VARIABLES | {str(key): name for key, name in chosen.variables.items()} | port
-    told = manifest(run, variables=variables, code=platform.transport.location(sent, ARCHIVE))
     body = _merged(_create_job(platform, run, chosen), chosen.request)
+    # A node that is alone needs nothing of the platform: the launcher takes loopback and a free port.
+    is_alone = [role.get("Replicas") for role in roles(body)] == [1] and run.spec.node_count == 1
+    variables = ({} if is_alone else _VARIABLES) | {str(key): name for key, name in chosen.variables.items()} | port
+    told = manifest(run, variables=variables, code=platform.transport.location(sent, ARCHIVE))
     types = [role.get("Resource", {}).get("InstanceTypeId") for role in roles(body)]
     return VolcengineRequest(
         body=body,
@@ -45,7 +47,46 @@ def job_request(platform: Platform, run: RunPlan) -> VolcengineRequest:
         manifest=told | {"secrets": sorted(run.spec.secrets.keys() - {chosen.registry_token})},
         registry=_present(username=chosen.registry_username, token=chosen.registry_token),
         types={name: vars(known) for name in types if (known := platform.catalogue.get(name))},
-        durable=tuple(mount.mount for mount in run.mounts if not mount.spec.read_only),
+        durable=_writable_mounts(run),
+        sending=_sending(platform, run, body),
+        equal_types=_equal_types(platform, run, chosen),
+    )
+
+
+def _writable_mounts(run: RunPlan) -> tuple[str, ...]:
+    return tuple(mount.mount for mount in run.mounts if not mount.spec.read_only)
+
+
+def _sending(platform: Platform, run: RunPlan, body: Document) -> Sending:
+    """Bundles are kept beside the output folders. A script may clear its own, and a retry needs the bundle again."""
+    python, store, folders = run.spec.launcher_python, platform.code_store, {}
+    for mount in _writable_mounts(run):
+        has_root = platform.root and PurePosixPath(platform.root).is_relative_to(mount)
+        root = PurePosixPath(platform.root or "") if has_root else PurePosixPath(mount, "trainstack")
+        folders[mount] = str(root / ".bundles" / run.stack_id)
+    prefix = store.key(f"{platform.region}/{run.stack_id}/bundles") if store else None
+    return Sending(
+        python=python if body["RuntimeConfig"].get("Command") == bootstrap.from_variables(python) else "",
+        through=platform.send_through,
+        part_size=platform.part_size,
+        trainer=platform.send_trainer,
+        folders=folders,
+        bucket=store.location() if store else None,
+        prefix=prefix,
+        url=store.url(prefix) if store and prefix else None,
+    )
+
+
+def _equal_types(platform: Platform, run: RunPlan, chosen: RunOptions) -> tuple[str, ...]:
+    """Those that may take the default's place. They have the same GPUs, which is what the policies have judged."""
+    name, spec = instance_type(platform, run), run.spec
+    if not name or chosen.instance_type or roles(chosen.request):
+        return ()
+    gpus = platform.catalogue[name].gpus
+    return tuple(
+        other
+        for other, each in instances.of_type(platform.catalogue, run.gpu_type)
+        if other != name and each.gpus == gpus and each.holds(spec.cpus_per_node or 0, spec.memory_per_node or 0)
     )
 
 
@@ -61,7 +102,12 @@ def _create_job(platform: Platform, run: RunPlan, chosen: RunOptions) -> Documen
         memory = spec.memory_per_node and math.ceil(spec.memory_per_node / 2**30)
         named = next((each.gpu_type for _, each in instances.of_type(platform.catalogue, run.gpu_type)), run.gpu_type)
         claim = _present(
-            Family=chosen.flexible, Cpu=spec.cpus_per_node, MemoryGiB=memory, GpuCount=spec.node_gpus, GpuType=named
+            Family=chosen.flexible,
+            Cpu=spec.cpus_per_node,
+            MemoryGiB=memory,
+            GpuCount=spec.node_gpus,
+            GpuType=named,
+            RdmaEniCount=chosen.rdma_interfaces,
         )
         resource = {"Type": "Flexible", "FlexibleResourceClaim": claim}  # type: ignore[dict-item]
     role = {
@@ -69,13 +115,12 @@ def _create_job(platform: Platform, run: RunPlan, chosen: RunOptions) -> Documen
         "Replicas": spec.node_count,
         "Resource": _present(**resource, ZoneId=chosen.zone or platform.zone),
     }
-    own_registry = ".cr.volces.com" in (spec.image or "").partition("/")[0]
-    image = {"Type": chosen.image_type or ("VolcEngine" if own_registry else "Public"), "Url": spec.image}
+    image = {"Type": chosen.image_type or _image_type(spec.image or ""), "Url": spec.image}
     port = [{"Name": "TRAINSTACK_MASTER_PORT", "Value": str(chosen.master_port)}] if chosen.master_port else []
     retry = {
         "MaxRetryTimes": spec.retries,
         "IntervalSeconds": chosen.retry_interval,
-        "Triggers": ["Failed", "InstanceReclaimed"],
+        "Triggers": ["Failed", "InstanceReclaimed", "MachineFailure"],
     }
     return _present(
         Name=run.id,
@@ -86,10 +131,19 @@ def _create_job(platform: Platform, run: RunPlan, chosen: RunOptions) -> Documen
             MaxRuntimeSeconds=run.limit_seconds,
             Roles=[role],
         ),
-        RuntimeConfig=_present(Command=command(spec.launcher_python), Framework="PyTorch", Image=image, Envs=port),
+        RuntimeConfig=_present(
+            Command=bootstrap.from_variables(spec.launcher_python), Framework="PyTorch", Image=image, Envs=port
+        ),
         StorageConfig=_present(Storages=[_storage(mount) for mount in run.mounts]),
         RetryConfig=retry if spec.retries else None,
     )
+
+
+def _image_type(image: str) -> str:
+    host = image.partition("/")[0]
+    if ".cr.volces.com" not in host:
+        return "Public"
+    return "Prebuild" if host.startswith("vemlp-") else "VolcEngine"
 
 
 def _storage(storage: StoragePlan) -> Document:

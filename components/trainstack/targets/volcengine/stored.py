@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self
 
 from trainstack.common.records import Record
@@ -22,6 +23,35 @@ class VolcengineConnection(Record):
     paths: Mapping[str, str] = field(default_factory=dict)
     """Where this machine has the jobs' mounts."""
     kind: str = "volcengine"
+    project: str | None = None
+    """Only with `project_only`, since a new value here would show as a change in every stack that has a project."""
+
+    def mapping_of(self, path_on_nodes: str | Path) -> str | None:
+        """The key of `paths` that a path is under."""
+        path = PurePosixPath(path_on_nodes)
+        return max((each for each in self.paths if path.is_relative_to(each)), key=len, default=None)
+
+    def local_path(self, path_on_nodes: str | Path) -> Path:
+        if mount := self.mapping_of(path_on_nodes):
+            return Path(os.path.expanduser(self.paths[mount]), PurePosixPath(path_on_nodes).relative_to(mount))
+        return Path(path_on_nodes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sending(Record):
+    """Where a job's bundle may be put, and what the stack has chosen. By default it travels in variables."""
+
+    python: str = ""
+    """The interpreter of the job's command. It is empty if the stack gives a command of its own."""
+    through: str | None = None
+    part_size: int | None = None
+    trainer: bool | None = None
+    folders: Mapping[str, str] = field(default_factory=dict)
+    """For each mount that the job can write to, the folder for bundles on it."""
+    bucket: Mapping[str, Any] | None = None
+    prefix: str | None = None
+    url: str | None = None
+    """That of `prefix`, from the nodes."""
 
 
 class HeldGpus(NamedTuple):
@@ -45,6 +75,9 @@ class VolcengineRequest(Record):
     """What the stack knows of the job's instance types."""
     durable: tuple[str, ...]
     """The mounts that the job can write to."""
+    sending: Sending = field(default_factory=Sending)
+    equal_types: tuple[str, ...] = ()
+    """If the instance type is our default: the others that hold the run and have the same GPUs."""
 
     @classmethod
     def of(cls, job: JobDefinition) -> Self:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Literal
 
-from trainstack.archives.location import ArchiveLocation
+from trainstack.archives.location import ArchiveLocation, archive
 from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem, TrainstackError, count, suggest
 from trainstack.common.names import Scope
@@ -16,10 +16,13 @@ from trainstack.common.units import format_size
 from trainstack.planning.connection import JournalLocation
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.target import ContainerTarget, RenderedJob, RenderedStorage
+from trainstack.runs.model import Budget, Handle, JobMetadata, Scheduling
 from trainstack.spec.parsing import options, parse
-from trainstack.targets.volcengine.api import Api
+from trainstack.targets.volcengine import bootstrap, payload
+from trainstack.targets.volcengine.api import Api, session_token
 from trainstack.targets.volcengine.options import Platform, QueueOptions, RunOptions, StorageOptions
 from trainstack.targets.volcengine.render import fileset_request, instance_type, job_request, queue_request
+from trainstack.targets.volcengine.stored import VolcengineConnection
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
 _MAX_STORAGES = 10
@@ -44,11 +47,15 @@ class VolcengineTarget(Platform, ContainerTarget):
         return replace(location, bucket=store.location(), prefix=prefix, keys=keys or None)
 
     def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
+        return RenderedJob(job_request(self, run).dump(), self._scheduling(run))
+
+    def _scheduling(self, run: RunPlan) -> Document:
+        """Deployed jobs carry a digest of this, so for an unchanged stack it must stay the same in every release."""
         chosen = options(RunOptions, run.spec.volcengine).model_dump(mode="json", exclude_defaults=True)
         implied = {"instance_type": instance_type(self, run), "zone": self.zone}
         scheduling = {"volcengine": {key: value for key, value in implied.items() if value} | chosen}
         queue = {"queue": self.queue} if self.queue and not run.queue else {}
-        return RenderedJob(job_request(self, run).dump(), {**scheduling, **queue})
+        return {**scheduling, **queue}
 
     def render_queue(self, queue: QueuePlan) -> Document:
         return queue_request(self, queue)
@@ -108,6 +115,9 @@ class VolcengineTarget(Platform, ContainerTarget):
         if chosen.registry_token and chosen.registry_token not in spec.secrets:
             message = "expected the name of one of the run's `secrets`, which holds the token."
             yield Problem(("volcengine", "registry_token"), message)
+        if self.project_only and chosen.request.get("ProjectName", self.project) != self.project:
+            message = "with `target.project_only`, a job in another project would not be found. Remove one of the two."
+            yield Problem(("volcengine", "request", "ProjectName"), message)
         if run.run_files.code and (refusal := self.transport.refusal(run.run_files.code)):
             yield Problem(("code",), refusal, spec.code)
 
@@ -156,13 +166,36 @@ class VolcengineTarget(Platform, ContainerTarget):
             )
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
-        shown = ("queue", "body", "manifest")
         document = {
             "queues": {queue.key: queue_request(self, queue) for queue in queues if not queue.spec.existing},
             "filesets": {each.key: fileset for each in storage if (fileset := fileset_request(each))},
-            "runs": {run.key: {key: getattr(job_request(self, run), key) for key in shown} for run in runs},
+            "runs": {run.key: self._shown(run) for run in runs},
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+    def _shown(self, run: RunPlan) -> Document:
+        """A job as this machine would send it, with notes in brackets for what is long, secret or not known yet."""
+        request, code, store = job_request(self, run), run.run_files.code, self.code_store
+        inline = archive(code) if code and "archive" in request.manifest["code"] else b""
+        connection = VolcengineConnection.load(self.connection().values)
+        has_lasting_keys = bool(store and store.access_key) or not session_token()
+        delivery = next(payload.deliveries(request, connection, run.output, inline, has_lasting_keys))
+        private = list(request.manifest["secrets"])
+        if payload.reads_the_bucket(request, delivery):
+            private += [f"{bootstrap.STORE}ACCESS_KEY", f"{bootstrap.STORE}SECRET_KEY"]
+        sizes = replace(delivery, parts=tuple(f"({len(part)} characters)" for part in delivery.parts))
+        runtime = {**request.body["RuntimeConfig"], "Command": delivery.command}
+        if variables := payload.variables(request, sizes, dict.fromkeys(private, "(secret)")):
+            runtime["Envs"] = variables
+        body = {**request.body, "RuntimeConfig": runtime, "Description": self._description(run)}
+        return {"queue": request.queue, "body": body, "manifest": request.manifest}
+
+    def _description(self, run: RunPlan) -> str:
+        scheduling = Scheduling({**run.scheduling(), **self._scheduling(run)})
+        identity = run.name, run.key, run.fingerprint, run.output, run.spec.node_count, run.spec.gpu_count
+        handle = Handle(self.connection(), *identity, revision=scheduling.revision)
+        budget = Budget(scheduling.retries, scheduling.time_limit, 0)
+        return JobMetadata.of(handle, "(ledger id)", "(claim)", budget, 1).text()
 
 
 @functools.cache
