@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,10 @@ import pytest
 from tests.harness.volcengine_client import client as client
 from tests.testbed.volcengine import tos
 from tests.unit.stacks import errors, render
+from trainstack.archives.runtime import inline_bundle
 from trainstack.common.errors import TrainstackError
+from trainstack.common.records import UNKNOWN
+from trainstack.runs.model import InlineArchive
 
 REPORTS = "from trainstack_trainer import report\nreport(loss=1)\n"
 FINDS_THE_TRAINER = "import trainstack_trainer.errors\n"
@@ -130,6 +134,14 @@ def test_the_trainer_is_left_out_of_the_variables_only_if_the_run_cannot_need_it
     assert size(**unseen) > 0.95 * whole
     assert size(**script(client), setup=["python -m trainstack_trainer"]) > 0.95 * whole
     assert size({"send_trainer": False}, command=None, trainer={"workload": "mlp"}) > 0.95 * whole
+
+
+def test_a_preview_that_has_no_archive_yet_refuses_nothing_that_fits(client):
+    client.service.max_request_bytes = 0.75 * len(inline_bundle({}))
+    definition = client.define(**script(client))
+    client.runs.preview(None, replace(definition, inline_archive=InlineArchive.load({"content": UNKNOWN})))
+    client.up(definition)
+    client.await_states("Completed")
 
 
 def test_the_launcher_is_whole_without_the_trainer(client):

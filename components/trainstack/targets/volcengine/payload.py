@@ -22,7 +22,7 @@ from trainstack.archives.runtime import bundle
 from trainstack.common.errors import TrainstackError
 from trainstack.common.files import replacing
 from trainstack.common.records import Document
-from trainstack.runs.model import JobDefinition, Submission
+from trainstack.runs.model import InlineArchive, JobDefinition, Submission
 from trainstack.targets.volcengine import bootstrap
 from trainstack.targets.volcengine.api import keys, session_token
 from trainstack.targets.volcengine.stored import VolcengineConnection, VolcengineRequest
@@ -108,8 +108,9 @@ def _needs_trainer(request: VolcengineRequest, archive: bytes) -> bool:
         return True
     if request.sending.trainer is not None:
         return request.sending.trainer
-    source = entry.get("source", "")
-    if not (archive or source) or request.manifest["workdir"] or (entry.get("path") or "").startswith("/"):
+    source, code = entry.get("source", ""), request.manifest["code"]
+    is_in_the_bundle = "archive" in code if code else bool(source)
+    if not is_in_the_bundle or request.manifest["workdir"] or (entry.get("path") or "").startswith("/"):
         return True
     texts = [source.encode(), json.dumps({**request.manifest, "entry": {**entry, "source": ""}}).encode()]
     if archive:
@@ -122,7 +123,9 @@ def deliveries_for(submission: Submission) -> list[Delivery]:
     """Those of `deliveries` with which the job does not have too many variables. There is at least one."""
     definition = submission.definition
     request, connection = VolcengineRequest.of(definition), VolcengineConnection.load(definition.connection.values)
-    archive = base64.b64decode((definition.inline_archive and definition.inline_archive.content) or "")
+    inline = definition.inline_archive or InlineArchive()
+    # A preview has no archive of new code yet. It tries the bundle without, which is never larger than the real one.
+    archive = b"" if "content" in inline.unknown else base64.b64decode(inline.content or "")
     has_lasting_keys = bool(own_store_keys(definition) or (keys() and not session_token()))
     found = list(deliveries(request, connection, submission.handle.output, archive, has_lasting_keys))
     counts = [len(variables(request, each, _private_values(definition, each))) for each in found]
