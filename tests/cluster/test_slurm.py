@@ -112,8 +112,8 @@ def test_a_node_goes_down_and_the_run_resumes_and_another_may_queue_for_it(proje
     slurm("scontrol", "update", "nodename=node3", "state=down", "reason=test")
     project.await_state("a", "queued")
     guest = project.other_stack("guest")
-    guest.write({"b": project.probe("b", slurm={"partition": "spare"})})
-    assert "down or drained: node3" in guest.up()
+    guest.write({"b": project.probe("b", gpus=1, slurm={"partition": "spare"})})
+    assert "down or drained: node3" in (said := guest.up()) and "only one CPU" not in said
     slurm("scontrol", "update", "nodename=node3", "state=resume")
     assert project.await_starts("a", 2)[1]["resumed"]
     project.await_starts("b")

@@ -28,6 +28,7 @@ time.sleep(600)
 def test_a_time_limit_above_the_partitions_is_refused_unless_the_qos_lifts_it(project):
     project.write({"a": project.probe("a", time_limit="4d")})
     assert "needs 4d and could never start: partition gpu allows 1d" in project.preview(ok=False)
+    assert "never start" not in project.command("env", "SBATCH_QOS=long", "pulumi", "preview", "--stack", "test")
     runs = {"a": {"qos": "long"}, "b": {"partition": "gpu,odd"}}
     project.write({name: project.probe(name, time_limit="4d", slurm=options) for name, options in runs.items()})
     assert "never start" not in project.up()

@@ -1,6 +1,8 @@
 """What a Slurm controller does after a SIGKILL, when it has lost its last few seconds, and other mishaps."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from trainstack.common.poll import Backoff
 from trainstack.runs.model import Scheduling
 from trainstack.runs.status import Cause, State
 from trainstack.targets.slurm import agent, scheduler
+from trainstack.targets.slurm.preflight import Preflight
 from trainstack.targets.slurm.scheduler import SlurmScheduler
 from trainstack_trainer.node import records
 
@@ -155,3 +158,37 @@ def test_a_job_whose_comment_the_site_changed_is_found_after_a_lost_reply(contro
     agent.note(path.stem, {"id": None})
     apply(job.definition)
     assert controller.live() == ["40"] and len(slurm.jobs("test-a")) == 1
+
+
+def test_destroy_waits_for_an_sbatch_that_has_outlived_its_up(controller, tmp_path, monkeypatch):
+    sbatch, called = controller.sbatch, threading.Event()
+
+    def slowly(*flags):
+        called.set()
+        time.sleep(0.3)
+        return sbatch(*flags)
+
+    controller.sbatch = slowly
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(apply, definition(tmp_path / "output"))
+        assert called.wait(60)
+        SERVICE.clear_stack(CONNECTION, "stack", "ledger", ())
+    assert controller.next_id == 41 and controller.live() == []
+
+
+def test_an_entry_that_was_removed_is_not_made_again_in_part(slurm, job, tmp_path):
+    agent.note("test-b-ffffffff-1", {"id": "82"})
+    assert not list((tmp_path / "home" / "slurm").glob("test-b-*"))
+    (tmp_path / "home" / "slurm" / "test-b-ffffffff-1.json").write_text('{"id": "82"}')
+    assert slurm.observe(job.handle).state is State.RUNNING
+
+
+def test_more_retries_for_a_live_job_are_not_refused_by_limits_that_have_shrunk(controller, job, monkeypatch):
+    def refuse(*_):
+        raise TrainstackError("could never start")
+
+    monkeypatch.setattr(Preflight, "check", refuse)
+    changed = rescheduled(job, retries=2, time_limit="1h")
+    with pytest.raises(TrainstackError, match="could never start"):
+        rescheduled(changed, time_limit="2h")
+    assert controller.live() == ["40"]

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tests.harness.service import SERVICE, apply
 from tests.harness.slurm_controller import CONNECTION, Controller, definition
 from trainstack.common.errors import Unreachable
 from trainstack.planning.connection import Connection
+from trainstack.runs.model import Scheduling
 from trainstack.runs.status import State
 from trainstack.targets.slurm import agent, scheduler
 from trainstack.targets.slurm.surveyor import Surveyor
@@ -138,3 +140,12 @@ def test_the_accounting_is_asked_once_about_a_job_and_its_outage_makes_no_job_lo
     assert controller.calls == ["squeue", "sacct", "squeue"]
     SERVICE.delete(gone)
     assert [path.name for path in (tmp_path / "home" / "slurm").glob("*test-gone-*")] == []
+
+
+def test_resuming_many_runs_takes_no_listing_for_each(controller, clock, tmp_path):
+    controller.first_state = "FAILED"
+    jobs = [apply(definition(tmp_path / str(number), f"r{number}")) for number in range(5)]
+    controller.calls, clock.now = [], 100
+    for job in jobs:
+        apply(replace(job.definition, scheduling=Scheduling({"retries": 1, "suspend": False})), job)
+    assert (controller.next_id, controller.calls.count("squeue")) == (50, 1)

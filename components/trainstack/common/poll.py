@@ -9,6 +9,7 @@ from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.units import format_duration
 
 T = TypeVar("T")
+_LONGEST_PAUSE_SECONDS = 30.0
 OUTAGE_SECONDS = 15 * 60
 """Long enough for the upgrade of a control plane that has one replica."""
 
@@ -16,13 +17,13 @@ OUTAGE_SECONDS = 15 * 60
 def poll_until(probe: Callable[[], T], *, seconds: float, pause: float, patience: float = 0) -> T | None:
     """The first true value that `probe` gives, or None if it has given none after `seconds`.
 
-    It is asked at least once. A pause is at least the share `patience` of the time waited so far.
+    It is asked at least once. The pauses grow to the share `patience` of the time waited so far, up to 30 s.
     """
     started = time.monotonic()
     while not (value := probe()):
         if (waited := time.monotonic() - started) >= seconds:
             return None
-        time.sleep(max(pause, patience * waited))
+        time.sleep(max(pause, min(patience * waited, _LONGEST_PAUSE_SECONDS)))
     return value
 
 
@@ -47,7 +48,11 @@ class Backoff:
     """Says when a scheduler may be asked again. The pauses grow, since sites block users who ask every second."""
 
     def __init__(
-        self, first: float, growth: float, longest: float = 30.0, clock: Callable[[], float] = time.monotonic
+        self,
+        first: float,
+        growth: float,
+        longest: float = _LONGEST_PAUSE_SECONDS,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._pause, self._growth, self._longest, self._clock = min(first, longest), growth, longest, clock
         self._due_at = -math.inf

@@ -14,6 +14,7 @@ from trainstack.runs import lifecycle
 from trainstack.runs.journal import ClosedVersion, Journal, JournalEntry, archives_to_keep
 from trainstack.runs.lifecycle import Action, Decision, Observation
 from trainstack.runs.model import (
+    Budget,
     Handle,
     JobDefinition,
     JobMetadata,
@@ -203,7 +204,7 @@ class RunService:
         else:
             submission = Submission(wanted, new_handle, claim)
             objects = scheduler.render_objects(submission)
-        if decision.action.submits or decision.action is Action.UPDATE:
+        if decision.action.submits or (decision.action is Action.UPDATE and not _asks_for_no_more(recorded, wanted)):
             scheduler.dry_run(submission, self._warn, previewing)
         status = lifecycle.current_status(recorded, observed)
         return _Plan(decision, submission, sighting, status, objects)
@@ -268,6 +269,7 @@ class RunService:
             return JobMetadata.of(submission.handle, definition.ledger, submission.claim, budget, number)
 
         if job and action is Action.UPDATE and not scheduler.update(job, submission, metadata(job.metadata.submission)):
+            scheduler.dry_run(submission, self._warn, previewing=False)
             action = Action.RESTART
         if action.submits:
             new = metadata(1 + max((each.metadata.submission for each in plan.sighting.jobs), default=0))
@@ -348,6 +350,15 @@ def _is_rival(job: SchedulerJob[Any], wanted: JobDefinition) -> bool:
     """The old version of a run is stopped without asking. Someone else's run of the same name must not be."""
     other = job.metadata
     return job.status.state.live and other.ledger != wanted.ledger and other.fingerprint != wanted.fingerprint
+
+
+def _asks_for_no_more(recorded: RecordedJob | None, wanted: JobDefinition) -> bool:
+    """Whether a change in place needs nothing new of the scheduler, whose limits may have shrunk since."""
+    if recorded is None:
+        return False
+    before, after = recorded.definition.scheduling, wanted.scheduling
+    has_more_time = Budget(0, after.time_limit, 0).exceeds(Budget(0, before.time_limit, 0))
+    return before != after and before.differences(after) <= {"retries", "time_limit"} and not has_more_time
 
 
 def _needs_our_metadata(scheduler: Scheduler[Any], job: SchedulerJob[Any], submission: Submission) -> bool:

@@ -89,7 +89,7 @@ CONF
 NodeName=node0 NodeAddr=$NET.10
 NodeName=node[1-4]
 PartitionName=gpu Nodes=node[1-2] Default=YES MaxTime=1-0 State=UP
-PartitionName=spare Nodes=node3 State=UP
+PartitionName=spare Nodes=node3 DefCpuPerGPU=3 State=UP
 PartitionName=odd Nodes=node0,node2 DefCpuPerGPU=6 State=UP
 PartitionName=scavenge Nodes=node4 GraceTime=15 State=UP
 PartitionName=urgent Nodes=node4 PriorityTier=10 State=UP

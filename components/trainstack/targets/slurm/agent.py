@@ -17,6 +17,7 @@ import shutil
 import socket
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,7 +27,8 @@ REGISTRY_FORMAT = 1
 STOP_FILE_VARIABLE = "TRAINSTACK_STOP_FILE"
 _STOP_MARGIN_SECONDS = 5
 _LIVE_STATES = ("PENDING", "RUNNING", "CONFIGURING")
-_FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY")
+_FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")
+"""NODE_FAIL and PREEMPTED are not among them, since an accounting that lags may yet show a requeue."""
 _SILENT = ("Unable to contact slurm", "timed out", "Connection refused", "Problem talking to the database")
 
 
@@ -68,9 +70,11 @@ def user() -> str:
     return getpass.getuser()
 
 
-def usual_cluster() -> str:
-    """Where a plain `sbatch` of this user would go, if not to the login node's own cluster."""
-    return os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS") or ""
+def usual_options() -> dict[str, str]:
+    """The options that a plain `sbatch` of this user takes from the environment, as far as our jobs do too."""
+    found = {key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("account", "partition", "qos")}
+    found["clusters"] = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+    return {key: value for key, value in found.items() if value}
 
 
 def on(cluster: str | None) -> list[str]:
@@ -99,8 +103,9 @@ def note(key: str, changes: dict[str, Any] | None) -> None:
     if changes is None:
         path.unlink(missing_ok=True)
         _end_path(key).unlink(missing_ok=True)
-    else:
-        _write(path, json.dumps({**(json.loads(path.read_bytes()) if path.exists() else {}), **changes}).encode())
+        return
+    with contextlib.suppress(FileNotFoundError):
+        _write(path, json.dumps({**json.loads(path.read_bytes()), **changes}).encode())
 
 
 def _end_path(key: str) -> Path:
@@ -146,7 +151,7 @@ def survey(ask: bool, known: dict[str, str]) -> dict[str, Any]:
                 unchanged.append(path.stem)
             elif (entry := json.loads(path.read_bytes())).get("format", REGISTRY_FORMAT) > REGISTRY_FORMAT:
                 newer[path.stem] = entry["format"]
-            else:
+            elif "marks" in entry:  # An earlier release could leave an entry with nothing but an id.
                 entries.append({**entry, "key": path.stem, "stamp": stamp, "job": None})
     strays = _find_jobs(entries) if ask else []
     for entry in entries:
@@ -159,6 +164,10 @@ def _find_jobs(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
     listed = []
     for cluster in sorted({"", *(entry.get("cluster", "") for entry in entries)}):
         own = [entry for entry in entries if entry.get("cluster", "") == cluster]
+        for entry in own:
+            entry["job"] = _kept_end(entry)
+        if cluster and all(entry["job"] for entry in own):
+            continue
         try:
             queue = _queue(cluster)
         except NoAnswer as error:
@@ -169,7 +178,7 @@ def _find_jobs(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
             continue
         listed += queue
         for entry in own:
-            entry["job"] = next((job for job in queue if _is_job_of(job, entry)), None) or _kept_end(entry)
+            entry["job"] = next((job for job in queue if _is_job_of(job, entry)), entry["job"])
         if missing := [entry for entry in own if entry["job"] is None]:
             _ask_accounting(cluster, missing)
     # After a crash the controller gives out its last ids again, even to the next job of the same run.
@@ -247,41 +256,66 @@ def read_folder(output: str, fingerprint: str) -> dict[str, Any]:
         return {"error": str(error)}
 
 
-def submit(key: str, entry: dict[str, Any], files: dict[str, str], archive: str, secrets: dict[str, str]) -> Any:
-    """Writes a job's files and its entry, and calls `sbatch`.
-
-    `sbatch` inherits the run's lock. So the next `up` waits for one that has outlived a killed `up`, and then finds its
-    job.
-    """
-    folder = Path(entry["files"])
+@contextlib.contextmanager
+def _submitting(name: str) -> Iterator[int]:
+    """Holds a run's lock, and gives its descriptor."""
     _registry().mkdir(parents=True, exist_ok=True)
-    with (_registry() / f".{entry['run']}.lock").open("w") as lock:
+    with (_registry() / f".{name}.lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Some shared file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
-        known = _queue(entry["cluster"]) if any(_registry().glob(f"{entry['run']}-*.json")) else []
-        live = [job for job in known if job["state"] in _LIVE_STATES]
+        yield lock.fileno()
+
+
+def await_submission(name: str) -> None:
+    with _submitting(name):
+        pass
+
+
+def submit(
+    key: str, entry: dict[str, Any], files: dict[str, str], archive: str, secrets: dict[str, str], seen: list[str]
+) -> Any:
+    """Writes a job's entry and its files, and calls `sbatch`.
+
+    `sbatch` inherits the run's lock. So the next `up` waits for one that has outlived a killed `up`, and then finds its
+    job. `seen` has the keys of the run's entries whose jobs the caller knows.
+    """
+    folder, path = Path(entry["files"]), _registry() / f"{key}.json"
+    with _submitting(entry["run"]) as lock:
+        has_unseen = any(each.stem not in seen for each in _registry().glob(f"{entry['run']}-*.json"))
+        live = [job for job in (_queue(entry["cluster"]) if has_unseen else ()) if job["state"] in _LIVE_STATES]
         if any(job["name"] == entry["name"] and not (folder / f"ended-{job['id']}").exists() for job in live):
             return 0, "", ""
-        for stale in (*folder.glob("ended-*"), *folder.glob("stop-*")):  # The new job may get an old one's id.
-            stale.unlink(missing_ok=True)
-        for name, content in files.items():
-            _write(folder / name, base64.b64decode(content))
-        Path(entry["output"], ".trainstack-output").touch()
-        if archive:
-            link_archive(archive, str(folder))
-        note(key, {**entry, "time": time.time(), "id": None, "withdrawn": False, "stop_asked_at": None})
+        entry = {**entry, "time": time.time(), "id": None, "withdrawn": False}
+        _write(path, json.dumps(entry).encode())
+        try:
+            _write_files(entry, files, archive)
+        except OSError:
+            note(key, None)
+            raise
         comment = f"{entry['comment']} {entry['marks']}".lstrip()
         given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": comment}
         words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items())]
         words += [*on(entry["cluster"]), *entry["flags"]]
         places = {"TRAINSTACK_FILES": str(folder), "TRAINSTACK_OUTPUT": entry["output"]}
-        code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock.fileno())
+        code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock)
         if code:
             note(key, None)
         else:
             number, _, chosen = printed.split()[-1].partition(";")
-            note(key, {"id": number, "cluster": entry["cluster"] and (chosen or entry["cluster"])})
+            entry |= {"id": number, "cluster": entry["cluster"] and (chosen or entry["cluster"])}
+            _write(path, json.dumps(entry).encode())
         return code, printed, errors
+
+
+def _write_files(entry: dict[str, Any], files: dict[str, str], archive: str) -> None:
+    folder = Path(entry["files"])
+    for stale in (*folder.glob("ended-*"), *folder.glob("stop-*")):  # The new job may get an old one's id.
+        stale.unlink(missing_ok=True)
+    for name, content in files.items():
+        _write(folder / name, base64.b64decode(content))
+    Path(entry["output"], ".trainstack-output").touch()
+    if archive:
+        link_archive(archive, str(folder))
 
 
 def cancel(key: str, number: str, is_running: bool) -> None:
@@ -293,8 +327,7 @@ def cancel(key: str, number: str, is_running: bool) -> None:
     path = _registry() / f"{key}.json"
     entry = json.loads(path.read_bytes()) if path.exists() else {}
     asked_at = entry.get("stop_asked_at") or time.time()
-    if entry:
-        note(key, {"withdrawn": True, "id": number, "stop_asked_at": asked_at})
+    note(key, {"withdrawn": True, "id": number, "stop_asked_at": asked_at})
     if is_running and "grace" in entry and time.time() < asked_at + entry["grace"] + _STOP_MARGIN_SECONDS:
         with contextlib.suppress(OSError):
             if any(each.state == "running" for each in records.read_records(entry["output"], entry["fingerprint"])):

@@ -42,7 +42,7 @@ def _python(target: SlurmTarget, shell: Shell) -> str:
 
 def _controller(target: SlurmTarget, shell: Shell) -> str:
     SlurmScheduler(target.connection()).prepare()
-    site = Site(shell, target.cluster or shell.call("usual_cluster"))
+    site = Site(shell, target.cluster or shell.call("usual_options").get("clusters", ""))
     if not (partitions := list(site.partitions)) and site.cluster:
         raise TrainstackError(f"Cluster {site.cluster} shows no partitions. `sacctmgr show clusters` lists the names.")
     for name in (target.partition or "").split(","):

@@ -27,14 +27,14 @@ class Preflight:
         self._flags: dict[tuple[str, int], list[str]] = {}
         """For each script that has been checked, with its processes on a node: what `sbatch` is given beside it."""
         self._sites: dict[str, Site] = {}
-        self._usual_cluster: str | None = None
+        self._usual_options: dict[str, str] | None = None
 
-    def cluster_of(self, shell: Shell, script: str) -> str:
-        """The cluster to which a job goes, or empty for the login node's own."""
+    def options_of(self, shell: Shell, script: str) -> dict[str, str]:
+        """A job's options: its script's, and for the rest those of the user's environment on the login node."""
         with self._lock:
-            if self._usual_cluster is None:
-                self._usual_cluster = shell.call("usual_cluster")
-            return script_directives(script).get("clusters") or self._usual_cluster
+            if self._usual_options is None:
+                self._usual_options = shell.call("usual_options")
+            return self._usual_options | script_directives(script)
 
     def flags_for(self, definition: JobDefinition) -> list[str]:
         """The options that the check has found a job to need on this site."""
@@ -49,7 +49,8 @@ class Preflight:
         with self._lock:
             if (script, request.processes_per_node) in self._flags:
                 return
-            cluster, asked = self.cluster_of(shell, script), script_directives(script)
+            asked = self.options_of(shell, script)
+            cluster = asked.get("clusters", "")
             site = self._sites.setdefault(cluster, Site(shell, cluster))
             comment = [f"--comment={request.comment}"] if request.comment else []
             code, _, said = shell.run("sbatch", "--test-only", *on(cluster), *comment, script=script)
@@ -59,7 +60,8 @@ class Preflight:
             # A plugin of the site may have chosen another partition than the one asked for.
             if estimate and estimate["partition"] not in asked.get("partition", "").split(","):
                 asked["partition"] = estimate["partition"]
-            flags = _least_cpus(int(estimate["cpus"]) if estimate else 0, asked, request.processes_per_node, warn)
+            granted = int(estimate["cpus"]) if estimate else None
+            flags = _least_cpus(site, granted, asked, request.processes_per_node, warn)
             check_limits(site, asked, request.own_queue, warn)
             # Over ssh that Python has run the agent already.
             if request.launcher_python and not shell.host and (fault := python_fault(shell, request.launcher_python)):
@@ -79,9 +81,13 @@ def _passing_cause(said: str, site: Site, asked: Mapping[str, str]) -> str:
     raise refusal(said)
 
 
-def _least_cpus(granted: int, asked: Mapping[str, str], processes: int, warn: Warn) -> list[str]:
+def _least_cpus(site: Site, granted: int | None, asked: Mapping[str, str], processes: int, warn: Warn) -> list[str]:
     """A site with no default for each GPU gives a job one CPU a node. The job then asks for one a process."""
-    if asked.keys() & {"cpus-per-task", "cpus-per-gpu"} or granted > processes * int(asked.get("nodes", 1)):
+    if asked.keys() & {"cpus-per-task", "cpus-per-gpu"}:
+        return []
+    if granted is None and site.has_cpus_for_each_gpu(asked.get("partition")):
+        return []
+    if granted is not None and granted > processes * int(asked.get("nodes", 1)):
         return []
     warn("A job gets only one CPU for each process here, which leaves none for loading data. Set `cpus_per_node`.")
     return [f"--cpus-per-task={processes}"]

@@ -95,6 +95,8 @@ class Entry(Record):
     """Of the batch script's own log."""
     exit_code: int | None = None
     """That with which its script has ended of its own accord, by the script's own note."""
+    grace: float = 0
+    """The seconds that its workers get to save when we stop it."""
     cluster: str = ""
     """Empty for the login node's own."""
     key: str = ""

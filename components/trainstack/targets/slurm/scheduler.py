@@ -1,10 +1,11 @@
 """Submits and follows Slurm jobs."""
 
 import base64
+import contextlib
 import json
 import os
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -120,6 +121,14 @@ class SlurmScheduler(Scheduler[Entry]):
                 raise TrainstackError(f"Run `{definition.run}` is not submitted: {cause}. {fix}")
         return [Dependency(handle, each.job.id if each.job and each.status.state.live else "") for handle, each in seen]
 
+    @contextlib.contextmanager
+    def lock(self, name: str, ledger: str) -> Iterator[None]:
+        """An entry without a job may be that of an `sbatch` which has outlived a killed `up`."""
+        if any(not job.id for job in self.list_jobs(name)):
+            self.shell.call("await_submission", name=name)
+            self._surveyor.expire_listing()
+        yield
+
     def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
         definition = submission.definition
         try:
@@ -153,7 +162,7 @@ class SlurmScheduler(Scheduler[Entry]):
             "retries": str(metadata.retries).encode(),
         }
         request, script = SlurmRequest.of(definition), definition.script or ""
-        cluster = self._cluster.preflight.cluster_of(self.shell, script)
+        cluster = self._cluster.preflight.options_of(self.shell, script).get("clusters", "")
         dependencies = self._dependencies(definition, cluster)
         ids = [each.id for each in dependencies if each.id]
         flags = [f"--dependency=afterok:{':'.join(ids)}", "--kill-on-invalid-dep=yes"] if ids else []
@@ -181,6 +190,7 @@ class SlurmScheduler(Scheduler[Entry]):
                 files={name: base64.b64encode(content).decode() for name, content in files.items()},
                 archive=archive or "",
                 secrets=dict(definition.secrets or {}),
+                seen=[job.native.key for job in self.jobs(metadata.name) if job.id and not job.status.state.live],
             )
         except Unreachable:
             # `sbatch` can time out after the job was accepted.
@@ -229,6 +239,7 @@ class SlurmScheduler(Scheduler[Entry]):
     def stop(self, jobs: Sequence[Job]) -> Sequence[Job]:
         if not any(job.status.state.live for job in jobs):
             return jobs
+        self.stop_seconds = type(self).stop_seconds + max(job.native.grace for job in jobs)
         with self._surveyor.urgently():
             stopped = super().stop(jobs)
         self._cluster.last_cancelled = time.monotonic()

@@ -17,6 +17,7 @@ class Partition:
     is_default: bool = False
     max_seconds: int | None = None
     qos: str | None = None
+    job_defaults: str = ""
 
 
 class Site:
@@ -41,6 +42,10 @@ class Site:
         listing = self.shell.run("scontrol", *on(self.cluster), "show", "config")[1]
         return dict(re.findall(r"^(\w+) += (.*)$", listing, re.MULTILINE))
 
+    def has_cpus_for_each_gpu(self, partitions: str | None) -> bool:
+        defaults = [each.job_defaults for each in self.chosen_partitions(partitions)]
+        return all("DefCpuPerGPU" in each for each in defaults) or "DefCpuPerGPU" in self.config.get("JobDefaults", "")
+
     def unavailable_nodes(self, partitions: str | None) -> str:
         names = ",".join(each.name for each in self.chosen_partitions(partitions))
         states = "--states=down,drain,fail,maint,reserved,no_respond,power_down"
@@ -53,7 +58,8 @@ class Site:
 def _partition(fields: Mapping[str, str]) -> Partition:
     limit, qos = fields.get("MaxTime", ""), fields.get("QoS", "N/A")
     seconds = parse_duration(limit) if limit[:1].isdigit() and limit.strip("0:") else None
-    return Partition(fields["PartitionName"], fields.get("Default") == "YES", seconds, None if qos == "N/A" else qos)
+    is_default, defaults = fields.get("Default") == "YES", fields.get("JobDefaults", "")
+    return Partition(fields["PartitionName"], is_default, seconds, None if qos == "N/A" else qos, defaults)
 
 
 def python_fault(shell: Shell, python: str) -> str | None:
