@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainstack.planning.manifest_format import FORMAT, ManifestDocument
-from trainstack.planning.nanotron.config import environment, lookup, nanotron_config, with_values
+from trainstack.planning.nanotron.config import environment, lookup, nanotron_config, prefers_llama, with_values
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.template import Known, escape, substitute
 
@@ -79,7 +79,8 @@ def _entry(plan: RunPlan, known: Known) -> dict[str, Any]:
         config = nanotron_config(spec, plan.run_files)
         # nanotron's default for `general.run` includes the time, which would give every try another name.
         named = with_values(config, {"general.run": lookup(config, "general.run", escape(plan.key))})
-        return {"kind": "nanotron", "path": plan.run_files.script, "config": substitute(named, known)}
+        choice = {"prefers_llama": True} if prefers_llama(spec.nanotron, config) else {}
+        return {"kind": "nanotron", "path": plan.run_files.script, "config": substitute(named, known), **choice}
     if spec.command:
         return {"kind": "command", "argv": substitute(spec.command, known)}
     if spec.module:

@@ -11,6 +11,7 @@ from trainstack.planning.fit import accelerate_problems, capacity_errors
 from trainstack.planning.identity import fingerprint
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle
+from trainstack.planning.nanotron.surroundings import continuation_problems, token_problems
 from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan, versions
 from trainstack.planning.target import Target
 from trainstack.planning.texts import likely_typos, size_problems
@@ -101,6 +102,8 @@ class Planner:
             *memory_problems(plan),
             *size_problems(plan),
             *likely_typos(spec),
+            *continuation_problems(plan, target),
+            *(token_problems(plan, target) if check and self._may_inspect_machine else ()),
         ]
         if (other := self._outputs.setdefault(plan.output, key)) != key:
             message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from . import nanotron
 from .children import Children
 from .code import code_folder, unpack
 from .entries import worker_command
@@ -31,6 +32,11 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
     python, env = _prepare_python(manifest, with_defaults(env, manifest), children, scratch)
     _log_devices(env, children)
     command = worker_command(manifest, values, python, scratch)
+    if manifest.entry["kind"] == "nanotron":
+        prepared = nanotron.prepare(manifest, values, python, env, children, scratch)
+        if prepared is None:
+            return
+        env = prepared
     if children.told_to_stop:
         raise Stopped
     run_workers(manifest, values, command, python, env, children, scratch)

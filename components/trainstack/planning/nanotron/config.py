@@ -64,6 +64,7 @@ def nanotron_config(spec: RunSpec, run_files: RunFiles) -> Document:
     given = entry.model_fields_set if entry.config else set(Nanotron.model_fields)
     config = with_values(base, _values(entry, given) | _degrees(entry, base))
     config = _with_overrides(_with_data(config, entry, given), entry.overrides)
+    config = _with_usable_checks(_with_model_class(config, entry), entry)
     # nanotron refuses a count that is a float, as 1e4 is.
     counts = {path: int(n) for path in _WHOLE if isinstance(n := lookup(config, path), float) and n.is_integer()}
     return with_values(config, counts)
@@ -77,6 +78,59 @@ def environment(entry: Nanotron) -> dict[str, str]:
     if entry.benchmark_csv:
         variables["NANOTRON_BENCHMARK"] = "1"
     return variables
+
+
+def prefers_llama(entry: Nanotron, config: Document) -> bool:
+    """Whether the model is a Qwen2 only because upstream's Llama cannot start. The node may then make it a Llama."""
+    is_chosen = entry.config or lookup(entry.overrides, keys.IS_QWEN2)
+    return not is_chosen and bool(lookup(config, keys.IS_QWEN2)) and not _qwen2_keys(config)
+
+
+def checks_conflict(entry: Nanotron, config: Document) -> str | None:
+    """What the run has that nanotron's sanity checks do not work with, if anything."""
+    if entry.benchmark_csv:
+        return "a benchmark"
+    is_sharded = lookup(config, keys.PARALLEL["zero"]) == 1 and lookup(config, keys.PARALLEL["dp"]) != 1
+    return "ZeRO 1 and dp above 1" if is_sharded else None
+
+
+def _with_usable_checks(config: Document, entry: Nanotron) -> Document:
+    """Turns the sanity checks off where they would fail the run. They have no effect on what it computes.
+
+    A value in `overrides` stays, and so does a file's, unless our own `benchmark_csv` is what conflicts with it.
+    """
+    is_users = lookup(entry.overrides, keys.NO_CHECKS) is not None or (entry.config and not entry.benchmark_csv)
+    return with_values(config, {keys.NO_CHECKS: True}) if checks_conflict(entry, config) and not is_users else config
+
+
+def _with_model_class(config: Document, entry: Nanotron) -> Document:
+    """nanotron tells the class of a model by one key, and refuses a config that has two such keys."""
+    model = lookup(config, keys.MODEL)
+    if not isinstance(model, dict):
+        return config
+    if lookup(entry.overrides, keys.IS_LLAMA):
+        name = "is_llama_config"
+    elif lookup(entry.overrides, keys.IS_QWEN2):
+        name = "is_qwen2_config"
+    elif entry.config:
+        return config
+    else:
+        # Upstream's Llama cannot start from random weights. Its Qwen2 has the same parameters, but it runs neither
+        # in a pipeline nor under muP.
+        needs_llama = entry.parallel.pp > 1 or lookup(config, "model.init_method.use_mup")
+        name = "is_llama_config" if needs_llama and not _qwen2_keys(config) else "is_qwen2_config"
+    others = {key: value for key, value in model.items() if key not in ("is_llama_config", "is_qwen2_config")}
+    return config | {"model": config["model"] | {"model_config": others | {name: True}}}
+
+
+def is_llama(config: Document) -> bool:
+    """Whether nanotron reads the model as a Llama, which is the first class that it tries."""
+    model = lookup(config, keys.MODEL)
+    return "is_llama_config" in model or model.keys() <= set(keys.MODEL_KEYS["is_llama_config"].split())
+
+
+def _qwen2_keys(config: Document) -> set[str]:
+    return set(lookup(config, keys.MODEL)) & set(keys.QWEN2_ONLY.split())
 
 
 def _preset(entry: Nanotron, ranks: int) -> Document:
@@ -98,7 +152,7 @@ def _values(entry: Nanotron, given: set[str]) -> dict[str, Any]:
         shape = model.shape() if whole else model.model_dump(exclude_unset=True)
         values |= {keys.SHAPE[key]: size for key, size in shape.items()}
     if "sanity_checks" in given:
-        values["general.ignore_sanity_checks"] = not entry.sanity_checks
+        values[keys.NO_CHECKS] = not entry.sanity_checks
     if "log_level" in given:
         values["logging.log_level_replica"] = entry.log_level
     return {path: value for path, value in values.items() if value is not None}

@@ -6,6 +6,9 @@ from trainstack.spec.nanotron import DEGREES
 
 MODEL = "model.model_config"
 SCHEDULE = "optimizer.learning_rate_scheduler"
+IS_LLAMA = f"{MODEL}.is_llama_config"
+IS_QWEN2 = f"{MODEL}.is_qwen2_config"
+NO_CHECKS = "general.ignore_sanity_checks"
 
 SHAPE = {
     "layers": f"{MODEL}.num_hidden_layers",
@@ -61,6 +64,26 @@ KNOWN = {
     "logging": "log_level log_level_replica iteration_step_info_interval",
 }
 """nanotron's keys by section, for the sections whose keys are fixed. A fork may have more."""
+_EVERY_MODEL = (
+    "bos_token_id eos_token_id pad_token_id hidden_act hidden_size initializer_range intermediate_size vocab_size "
+    "max_position_embeddings num_attention_heads num_hidden_layers num_key_value_heads attention_bias pretraining_tp "
+    "rms_norm_eps rope_scaling rope_theta rope_interleaved tie_word_embeddings use_cache _attn_implementation "
+    "z_loss_enabled z_loss_coefficient"
+)
+QWEN2_ONLY = (
+    "rope_seq_len_interpolation_factor flex_attention_mask sliding_window_size no_rope_layer _fused_rotary_emb "
+    "_fused_rms_norm _use_qkv_packed _use_doc_masking log_attn_probs ring_attn_heads_k_stride moe_config"
+)
+MODEL_KEYS = {
+    "is_llama_config": f"is_llama_config {_EVERY_MODEL}",
+    "is_qwen2_config": f"is_qwen2_config {_EVERY_MODEL} {QWEN2_ONLY}",
+}
+"""The keys of a model's section, by the key that names its class."""
+STAGE_KEYS = {"": "name start_training_step data sequence_length", "data": "dataset seed num_loading_workers"}
+TOKEN_FOLDER_KEYS = (
+    "dataset_folder dataset_weights dataset_read_path dataset_max_tokens tokenizer_name vocab_size token_size_in_bytes "
+    "return_positions skip_in_stream pad_samples_to_global_batch_size shuffle_files use_old_brrr_dataloader"
+)
 CHOICES = {
     "parallelism.pp_engine": ("afab", "1f1b"),
     "parallelism.tp_mode": ("ALL_REDUCE", "REDUCE_SCATTER"),
@@ -74,8 +97,6 @@ FIXED: dict[str, Any] = {
     "parallelism.tp_mode": "REDUCE_SCATTER",
     "parallelism.tp_linear_async_communication": True,
     "model.dtype": "bfloat16",
-    # nanotron recognises a Llama by this key.
-    f"{MODEL}.is_llama_config": True,
     f"{MODEL}.rms_norm_eps": 1e-5,
     "optimizer.accumulate_grad_in_fp32": True,
     f"{SCHEDULE}.lr_warmup_style": "linear",

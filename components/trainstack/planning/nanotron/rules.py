@@ -1,13 +1,14 @@
 """Checks a config for what nanotron would refuse only after it has been given GPUs, and for its known failures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trainstack.common.errors import suggest
 from trainstack.planning.llama import LlamaRun
 from trainstack.planning.nanotron import keys
-from trainstack.planning.nanotron.config import Document, lookup, stages
+from trainstack.planning.nanotron.config import Document, is_llama, lookup, stages
 from trainstack.planning.nanotron.reading import whole
 
+_RESUME = "checkpoints.resume_checkpoint_path"
 _NEEDED = ("general.project", keys.PLAIN["checkpoint_path"], f"{keys.SCHEDULE}.lr_warmup_style")
 _COUNTS = {
     keys.PLAIN["warmup_steps"]: 0,
@@ -28,7 +29,8 @@ _SWITCHES = [
     *(path for path, usual in keys.FIXED.items() if isinstance(usual, bool)),
     *(f"checkpoints.load_{key}" for key in ("optimizer", "lr_scheduler")),
     keys.SHAPE["tied"],
-    "general.ignore_sanity_checks",
+    keys.NO_CHECKS,
+    keys.IS_LLAMA,
     "optimizer.optimizer_factory.torch_adam_is_fused",
 ]
 
@@ -73,6 +75,8 @@ def errors(run: LlamaRun, config: Document) -> Iterator[str]:
 
 
 def warnings(run: LlamaRun, config: Document) -> Iterator[str]:
+    yield from _model_warnings(run, config)
+    yield from _data_warnings(config)
     degrees = run.parallel
     if degrees.ep > 1:
         yield f"nanotron is known not to start with ep {degrees.ep}: it miscounts its ranks. Use 1, or a mended fork."
@@ -81,8 +85,8 @@ def warnings(run: LlamaRun, config: Document) -> Iterator[str]:
     if degrees.zero > 1:
         yield f"nanotron has no ZeRO stage {degrees.zero}. Use 0 or 1."
     if degrees.zero == 1 and run.dp > 1 and lookup(config, "optimizer.accumulate_grad_in_fp32"):
-        fix = "If it does, set `overrides: {optimizer: {accumulate_grad_in_fp32: false}}`."
-        yield f"ZeRO 1 with dp {run.dp} and gradients accumulated in fp32 appears to fail in nanotron. {fix}"
+        fix = "Set `overrides: {optimizer: {accumulate_grad_in_fp32: false}}`."
+        yield f"ZeRO 1 with dp {run.dp} and gradients accumulated in fp32 fails in nanotron. {fix}"
     if not run.shape.vocab:
         yield "the vocabulary is taken from the dataset, so the parameter count leaves out the embeddings."
     elif (padded := _padded_vocab(run, config)) != run.shape.vocab and not _all_datasets(config):
@@ -91,12 +95,45 @@ def warnings(run: LlamaRun, config: Document) -> Iterator[str]:
         yield "the parameter count is that of a dense model, and leaves out the experts."
 
 
-def unknown_keys(overrides: Document) -> Iterator[str]:
-    for section, text in keys.KNOWN.items():
-        given, known = lookup(overrides, section) if section else overrides, text.split()
+def _model_warnings(run: LlamaRun, config: Document) -> Iterator[str]:
+    is_random = lookup(config, "model.init_method.std") is not None and not lookup(config, _RESUME)
+    if is_llama(config) and is_random:
+        cause = "nanotron fails to start a Llama from random weights"
+        mend = "in its models/llama.py, change `parametrizator_cls(config=config.model)` to pass `config=config`"
+        if run.parallel.pp > 1:
+            yield f"{cause}, and pp {run.parallel.pp} needs a Llama. Use 1, or mend nanotron: {mend}."
+        else:
+            other = "`overrides: {model: {model_config: {is_qwen2_config: true}}}`, which has the same parameters"
+            yield f"{cause}. Set {other}, or mend nanotron: {mend}."
+    elif run.parallel.pp > 1 and lookup(config, keys.IS_QWEN2):
+        yield f"nanotron fails to run a Qwen2 with pp {run.parallel.pp}. Use 1, a Llama, or a mended fork."
+
+
+def _data_warnings(config: Document) -> Iterator[str]:
+    if any("hf_dataset_or_datasets" in dataset for dataset in _all_datasets(config)):
+        fix = "Tokenize it with datatrove and set `dataset_folder`, or use a mended fork."
+        yield f"nanotron fails on a Hugging Face dataset before its first step. {fix}"
+    if len(stages(config)) > 1 and not lookup(config, _RESUME):
+        fix = f"Make each stage a run that adds it to the earlier stages, with their last checkpoint as `{_RESUME}`."
+        yield f"nanotron loads only the last of the {len(stages(config))} `data_stages`, so it fails at step 1. {fix}"
+
+
+def unknown_keys(config: Document) -> Iterator[tuple[str, str]]:
+    """The path of each key that nanotron does not have, with a message."""
+    model = lookup(config, keys.MODEL)
+    own = {keys.MODEL: text for name, text in keys.MODEL_KEYS.items() if name in model}
+    yield from _unknown_keys(config, keys.KNOWN | own, "")
+    for stage in stages(config):
+        folders = {"data.dataset": keys.TOKEN_FOLDER_KEYS} if lookup(stage, "data.dataset.dataset_folder") else {}
+        yield from _unknown_keys(stage, keys.STAGE_KEYS | folders, "data_stages")
+
+
+def _unknown_keys(document: Document, sections: Mapping[str, str], prefix: str) -> Iterator[tuple[str, str]]:
+    for section, text in sections.items():
+        given, known = lookup(document, section) if section else document, text.split()
         for name in sorted(given.keys() - known) if isinstance(given, dict) else ():
-            path = f"{section}.{name}".lstrip(".")
-            yield f"nanotron refuses unknown keys, and has no `{path}`. {suggest(name, known, 'keys')}"
+            path = ".".join(filter(None, (prefix, section, name)))
+            yield path, f"nanotron refuses unknown keys, and has no `{path}`. {suggest(name, known, 'keys')}"
 
 
 def _shape(run: LlamaRun, config: Document) -> Iterator[str]:

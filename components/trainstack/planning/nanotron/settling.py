@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from trainstack.archives.run_files import RunFiles
 from trainstack.common.errors import Problem, count
 from trainstack.common.limits import MAX_NODES
-from trainstack.planning.nanotron import rules
-from trainstack.planning.nanotron.config import nanotron_config
+from trainstack.planning.nanotron import keys, rules
+from trainstack.planning.nanotron.config import Document, checks_conflict, lookup, nanotron_config
 from trainstack.planning.nanotron.reading import read_run
 from trainstack.spec.llama import Parallel
 from trainstack.spec.nanotron import Nanotron
@@ -32,6 +32,7 @@ def settle(spec: RunSpec, run_files: RunFiles) -> tuple[RunSpec, list[Problem]]:
         *_rank_problems(spec, run.parallel),
         *(Problem(place, error, entry.config) for error in rules.errors(run, config)),
         *(Problem(place, message, entry.config, warning=True) for message in rules.warnings(run, config)),
+        *_key_warnings(entry, config),
         *_warnings(spec, entry, run_files),
     ]
 
@@ -51,9 +52,22 @@ def _rank_problems(spec: RunSpec, degrees: Parallel) -> Iterator[Problem]:
         yield Problem(("env", "CUDA_DEVICE_MAX_CONNECTIONS"), f"tp {degrees.tp} needs it to be 1. Remove it.", value)
 
 
+def _key_warnings(entry: Nanotron, config: Document) -> Iterator[Problem]:
+    for path, message in dict(rules.unknown_keys(config)).items():
+        is_overridden = lookup(entry.overrides, "data_stages" if path.startswith("data_stages.") else path) is not None
+        if entry.config and not is_overridden:
+            yield Problem(("nanotron", "config"), message, entry.config, warning=True)
+        else:
+            yield Problem(("nanotron", "overrides"), message, warning=True)
+    if conflict := checks_conflict(entry, config):
+        cause = f"nanotron's sanity checks fail with {conflict}"
+        if not lookup(config, keys.NO_CHECKS, True):
+            yield Problem(("nanotron",), f"{cause}. Set `{keys.NO_CHECKS}` to true in `overrides`.", warning=True)
+        elif entry.sanity_checks and "sanity_checks" in entry.model_fields_set:
+            yield Problem(("nanotron", "sanity_checks"), f"{cause}, so they are off. Remove this key.", warning=True)
+
+
 def _warnings(spec: RunSpec, entry: Nanotron, run_files: RunFiles) -> Iterator[Problem]:
-    for message in rules.unknown_keys(entry.overrides):
-        yield Problem(("nanotron", "overrides"), message, warning=True)
     if not spec.node_gpus:
         yield Problem(("nanotron",), "nanotron trains only on GPUs, and the run has none. Ask for some.", warning=True)
     if run_files.script and not (run_files.code or spec.workdir or run_files.script.startswith("/")):
