@@ -21,6 +21,8 @@ from trainstack_trainer.node.nanotron import write_config, yaml_text
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(os.environ.get("TEST_DATA", os.devnull)) / "nanotron"
+LLAMA = {"model": {"model_config": {"is_llama_config": True}}}
+QWEN2 = {"model": {"model_config": {"is_qwen2_config": True}}}
 OWN = """
 general: {project: own, note: "${{ output }} é", since: 2026-01-01}
 parallelism: {dp: 8, tp: 2, pp: 1}
@@ -36,6 +38,8 @@ data_stages:
 - &first {name: a, start_training_step: 1, data: {dataset: null, seed: 1}}
 - {<<: *first, name: b, start_training_step: 500}
 """
+NOTES = ', note: "${{ output }} é", since: 2026-01-01'
+"""The keys of `OWN` that nanotron does not have."""
 
 
 class Bench:
@@ -43,9 +47,9 @@ class Bench:
         self.folder, self.output = folder, folder / "out"
         self.output.mkdir()
 
-    def stack(self, entry, **keys):
+    def stack(self, entry, target=None, **keys):
         run = {"nanotron": entry, "workdir": "/nanotron", **keys}
-        config = {"target": {"kind": "slurm", "root": "/runs"}, "runs": {"a": run}}
+        config = {"target": {"kind": "slurm", "root": "/runs", **(target or {})}, "runs": {"a": run}}
         return plan_stack(config, Planner(Scope("p", "s", self.folder)), parse_target)
 
     def plan(self, entry, **keys):
@@ -56,6 +60,15 @@ class Bench:
     def file(self, text=OWN):
         (self.folder / "own.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
         return {"config": "own.yaml"}
+
+    def tokens(self, name="web", metadata="gpt2|2", sequences=16):
+        """An entry of one step, which reads 16 sequences from a new token folder."""
+        (folder := self.folder / name).mkdir()
+        if sequences:
+            (folder / "a.ds").write_bytes(bytes(2 * 9 * sequences))
+        if metadata:
+            (folder / "a.ds.metadata").write_text(f"{metadata}\n144\n144 T")
+        return {"model": "tiny", "steps": 1, "sequence_length": 8, "dataset_folder": str(folder), "tokenizer": "gpt2"}
 
     def written(self, entry):
         """The config as nanotron's reader gets it."""
@@ -170,6 +183,14 @@ def test_each_mistake_gets_one_error(bench, entry, keys, message):
         ({"parallel": {"zero": 2}}, {}, "no ZeRO stage 2"),
         ({"overrides": {"optimiser": {}}}, {}, "Did you mean `optimizer`?"),
         ({"overrides": {"optimizer": {"weight_decy": 0}}}, {}, "Did you mean `weight_decay`?"),
+        ({"overrides": {"model": {"model_config": {"rope_teta": 1}}}}, {}, "Did you mean `rope_theta`?"),
+        ({"overrides": LLAMA}, {}, "fails to start a Llama from random weights"),
+        ({"parallel": {"pp": 2}}, {}, "pp 2 needs a Llama. Use 1, or mend nanotron: in its models/llama.py"),
+        ({"parallel": {"pp": 2}, "overrides": QWEN2}, {}, "fails to run a Qwen2 with pp 2"),
+        ({"dataset": "wiki", "tokenizer": "gpt2"}, {}, "fails on a Hugging Face dataset"),
+        ({"benchmark_csv": "b.csv", "sanity_checks": True}, {}, "fail with a benchmark, so they are off"),
+        ({"benchmark_csv": "b.csv", "overrides": {"general": {"ignore_sanity_checks": False}}}, {}, "from `overrides`"),
+        ({"checkpoint_every": 50}, {"time_limit": "1h", "slurm": {"continuations": 2}}, "loses up to 50 steps"),
         ({}, {"gpus": 0}, "only on GPUs"),
         ({}, {"workdir": None}, "will not find run_train.py"),
     ],
@@ -202,7 +223,7 @@ def test_options_reach_the_config_and_the_environment(bench):
 def test_a_preset_writes_only_what_nanotron_s_own_launcher_writes(bench):
     theirs = leaves(yaml.safe_load(sample("launcher_default.yaml").read_text()))
     data = {"dataset_folder": "ds", "tokenizer": "robot-test/dummy-tokenizer-wordlevel"}
-    ours = leaves(bench.written({"model": "custom", "parallel": {"dp": 8, "tp": 2}, **data}))
+    ours = leaves(bench.written({"model": "custom", "parallel": {"dp": 8, "tp": 2}, "overrides": LLAMA, **data}))
     different = {path[-1] for path, value in ours.items() if (theirs[path], type(theirs[path])) != (value, type(value))}
     assert different == {"run", "name", "checkpoints_path"}
 
@@ -241,6 +262,107 @@ def test_a_file_s_values_and_the_keys_over_it_are_in_the_fingerprint(bench):
     assert bench.plan({"model": "1b"}).fingerprint == bench.plan({"model": "1b", "micro_batch": 2}).fingerprint
 
 
+@pytest.mark.parametrize(
+    ("entry", "fingerprint"),
+    [
+        ({"model": "1b"}, "61dd654324f39465c732c31d800db627"),
+        ({"model": "1b", "sanity_checks": True}, "61dd654324f39465c732c31d800db627"),
+        ({"model": "1b", "sanity_checks": False}, "7c74ca409514ce633a9805baf3e021fe"),
+        ({"model": "1b", "benchmark_csv": "b.csv"}, "5f6da0368ffd1d8b273a974a04adb3ac"),
+        ({"model": "1b", "parallel": {"dp": 2, "zero": 1}}, "c2ea4931e5c71b75e32891546eb293bd"),
+        ({"model": "1b", "dataset_folder": "/tokens", "tokenizer": "t"}, "a1f8769c852cf26766fea3fcd90fa53a"),
+        ({"config": "own.yaml"}, "dc39d99d93f1027e2d11f961c76481af"),
+        ({"config": "own.yaml", "sanity_checks": True}, "be0381d25568f87331197c79c1eded58"),
+    ],
+)
+def test_fingerprints_are_those_of_the_first_release(bench, entry, fingerprint):
+    bench.file()
+    assert bench.plan(entry).fingerprint == fingerprint
+
+
+@pytest.mark.parametrize(
+    ("entry", "checks"),
+    [
+        ({}, True),
+        ({"parallel": {"zero": 1}}, True),
+        ({"parallel": {"zero": 1, "dp": 2}}, False),
+        ({"benchmark_csv": "b.csv"}, False),
+    ],
+)
+def test_sanity_checks_are_off_where_they_fail_whether_or_not_their_default_is_written(bench, entry, checks):
+    config = bench.written({"model": "1b", **entry})
+    assert config["general"]["ignore_sanity_checks"] is not checks
+    assert bench.written({"model": "1b", "sanity_checks": True, **entry}) == config
+
+
+def test_a_file_keeps_its_sanity_checks_except_in_a_benchmark(bench):
+    entry = bench.file(OWN.replace(NOTES, ", ignore_sanity_checks: false"))
+    assert bench.written(entry | {"benchmark_csv": "b.csv"})["general"]["ignore_sanity_checks"] is True
+    (problem,) = bench.stack(entry | {"parallel": {"zero": 1}}).problems
+    assert problem.warning and "ZeRO 1 and dp above 1. Set `sanity_checks: false`" in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("entry", "key", "node_may_choose"),
+    [
+        ({}, "is_qwen2_config", True),
+        ({"overrides": QWEN2}, "is_qwen2_config", False),
+        ({"overrides": {"model": {"model_config": {"no_rope_layer": 4}}}}, "is_qwen2_config", False),
+        ({"overrides": LLAMA}, "is_llama_config", False),
+        ({"parallel": {"pp": 2}}, "is_llama_config", False),
+        ({"overrides": {"model": {"init_method": {"use_mup": True}}}}, "is_llama_config", False),
+        ({"config": "own.yaml"}, "is_llama_config", False),
+        ({"config": "own.yaml", "overrides": QWEN2}, "is_qwen2_config", False),
+    ],
+)
+def test_a_config_names_one_class_of_model(bench, entry, key, node_may_choose):
+    bench.file(OWN.replace("hidden_size: 64", "is_llama_config: true, hidden_size: 64"))
+    sent = manifest(bench.plan({"model": "1b", **entry}), variables={}, code={})["entry"]
+    assert [name for name in sent["config"]["model"]["model_config"] if name.startswith("is_")] == [key]
+    assert sent.get("prefers_llama", False) is node_may_choose
+
+
+def test_a_file_that_nanotron_cannot_start_gets_a_warning_for_each_cause(bench):
+    text = OWN.replace(NOTES, "").replace("pp: 1", "pp: 1, moe_layer_recompute: false").replace("seed: 1", "sead: 1")
+    problems = bench.stack(bench.file(text.replace("resume_checkpoint_path: /base, ", ""))).problems
+    causes = ["a Llama from random weights", "last of the 2 `data_stages`", "moe_layer_recompute", "mean `seed`?"]
+    for problem, cause in zip(problems, causes, strict=True):
+        assert problem.warning and problem.path == ("runs", "a", "nanotron", "config") and cause in problem.message
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        ({"metadata": None}, "no *.metadata file"),
+        ({"metadata": "gpt2"}, "such as `gpt2|2`"),
+        ({"metadata": "openai-community/gpt2|2"}, "openai-community/gpt2, and the run has gpt2"),
+        ({"sequences": 0}, "has no *.ds file"),
+    ],
+)
+def test_a_token_folder_that_nanotron_cannot_read_blocks_only_a_start(bench, folder, message):
+    assert message in bench.plan(bench.tokens(**folder)).blocker
+
+
+@pytest.mark.parametrize("keys", [{"target": {"host": "login"}}, {"setup": "./tokenize"}])
+def test_a_bad_token_folder_is_a_warning_if_the_node_may_see_another(bench, keys):
+    (problem,) = bench.stack(bench.tokens(metadata=None), **keys).problems
+    assert problem.warning and not problem.blocks_start and "judging by this machine's files" in problem.message
+
+
+def test_token_folders_need_one_metadata_file_between_them_and_one_width(bench):
+    entry = bench.tokens()
+    bare, wide = bench.tokens("bare", None)["dataset_folder"], bench.tokens("wide", "gpt2|4")["dataset_folder"]
+    assert bench.stack(entry | {"dataset_folder": [bare, entry["dataset_folder"]]}).problems == []
+    assert bench.stack(entry | {"dataset_folder": [bare, "/only/on/the/nodes"]}).problems == []
+    assert "4 bytes per token" in bench.plan(entry | {"dataset_folder": [entry["dataset_folder"], wide]}).blocker
+
+
+def test_a_token_folder_that_would_run_out_gets_a_warning(bench):
+    assert bench.stack(bench.tokens()).problems == []
+    (problem,) = bench.stack(bench.tokens("short", sequences=15)).problems
+    assert not problem.blocks_start and "holds 15 sequences, and the run reads 16" in problem.message
+
+
 def test_keys_change_a_file_only_where_they_are_given(bench):
     before = leaves(bench.written(bench.file()))
     after = leaves(bench.written(bench.file() | {"micro_batch": 2, "parallel": {"dp": 2}, "model": {"layers": 4}}))
@@ -274,7 +396,8 @@ def test_keys_change_a_file_only_where_they_are_given(bench):
     ids=lambda value: str(value)[-20:],
 )
 def test_a_bad_file_is_explained(bench, text, message):
-    (problem,) = set(map(str, bench.stack(bench.file(text)).problems))
+    known_keys_only = text.replace(NOTES, "") if isinstance(text, str) else text
+    (problem,) = set(map(str, bench.stack(bench.file(known_keys_only)).problems))
     assert problem.startswith('runs.a.nanotron.config = "own.yaml": ') and message in problem
 
 

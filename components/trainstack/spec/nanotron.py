@@ -45,7 +45,9 @@ class Nanotron(Model):
     parallel: Parallel = Field(default_factory=Parallel, description="Degrees of parallelism.")
     recompute: bool = Field(False, description="Recompute each layer in the backward pass, to save memory.")
 
-    dataset: Place | None = Field(None, description="A Hugging Face dataset, for a mended fork. Default: random tokens.")
+    dataset: Place | None = Field(
+        None, description="A Hugging Face dataset, for a mended fork. Default: random tokens."
+    )
     text_column: Name = Field("text", description="The column of `dataset` that holds the text.")
     dataset_folder: Templates = Field((), description="Instead of `dataset`: folders of token files on the nodes.")
     tokenizer: Place | None = Field(None, description="A tokenizer's name or path. Needed with a dataset.")
@@ -58,7 +60,9 @@ class Nanotron(Model):
     log_level: Literal["debug", "info", "warning", "error", "critical", "passive"] = Field(
         "info", description="From `debug` to `critical`, or `passive`."
     )
-    sanity_checks: bool = Field(True, description="Check on every step that the ranks agree, which costs speed. Off where nanotron's checks fail.")
+    sanity_checks: bool = Field(
+        True, description="Check on every step that the ranks agree, which costs speed. Off where the checks fail."
+    )
     wandb: bool = Field(False, description="Log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`.")
     profiler_path: Place | None = Field(None, description="Profile the first steps into this folder.")
     benchmark_csv: Place | None = Field(None, description="Run as a benchmark, with the result in this file.")

@@ -69,7 +69,7 @@ def shortages(config: Mapping[str, Any], base: str | None) -> Iterator[str]:
         return
     for name, weight in zip(folders, weights):
         files = _listing(name, base) or []
-        if metadata := _metadata(files):
+        if _ending(files, ".ds") and (metadata := _metadata(files)):
             sequence_bytes = metadata[1] * (tokens["sequence_length"] + 1)
             held = sum(file.stat().st_size // sequence_bytes for file in _ending(files, ".ds"))
             needed = int(tokens["train_steps"] * batch * weight / sum(weights))

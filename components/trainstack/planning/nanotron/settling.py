@@ -62,7 +62,9 @@ def _key_warnings(entry: Nanotron, config: Document) -> Iterator[Problem]:
     if conflict := checks_conflict(entry, config):
         cause = f"nanotron's sanity checks fail with {conflict}"
         if not lookup(config, keys.NO_CHECKS, True):
-            yield Problem(("nanotron",), f"{cause}. Set `{keys.NO_CHECKS}` to true in `overrides`.", warning=True)
+            is_overridden = lookup(entry.overrides, keys.NO_CHECKS) is not None
+            fix = f"Remove `{keys.NO_CHECKS}` from `overrides`." if is_overridden else "Set `sanity_checks: false`."
+            yield Problem(("nanotron",), f"{cause}. {fix}", warning=True)
         elif entry.sanity_checks and "sanity_checks" in entry.model_fields_set:
             yield Problem(("nanotron", "sanity_checks"), f"{cause}, so they are off. Remove this key.", warning=True)
 
