@@ -31,7 +31,7 @@ model:
   model_config: {hidden_size: 64, num_attention_heads: &heads 4, num_key_value_heads: *heads, num_hidden_layers: 2}
 tokens: {sequence_length: 128, micro_batch_size: 3, batch_accumulation_per_replica: 1, train_steps: 1e3}
 optimizer:
-  optimizer_factory: {name: sgd}
+  optimizer_factory: {name: adamW}
   learning_rate_scheduler: {learning_rate: 1e-4, lr_warmup_style: linear}
 checkpoints: {checkpoints_path: saved, checkpoint_interval: 10, resume_checkpoint_path: /base, load_optimizer: false}
 data_stages:
@@ -185,12 +185,14 @@ def test_each_mistake_gets_one_error(bench, entry, keys, message):
         ({"overrides": {"optimizer": {"weight_decy": 0}}}, {}, "Did you mean `weight_decay`?"),
         ({"overrides": {"model": {"model_config": {"rope_teta": 1}}}}, {}, "Did you mean `rope_theta`?"),
         ({"overrides": LLAMA}, {}, "fails to start a Llama from random weights"),
-        ({"parallel": {"pp": 2}}, {}, "pp 2 needs a Llama. Use 1, or mend nanotron: in its models/llama.py"),
+        ({"parallel": {"pp": 2}}, {}, "fails after the first step with pp 2"),
+        ({"overrides": {"optimizer": {"optimizer_factory": {"name": "sgd"}}}}, {}, "this run cannot resume"),
         ({"parallel": {"pp": 2}, "overrides": QWEN2}, {}, "fails to run a Qwen2 with pp 2"),
         ({"dataset": "wiki", "tokenizer": "gpt2"}, {}, "fails on a Hugging Face dataset"),
         ({"benchmark_csv": "b.csv", "sanity_checks": True}, {}, "fail with a benchmark, so they are off"),
         ({"benchmark_csv": "b.csv", "overrides": {"general": {"ignore_sanity_checks": False}}}, {}, "from `overrides`"),
         ({"checkpoint_every": 50}, {"time_limit": "1h", "slurm": {"continuations": 2}}, "loses up to 50 steps"),
+        ({"parallel": {"dp": 8}}, {"gpus_per_node": 4}, "fails with 8 ranks on 2 nodes"),
         ({}, {"gpus": 0}, "only on GPUs"),
         ({}, {"workdir": None}, "will not find run_train.py"),
     ],
@@ -271,8 +273,8 @@ def test_a_file_s_values_and_the_keys_over_it_are_in_the_fingerprint(bench):
         ({"model": "1b", "benchmark_csv": "b.csv"}, "5f6da0368ffd1d8b273a974a04adb3ac"),
         ({"model": "1b", "parallel": {"dp": 2, "zero": 1}}, "c2ea4931e5c71b75e32891546eb293bd"),
         ({"model": "1b", "dataset_folder": "/tokens", "tokenizer": "t"}, "a1f8769c852cf26766fea3fcd90fa53a"),
-        ({"config": "own.yaml"}, "dc39d99d93f1027e2d11f961c76481af"),
-        ({"config": "own.yaml", "sanity_checks": True}, "be0381d25568f87331197c79c1eded58"),
+        ({"config": "own.yaml"}, "e662b0a982368a2a77773f861f34bd75"),
+        ({"config": "own.yaml", "sanity_checks": True}, "d980df6c8ac029b79fd1eed9cb51680d"),
     ],
 )
 def test_fingerprints_are_those_of_the_first_release(bench, entry, fingerprint):

@@ -246,7 +246,7 @@ class NanotronKeys(TypedDict, Generic[Extra], total=False):
     recompute: ReadOnly[bool | Extra | None]
     """Recompute each layer in the backward pass, to save memory."""
     dataset: ReadOnly[str | PathLike[str] | Extra | None]
-    """A Hugging Face dataset. Default: random tokens."""
+    """A Hugging Face dataset, for a mended fork. Default: random tokens."""
     text_column: ReadOnly[str | PathLike[str] | Extra | None]
     """The column of `dataset` that holds the text."""
     dataset_folder: ReadOnly[Sequence[str | float | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
@@ -264,7 +264,7 @@ class NanotronKeys(TypedDict, Generic[Extra], total=False):
     log_level: ReadOnly[Literal["debug", "info", "warning", "error", "critical", "passive"] | Extra | None]
     """From `debug` to `critical`, or `passive`."""
     sanity_checks: ReadOnly[bool | Extra | None]
-    """Check on every step that the ranks agree, which costs speed."""
+    """Check on every step that the ranks agree, which costs speed. Off where the checks fail."""
     wandb: ReadOnly[bool | Extra | None]
     """Log to Weights & Biases. Put `WANDB_API_KEY` in `secrets`."""
     profiler_path: ReadOnly[str | PathLike[str] | Extra | None]

@@ -129,7 +129,7 @@ def has_working_llama(package: Path) -> bool:
 
 
 def _activated(env: dict[str, str], python: str) -> dict[str, str]:
-    """Puts a virtual or conda environment first on PATH. nanotron compiles its data loader with `python3` from there."""
+    """Puts a virtual or conda environment first on PATH. nanotron compiles its data loader with that `python3`."""
     folder = Path(python).parent
     if not any((folder.parent / name).exists() for name in ("pyvenv.cfg", "conda-meta")):
         return env

@@ -87,6 +87,8 @@ def warnings(run: LlamaRun, config: Document) -> Iterator[str]:
     if degrees.zero == 1 and run.dp > 1 and lookup(config, "optimizer.accumulate_grad_in_fp32"):
         fix = "Set `overrides: {optimizer: {accumulate_grad_in_fp32: false}}`."
         yield f"ZeRO 1 with dp {run.dp} and gradients accumulated in fp32 fails in nanotron. {fix}"
+    if lookup(config, "optimizer.optimizer_factory.name") == "sgd":
+        yield "nanotron cannot load a checkpoint of SGD, so this run cannot resume. Use adamW, or a mended fork."
     if not run.shape.vocab:
         yield "the vocabulary is taken from the dataset, so the parameter count leaves out the embeddings."
     elif (padded := _padded_vocab(run, config)) != run.shape.vocab and not _all_datasets(config):
@@ -97,16 +99,17 @@ def warnings(run: LlamaRun, config: Document) -> Iterator[str]:
 
 def _model_warnings(run: LlamaRun, config: Document) -> Iterator[str]:
     is_random = lookup(config, "model.init_method.std") is not None and not lookup(config, _RESUME)
-    if is_llama(config) and is_random:
-        cause = "nanotron fails to start a Llama from random weights"
-        mend = "in its models/llama.py, change `parametrizator_cls(config=config.model)` to pass `config=config`"
-        if run.parallel.pp > 1:
-            yield f"{cause}, and pp {run.parallel.pp} needs a Llama. Use 1, or mend nanotron: {mend}."
-        else:
-            other = "`overrides: {model: {model_config: {is_qwen2_config: true}}}`, which has the same parameters"
-            yield f"{cause}. Set {other}, or mend nanotron: {mend}."
-    elif run.parallel.pp > 1 and lookup(config, keys.IS_QWEN2):
-        yield f"nanotron fails to run a Qwen2 with pp {run.parallel.pp}. Use 1, a Llama, or a mended fork."
+    needs_mend = is_llama(config) and is_random
+    mend = "in models/llama.py, change `parametrizator_cls(config=config.model)` to pass `config=config`"
+    if (pp := run.parallel.pp) > 1 and lookup(config, keys.IS_QWEN2):
+        yield f"nanotron fails to run a Qwen2 with pp {pp}. Use 1, or a mended fork."
+    elif pp > 1:
+        also = f" To start from random weights it needs another mend: {mend}." if needs_mend else ""
+        fix = "Use 1, or a fork whose `train_step_logs` in trainer.py allows for the stages that have no loss."
+        yield f"nanotron fails after the first step with pp {pp}. {fix}{also}"
+    elif needs_mend:
+        other = "`overrides: {model: {model_config: {is_qwen2_config: true}}}`, which has the same parameters"
+        yield f"nanotron fails to start a Llama from random weights. Set {other}, or mend nanotron: {mend}."
 
 
 def _data_warnings(config: Document) -> Iterator[str]:
@@ -121,8 +124,8 @@ def _data_warnings(config: Document) -> Iterator[str]:
 def unknown_keys(config: Document) -> Iterator[tuple[str, str]]:
     """The path of each key that nanotron does not have, with a message."""
     model = lookup(config, keys.MODEL)
-    own = {keys.MODEL: text for name, text in keys.MODEL_KEYS.items() if name in model}
-    yield from _unknown_keys(config, keys.KNOWN | own, "")
+    own = next((text for name, text in keys.MODEL_KEYS.items() if name in model), None)
+    yield from _unknown_keys(config, keys.KNOWN | ({keys.MODEL: own} if own else {}), "")
     for stage in stages(config):
         folders = {"data.dataset": keys.TOKEN_FOLDER_KEYS} if lookup(stage, "data.dataset.dataset_folder") else {}
         yield from _unknown_keys(stage, keys.STAGE_KEYS | folders, "data_stages")

@@ -12,6 +12,8 @@ from trainstack.spec.llama import Parallel
 from trainstack.spec.nanotron import Nanotron
 from trainstack.spec.run import RunSpec
 
+_ONE_NODE_RANKS = 8
+
 
 def settle(spec: RunSpec, run_files: RunFiles) -> tuple[RunSpec, list[Problem]]:
     """Returns the spec with its config file's degrees of parallelism, which decide its nodes, and the problems.
@@ -48,6 +50,11 @@ def _rank_problems(spec: RunSpec, degrees: Parallel) -> Iterator[Problem]:
         yield problem(f"but the run has {layout}. Change the degrees, `nodes` or `gpus_per_node` until they agree.")
     elif 0 < spec.node_gpus < spec.node_processes:
         yield Problem(("processes_per_node",), f"each rank needs a GPU of its own, and a node has {spec.node_gpus}.")
+    elif spec.node_count > 1 and spec.node_gpus and degrees.ranks <= _ONE_NODE_RANKS:
+        layout = f"{degrees.ranks} ranks on {spec.node_count} nodes"
+        cause = f"nanotron assumes that up to {_ONE_NODE_RANKS} ranks share one node, so it fails with {layout}"
+        fix = "Use one node, more ranks, or a fork whose parallel/context.py always reads LOCAL_WORLD_SIZE."
+        yield Problem(("nanotron", "parallel"), f"{cause}. {fix}", warning=True)
     if degrees.tp > 1 and (value := spec.env.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")) != "1":
         yield Problem(("env", "CUDA_DEVICE_MAX_CONNECTIONS"), f"tp {degrees.tp} needs it to be 1. Remove it.", value)
 
