@@ -2,7 +2,9 @@
 
 import json
 import os
+import pickle
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,7 @@ def config(run):
     made = {
         "model": {"model_config": {"is_qwen2_config": True}, "init_method": {"std": 0.02}},
         "parallelism": {"dp": 1},
+        "optimizer": {"learning_rate_scheduler": {"learning_rate": 0.4, "min_decay_lr": 0.04}},
         "tokens": {"train_steps": 10, "sequence_length": 8, "micro_batch_size": 1, "batch_accumulation_per_replica": 1},
         "tokenizer": {"tokenizer_name_or_path": "gpt2"},
         "checkpoints": {"checkpoints_path": "saved"},
@@ -118,6 +121,32 @@ def test_random_tokens_resume_with_counts_that_add_up_and_the_checkpoint_unchang
     assert sum(seen["metas"]["data_stages"][0][COUNTS].values()) == seen["metas"]["consumed_tokens_total"] == 32
     assert seen["weights"] == "of step 4" and f"nanotron resumes from {saved}" in run.log()
     assert {path: path.read_bytes() for path in saved.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("peak_key", "rates", "floor"),
+    [("lr", [0.1, 0.1], 0.01), ("initial_lr", [0.1, 0.1], 0.04), ("lr", [0.1, 0.2], 0.04)],
+    ids=["upstream", "mended", "a rate for each parameter"],
+)
+def test_the_least_rate_is_scaled_only_where_a_resumed_nanotron_scales_it_back(run, config, peak_key, rates, floor):
+    source = {
+        "__init__.py": "",
+        "trainer.py": "load_optimizer(a=b)\n# Next\nself.lr_scheduler = build()",
+        "helpers.py": f'schedule(lr=param_group["{peak_key}"])',
+    }
+    write(run.folder / "nanotron", source)
+    (folder := save(run.output / "saved", 4) / "lr_scheduler").mkdir()
+    with zipfile.ZipFile(folder / "a.pt", "w") as archive:
+        archive.writestr("a/data.pkl", pickle.dumps({"base_lrs": [0.4, 0.4], "last_epoch": 4, "_last_lr": rates}, 2))
+    assert train(run)["config"]["optimizer"]["learning_rate_scheduler"]["min_decay_lr"] == pytest.approx(floor)
+    assert yaml.safe_load((run.output / "nanotron.yaml").read_text())["optimizer"] == config["optimizer"]
+
+
+def test_the_initial_state_resumes_with_its_weights_alone(run, config):
+    save(run.output / "saved", 0)
+    seen = train(run)
+    loads = [seen["config"]["checkpoints"][key] for key in ("load_optimizer", "load_lr_scheduler")]
+    assert (seen["weights"], loads) == ("of step 0", [False, False])
 
 
 def test_nanotron_gets_a_token_folder_under_a_path_with_s3_in_it(run, config):

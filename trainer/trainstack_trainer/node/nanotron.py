@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import re
@@ -16,17 +15,11 @@ from .children import Children
 from .environment import search_path
 from .errors import Failure
 from .manifest import Manifest
+from .nanotron_source import Source
 from .placement import substitute
 
 KEPT_CONFIG = "nanotron.yaml"
 _SPECIAL_WORDS = {"yes", "no", "on", "off", "true", "false", "null"}
-_MARKER = b"trainstack-nanotron "
-# This finds the package as the training script would, without importing it.
-_FIND_PACKAGE = r"""
-import importlib.util, sys
-sys.path[0] = sys.argv[1]
-print("\ntrainstack-nanotron", getattr(importlib.util.find_spec("nanotron"), "origin", None) or "")
-"""
 
 
 def prepare(
@@ -45,8 +38,8 @@ def prepare(
         raise Failure(problem)
     for message in tokens.shortages(config, os.getcwd()):
         say(f"warning: {message}")
-    probe = functools.partial(_can_start_llama, entry["path"], python, env, children)
-    write_config(entry["config"], values, scratch, say, probe if entry.get("prefers_llama") else None)
+    source = Source(entry["path"], python, env, children)
+    write_config(entry["config"], values, scratch, say, source, prefers_llama=bool(entry.get("prefers_llama")))
     return _activated(env, python) if tokens.token_datasets(config) else env
 
 
@@ -55,27 +48,32 @@ def write_config(
     values: Mapping[str, str],
     scratch: Path,
     say: Callable[[str], None] = print,
-    can_start_llama: Callable[[], bool] | None = None,
+    source: Source | None = None,
+    *,
+    prefers_llama: bool = False,
 ) -> Path:
     """Writes the config and returns its path. Each node has a copy, so that no worker reads a half-written file.
 
-    `can_start_llama` is given for a preset, whose class of model is the node's to choose.
+    `prefers_llama` is set for a preset, whose class of model is the node's to choose.
     """
     config = substitute(given, values)
     section = config["checkpoints"]
     section["checkpoints_path"] = folder = os.path.join(values["output"], section["checkpoints_path"])
-    if checkpoints.latest(Path(folder)):
+    if own := checkpoints.latest(Path(folder)):
         # A config may start from someone else's weights alone, but its own checkpoint resumes with optimizer and
-        # schedule.
-        section.update(resume_checkpoint_path=folder, load_optimizer=True, load_lr_scheduler=True)
+        # schedule. Before the first step those have no state, and nanotron refuses to load an empty one.
+        has_state = int(own.name) > 0
+        section.update(resume_checkpoint_path=folder, load_optimizer=has_state, load_lr_scheduler=has_state)
     start = checkpoints.named_by(str(path)) if (path := section.get("resume_checkpoint_path")) else None
     if start:
         say(f"nanotron resumes from {start}")
-    if can_start_llama:
-        _choose_model(config, start, can_start_llama, say)
+    if source and prefers_llama:
+        _choose_model(config, start, source, say)
     if values["node_rank"] == "0":
-        # The kept copy names the real folders, since the links below end with this try.
+        # The kept copy is without the changes below, which hold only for this try.
         Path(values["output"], KEPT_CONFIG).write_text(yaml_text(config), encoding="ascii")
+    if start and source:
+        _keep_schedule(config, start, source, say)
     links = tokens.link_folders(config, scratch)
     if start and (view := checkpoints.loadable_view(start, links, scratch)):
         section["resume_checkpoint_path"] = str(view)
@@ -83,9 +81,7 @@ def write_config(
     return scratch / KEPT_CONFIG
 
 
-def _choose_model(
-    config: dict[str, Any], start: Path | None, can_start_llama: Callable[[], bool], say: Callable[[str], None]
-) -> None:
+def _choose_model(config: dict[str, Any], start: Path | None, source: Source, say: Callable[[str], None]) -> None:
     """Turns a preset's Qwen2 into a Llama wherever a Llama works, and keeps the class of any saved weights.
 
     The two classes do not compute quite the same, and earlier releases always wrote a Llama. So a run that could
@@ -97,7 +93,7 @@ def _choose_model(
     elif "://" in str(config["checkpoints"].get("resume_checkpoint_path")):
         is_llama, reason = True, "the class of a remote checkpoint cannot be read"
     else:
-        is_llama = can_start_llama()
+        is_llama = source.can_start_llama()
         reason = "this nanotron can initialize one" if is_llama else "nanotron's Llama cannot start from random weights"
     say(f"the model is a {'Llama' if is_llama else 'Qwen2'}, because {reason}")
     if is_llama:
@@ -105,27 +101,19 @@ def _choose_model(
         model["model_config"]["is_llama_config"] = True
 
 
-def _can_start_llama(script: str, python: str, env: Mapping[str, str], children: Children) -> bool:
-    stdout = bytearray()
-    children.run("the search for nanotron", [python, "-c", _FIND_PACKAGE, os.path.dirname(script)], env, stdout)
-    origin = os.fsdecode(bytes(stdout.partition(_MARKER)[2].partition(b"\n")[0]))
-    return bool(origin) and has_working_llama(Path(origin).parent)
+def _keep_schedule(config: dict[str, Any], start: Path, source: Source, say: Callable[[str], None]) -> None:
+    """Makes up for a bug that raises the learning rate after a resume, near the end of a run up to its peak.
 
-
-def has_working_llama(package: Path) -> bool:
-    """Whether this copy of nanotron has a Llama, and is free of the bug that stops its random initialization.
-
-    With the bug, the Llama passes the config's `model` section to an initializer that expects the whole config.
+    nanotron then decays towards `min_decay_lr` times the peak over the saved rate. Dividing by that factor beforehand
+    restores the whole curve.
     """
-
-    def source(name: str) -> str:
-        path = package / name
-        return path.read_text(errors="replace") if path.is_file() else ""
-
-    llama, initializer = source("models/llama.py"), source("scaling/parametrization.py")
-    passes_section = re.search(r"^[^#\n]*parametrizator_cls\(config=config\.model\)", llama, re.MULTILINE)
-    expects_whole = re.search(r"^[^#\n]*= config\.model\.init_method", initializer, re.MULTILINE)
-    return bool(llama) and not (passes_section and expects_whole)
+    loads = all(config["checkpoints"].get(key, True) for key in ("load_optimizer", "load_lr_scheduler"))
+    share = checkpoints.share_of_peak_rate(start) if loads else None
+    if share and share != 1 and source.misreads_peak_rate():
+        schedule = config["optimizer"]["learning_rate_scheduler"]
+        floor = schedule["learning_rate"] if schedule.get("min_decay_lr") is None else schedule["min_decay_lr"]
+        schedule["min_decay_lr"] = floor * share
+        say(f"nanotron is given min_decay_lr {floor * share:.4g}, which its resumed schedule turns into {floor:.4g}")
 
 
 def _activated(env: dict[str, str], python: str) -> dict[str, str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickletools
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +52,25 @@ def is_qwen2(checkpoint: Path) -> bool:
             if text := (checkpoint / name).read_text(errors="replace"):
                 return "is_qwen2_config" in text
     return False
+
+
+def share_of_peak_rate(checkpoint: Path) -> float | None:
+    """The saved learning rate over the peak rate. It is None if that cannot be read, or differs between parameters."""
+    rates: dict[str, set[float]] = {"_last_lr": set(), "base_lrs": set()}
+    try:
+        with zipfile.ZipFile(min((checkpoint / "lr_scheduler").glob("*.pt"))) as archive:
+            pickled = archive.read(min(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        # The pickle is only scanned, and never run. In it, each list of rates follows its key.
+        key = ""
+        for _, argument, _ in pickletools.genops(pickled):
+            if isinstance(argument, str):
+                key = argument
+            elif isinstance(argument, float) and key in rates:
+                rates[key].add(argument)
+        (saved,), (peak,) = rates["_last_lr"], rates["base_lrs"]
+        return saved / peak
+    except (OSError, ValueError, ZeroDivisionError, zipfile.BadZipFile):
+        return None
 
 
 def has_last_step(folder: Path, steps: int, output: str, fingerprint: str, say: Callable[[str], None]) -> bool:
