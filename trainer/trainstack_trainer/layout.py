@@ -5,6 +5,7 @@ Plain replicas use DistributedDataParallel. With ``zero`` or ``tp`` every parame
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, loss_parallel, parallelize_module
@@ -72,7 +73,7 @@ class ShardedLayout(Layout):
         replicas = ranks.count // tp
         # Tensor parallelism communicates most, so its ranks are adjacent, which puts them on one node.
         shape = {"shard": replicas} if zero else {"replicate": replicas, "shard": 1}
-        mesh = init_device_mesh(self.device.type, (*shape.values(), tp), mesh_dim_names=(*shape, "tensor"))
+        mesh = _create_mesh(self.device, {**shape, "tensor": tp})
         self._data_mesh, self._tensor_mesh = mesh[tuple(shape)], mesh["tensor"]
         self._keeps_whole_weights = zero < 3
 
@@ -109,6 +110,18 @@ class ShardedLayout(Layout):
         policy = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32)
         fully_shard(module, mesh=self._data_mesh, mp_policy=policy, reshard_after_forward=reshard)
         return module
+
+
+def _create_mesh(device: torch.device, sizes: Mapping[str, int]) -> DeviceMesh:
+    """The mesh's groups carry only tensors of the device, so on GPUs they need not also connect over Gloo.
+
+    A dimension that spans all ranks is left to use the default group. Older versions of PyTorch offer no choice.
+    """
+    options: dict[str, Any] = {}
+    if "backend_override" in inspect.signature(init_device_mesh).parameters:
+        backend, ranks = "nccl" if device.type == "cuda" else "gloo", math.prod(sizes.values())
+        options["backend_override"] = {name: backend for name, size in sizes.items() if size < ranks}
+    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes), **options)
 
 
 def _count_copies(tensor: DTensor) -> int:

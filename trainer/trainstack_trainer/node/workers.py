@@ -12,6 +12,7 @@ from .agent import Agent, missing_nodes_failure, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
 from .errors import Failure, Stopped
 from .manifest import Manifest
+from .network import GLOO_INTERFACE, gloo_interface, reachable_master
 
 _PEER_GRACE_SECONDS = 5
 _STOPPED_STATUSES = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
@@ -27,6 +28,7 @@ def run_workers(
     scratch: Path,
 ) -> None:
     """Return once every worker has succeeded; else raise `Failure` or `Stopped`."""
+    scheduled, values = values, {**values, "master_addr": reachable_master(values)}
     count = manifest.processes_per_node
     first = int(values["node_rank"]) * count
     agent = None
@@ -47,11 +49,20 @@ def run_workers(
         ranks, environments = [None], [dict(env)]
     else:
         raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, accelerate, direct or none")
+    # This comes after the rendezvous, which shows on the master's host where the other nodes reach it.
+    network = {} if GLOO_INTERFACE in env else _network_variables(scheduled, children)
     workers = {
-        children.start(command, environment, f"[rank {rank}] " if len(ranks) > 1 else ""): rank
+        children.start(command, {**network, **environment}, f"[rank {rank}] " if len(ranks) > 1 else ""): rank
         for rank, environment in zip(ranks, environments)
     }
     _supervise(workers, agent, children)
+
+
+def _network_variables(values: Mapping[str, str], children: Children) -> dict[str, str]:
+    if not (interface := gloo_interface(values)):
+        return {}
+    children.log.say(f"{GLOO_INTERFACE}={interface}, since this host's name gives no address that others can reach")
+    return {GLOO_INTERFACE: interface}
 
 
 def _rank_variables(manifest: Manifest, values: Mapping[str, str], local_rank: int) -> dict[str, str]:
