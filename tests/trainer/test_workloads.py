@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from tests.harness.rank_faults import hide_gpus
 from trainstack_trainer.data.text import read_text
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.learner import BatchLoader
+from trainstack_trainer.models import llama
 from trainstack_trainer.models.llama import Llama, Rotation
 from trainstack_trainer.options import LlamaOptions, LlamaShape, MlpOptions
 from trainstack_trainer.ranks import choose_device
@@ -128,3 +130,26 @@ def test_prefetching_gives_each_step_its_own_batch():
     loader = BatchLoader(workload, share, torch.device("cpu"), prefetch=True)
     for step in [1, 1, 2, 3, 9, 10]:
         torch.testing.assert_close(loader.batch(step), list(workload.batch(step, share)), rtol=0, atol=0)
+
+
+def test_repeating_keys_and_values_for_float32_on_cuda_changes_no_result(monkeypatch):
+    cases = [(True, torch.float32), (True, torch.bfloat16), (False, torch.float32)]
+    found = [llama._lacks_grouped_kernel(SimpleNamespace(is_cuda=on_gpu, dtype=dtype)) for on_gpu, dtype in cases]
+    assert found == [True, False, False]
+
+    model, tokens = Llama(LlamaShape(heads=4, kv_heads=2)), torch.randint(256, (2, 16))
+    attend, key_heads = llama.functional.scaled_dot_product_attention, set()
+
+    def watched(queries, keys, values, **options):
+        key_heads.add(keys.shape[1])
+        return attend(queries, keys, values, **options)
+
+    def results():
+        logits = model(tokens)
+        return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+
+    grouped = results()
+    monkeypatch.setattr(llama, "_lacks_grouped_kernel", lambda values: True)
+    monkeypatch.setattr(llama.functional, "scaled_dot_product_attention", watched)
+    torch.testing.assert_close(results(), grouped, rtol=1e-4, atol=1e-4)
+    assert key_heads == {4}

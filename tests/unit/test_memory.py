@@ -183,3 +183,11 @@ def test_the_mildest_change_comes_first():
 
 def test_a_run_that_nothing_helps_is_told_so():
     assert "Choose larger GPUs" in problems(TOO_LARGE | {"gpu_memory": "100Mi"})[0].message
+
+
+def test_grouped_queries_in_float32_need_no_more_than_ungrouped_ones():
+    def llama(**shape):
+        return {"workload": "llama", "model": {"size": "1b", **shape}, "sequence_length": 8192, "micro_batch": 1}
+
+    assert expected(trainer=llama(kv_heads=4)) < expected(trainer=llama())
+    assert problems({"trainer": llama(kv_heads=4), "gpus": 1, "gpu_type": "H100"}) == []

@@ -135,3 +135,17 @@ def test_a_functions_file_is_found_as_a_script_is(tmp_path):
         assert (entry["name"], entry["path"]) == ("train", path) and path in run.run_files.code.files
     (error,) = errors(plan(tmp_path, {"runs": {"a": {"function": "sample_job.py:train", "code": "jobs"}}}))
     assert error.startswith("runs.a.function") and "Did you mean `sample-job.py`?" in error
+
+
+def test_a_llama_on_gpus_is_warned_of_float32_until_it_names_a_type_which_keeps_the_run(tmp_path):
+    def planned(target="slurm", gpus=1, **trainer):
+        run = {"trainer": {"workload": "llama", **trainer}, "gpus": gpus}
+        stack = plan(tmp_path, {"target": target, "runs": {"a": run}})
+        found = [each for each in stack.problems if each.path[-1:] == ("dtype",)]
+        return [each.warning and not each.blocks_start for each in found], stack.runs["a"].fingerprint
+
+    warnings, fingerprint = planned()
+    assert warnings == [True] and planned(dtype="float32") == ([], fingerprint)
+    for quiet in ({"dtype": "bfloat16"}, {"device": "cpu"}, {"gpus": 0}, {"workload": "mlp"}):
+        assert planned(**quiet)[0] == []
+    assert planned({"kind": "local", "emulate_gpus": 1})[0] == []

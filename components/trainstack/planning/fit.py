@@ -1,4 +1,4 @@
-"""Finds runs that could never start: too large for their queue, or with an unusable Accelerate config."""
+"""Finds runs that do not suit what they run on: their queue, their GPUs' arithmetic, or the node launcher."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from trainstack.common.errors import Problem, count, suggest
 from trainstack.common.units import format_size
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
+from trainstack.spec.trainer import Llama
 from trainstack_trainer.node.accelerate import PLAIN_TYPES, SHARDED_TYPES, distributed_type
 from trainstack_trainer.node.gpu_types import same_gpu_type
 
@@ -40,6 +41,16 @@ def capacity_errors(run: RunSpec, queue: QueueSpec, borrowable_gpus: float = 0) 
     memory = run.node_count * (run.memory_per_node or 0)
     if queue.memory is not None and memory > queue.memory:
         yield never(f"{format_size(memory)} of memory on {nodes}", format_size(queue.memory), "memory")
+
+
+def precision_warnings(run: RunSpec) -> Iterator[Problem]:
+    """Warns of a Llama that is in float32 on GPUs only because that is the default, which no release may change."""
+    trainer = run.trainer
+    on_gpus = isinstance(trainer, Llama) and run.gpu_count and trainer.device != "cpu"
+    if trainer and on_gpus and "dtype" not in trainer.model_fields_set and not run.frozen:
+        cause = "the default, `float32`, leaves the GPUs' tensor cores idle, so training can be several times slower"
+        fix = "Set `bfloat16`, which makes a new run. To keep the run as it is without this warning, set `float32`."
+        yield Problem(("trainer", "dtype"), f"{cause}. {fix}", warning=True)
 
 
 def accelerate_problems(spec: RunSpec, config: Mapping[str, Any]) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trainstack.archives.run_files import RunFileReader, RunFiles
 from trainstack.common.errors import Problem
 from trainstack.common.names import Scope
-from trainstack.planning.fit import accelerate_problems, capacity_errors
+from trainstack.planning.fit import accelerate_problems, capacity_errors, precision_warnings
 from trainstack.planning.identity import fingerprint
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle
@@ -100,6 +100,7 @@ class Planner:
         problems += [
             *self._reserve_name("runs", key, target),
             *memory_problems(plan),
+            *(() if target.emulates_gpus() else precision_warnings(spec)),
             *size_problems(plan),
             *likely_typos(spec),
             *continuation_problems(plan, target),

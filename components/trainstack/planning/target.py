@@ -97,6 +97,10 @@ class Target(Model):
     def borrowable_gpus(self, queue: QueuePlan, others: Iterable[QueuePlan]) -> float:
         return 0
 
+    def emulates_gpus(self) -> bool:
+        """Whether a run that asks for GPUs trains on the CPU instead."""
+        return False
+
     def price_per_hour(self, run: RunPlan) -> float | None:
         """What an hour of the whole run costs, if the platform tells."""
         return None

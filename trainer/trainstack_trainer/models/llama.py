@@ -55,9 +55,19 @@ class Attention(nn.Module):
             each.unflatten(-1, (-1, self.head_size)) for each in project(x_BSD, self.q_proj, self.k_proj, self.v_proj)
         )
         queries, keys, values = (each.transpose(1, 2) for each in (rotate(queries), rotate(keys), values))
+        if (group := queries.shape[1] // keys.shape[1]) > 1 and _lacks_grouped_kernel(values):
+            keys, values = (each.repeat_interleave(group, dim=1) for each in (keys, values))
         mixed_BHSK = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         out_BSD: Tensor = self.o_proj(mixed_BHSK.transpose(1, 2).flatten(2))
         return out_BSD
+
+
+def _lacks_grouped_kernel(values: Tensor) -> bool:
+    """On CUDA only the memory-efficient kernel takes float32, and only recent versions give it grouped queries.
+
+    The others would fall back to a kernel that keeps every score, whose memory grows with the square of the sequence.
+    """
+    return values.is_cuda and values.dtype == torch.float32
 
 
 class SwiGlu(nn.Module):

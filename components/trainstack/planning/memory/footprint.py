@@ -76,9 +76,9 @@ def _layer_bytes(run: LlamaRun) -> float:
     norm_outputs = 2 * shape.hidden if method.built_in else norm_inputs
     # Queries and the output; keys and values.
     attention = 2 * shape.hidden + 2 * shape.hidden * shape.kv_heads / shape.heads
-    if method.built_in and method.value_bytes == 4 and shape.kv_heads < shape.heads:
-        # PyTorch has no fused kernel for grouped queries in float32: it repeats keys and values, and saves the scores.
-        attention = 4 * shape.hidden + shape.heads * run.sequence_length
+    if method.built_in and method.value_bytes == _FLOAT:
+        # In float32 the built-in Llama repeats keys and values for each query head, so that a fused kernel takes them.
+        attention = 4 * shape.hidden
     # Gate, up, the gate's SiLU, and the product.
     feed_forward = 4 * shape.ffn
     return rank_tokens(run) * method.value_bytes * (norm_inputs + norm_outputs + (attention + feed_forward) / tp)

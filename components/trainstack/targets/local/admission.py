@@ -14,7 +14,7 @@ class Grant:
     """The job may start."""
 
     devices: list[str] = field(default_factory=list)
-    """Indices of real GPUs."""
+    """Real GPUs, as CUDA_VISIBLE_DEVICES names them."""
     locks: list[int] = field(default_factory=list)
     """Descriptors that reserve its GPUs for as long as any of its processes holds them."""
 
@@ -111,4 +111,4 @@ def _take_gpus(spool: Spool, job: SpooledJob) -> Grant | None:
     locks = devices.gpu_locks(real)
     locks += [spool.lock_path(f"emulated-gpu-{index}") for index in range(job.emulate_gpus)]
     held = devices.take(locks, job.gpus)
-    return None if held is None else Grant([real[position].index for position in held if real], list(held.values()))
+    return None if held is None else Grant([real[position].selector for position in held if real], list(held.values()))

@@ -10,7 +10,7 @@ from trainstack.planning.stack import StackPlan
 from trainstack.spec.run import RunSpec
 from trainstack.targets.local.spool import LocalConnection
 from trainstack.targets.local.target import LocalTarget
-from trainstack_trainer.node.devices import real_gpus
+from trainstack_trainer.node.devices import real_gpus, why_fewer
 
 
 def checks(target: LocalTarget, stack: StackPlan) -> Iterator[Check]:
@@ -30,4 +30,6 @@ def _scheduler(target: LocalTarget) -> str:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise TrainstackError(f"Nothing can be written in {nearest}. Set TRAINSTACK_HOME to a folder of your own.")
     gpus = count(target.emulate_gpus, "emulated GPU") if target.emulate_gpus else count(len(real_gpus()), "GPU")
+    if not target.emulate_gpus and (why := why_fewer()):
+        gpus += f" ({why})"
     return f"this machine, with {gpus}, and its jobs in {spool}"

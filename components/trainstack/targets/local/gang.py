@@ -11,7 +11,7 @@ from trainstack.common.files import write_json
 from trainstack.targets.local.admission import Grant
 from trainstack.targets.local.spool import JobFolder
 from trainstack_trainer.node import records
-from trainstack_trainer.node.devices import take_port
+from trainstack_trainer.node.devices import DEVICE_ORDER, take_port
 from trainstack_trainer.node.processes import kill_children
 
 
@@ -46,7 +46,7 @@ class Gang:
             **os.environ,
             **{self._manifest["variables"][key]: str(value) for key, value in values.items()},
             "CUDA_VISIBLE_DEVICES": ",".join(devices[node * share : (node + 1) * share]),
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi counts.
+            **DEVICE_ORDER,
         }
 
     def is_over(self) -> bool:

@@ -27,7 +27,7 @@ from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.values import Bytes, Count
 from trainstack.targets.local.spool import LocalConnection, LocalRequest, Spool
-from trainstack_trainer.node.devices import real_gpus
+from trainstack_trainer.node.devices import hidden_by_mistake, real_gpus, why_fewer
 
 MAX_PROCESSES = 256
 
@@ -42,6 +42,9 @@ class LocalTarget(HostTarget):
 
     def connection(self) -> Connection:
         return Connection(LocalConnection(str(_spool().path)).dump())
+
+    def emulates_gpus(self) -> bool:
+        return bool(self.emulate_gpus)
 
     def locate_archive(self, run: RunPlan, code: Code, scope: Scope) -> ArchiveLocation:
         return ArchiveLocation(_archive_address(run, code), in_store=False)
@@ -109,7 +112,9 @@ class LocalTarget(HostTarget):
             others = sorted({gpu.name for gpu in real_gpus() if gpu not in matching})
             has = f"{len(matching)}{' (its others: ' + ', '.join(others) + ')' if others else ''}"
             fix = f"Ask for fewer, or rehearse on the CPU with `target: {{kind: local, emulate_gpus: {wanted}}}`."
-            yield Problem((), f"it needs {asked}, and this machine has {has}. {fix}")
+            message = f"it needs {asked}, and this machine has {has}{f': {why}' if (why := why_fewer()) else ''}. {fix}"
+            # A run may have been deployed on GPUs that were named after an invalid item, which once counted.
+            yield Problem.on_start((), message) if hidden_by_mistake() else Problem((), message)
 
     def render(self, queues: Sequence[QueuePlan], storage: Sequence[StoragePlan], runs: Sequence[RunPlan]) -> str:
         document = {
