@@ -1,9 +1,11 @@
 """The real Airflow, whose workers have nothing of trainstack installed."""
 
 import json
+import shlex
 
 import pytest
 
+from tests.harness.airflow_bed import token
 from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.targets("airflow")
@@ -14,6 +16,7 @@ def test_the_mlp_trains_on_two_nodes_and_the_api_alone_tells_of_it(project):
     options = {"tags": ["{{ ds }}"], "owner": "it's {% me %}", "worker_queue": "gpu"}
     project.write({"mlp": {"trainer": {"workload": "mlp"}, "nodes": 2, "wait": "completed", "airflow": options}})
     project.up()
+    eventually(lambda: project.bed.runs("success"), "the DAG's last tasks", pause=0.5)
     (run,) = project.bed.runs("success")
     tasks = project.bed.call("GET", f"{run}/taskInstances")["task_instances"]
     assert sorted(task["task_id"] for task in tasks) == ["clean_up", "node_0", "node_1", "prepare", "summary"]
@@ -31,12 +34,14 @@ def test_the_mlp_trains_on_two_nodes_and_the_api_alone_tells_of_it(project):
 
 
 def test_runs_take_their_slots_whole_and_nodes_share_no_gpu(project):
-    runs = {name: project.probe(name, nodes=2, gpus_per_node=1, queue="q") for name in "ab"}
+    setup = "export TEXT_ORDER=$CUDA_DEVICE_ORDER"
+    runs = {name: project.probe(name, nodes=2, gpus_per_node=1, queue="q", setup=setup) for name in "ab"}
     project.write(runs, queues={"q": {"gpus": 3}})
     project.up()
     first = project.await_starts(None, 2)
     (running,) = {start["name"] for start in first}
     assert len({start["env"]["CUDA_VISIBLE_DEVICES"] for start in first}) == 2
+    assert {start["env"]["TEXT_ORDER"] for start in first} == {"PCI_BUS_ID"}
     (waiting,) = set(runs) - {running}
     project.await_reason(waiting, "2 of 3 are in use")
 
@@ -101,9 +106,38 @@ def test_a_live_run_outlasts_a_dag_that_cannot_be_imported_and_a_change_of_tags(
     assert [event["event"] for event in project.events()] == ["started", "started"]
 
     project.finish("a")
-    project.await_state("a", "completed")
+    eventually(lambda: project.bed.runs("success"), "the DAG run to complete", pause=0.5)
+    assert project.status()["a"]["state"] == "completed"
     (run,) = project.bed.runs()
     _, dag_id, _, run_id = run.split("/")
     chosen = {"dag_run_id": run_id, "task_ids": ["node_1"], "dry_run": False, "only_failed": False}
     project.bed.call("POST", f"dags/{dag_id}/clearTaskInstances", chosen)
     eventually(lambda: project.bed.runs("success"), "a node that is tried again to find the run complete", pause=0.5)
+
+
+def test_a_run_starts_from_a_local_bundle_once_its_files_have_arrived_with_a_token_that_is_renewed(project):
+    bed, used = project.bed, shlex.quote(str(project.bed.folder / "used"))
+    bed.dags.rmdir()
+    bed.dags = bed.dags.parents[1] / "bundle" / bed.owner
+    bed.dags.mkdir()
+    del project.environment["AIRFLOW_PASSWORD"]
+    project.environment["AIRFLOW_TOKEN_COMMAND"] = f"mkdir {used} && echo expired || echo {token()}"
+    project.write({"a": project.probe("a")})
+    project.up()
+    project.await_starts("a")
+    (run,) = bed.runs()
+    _, dag_id, _, run_id = run.split("/")
+    assert bed.call("GET", f"dags/{dag_id}")["bundle_name"] == "trainstack"
+    assert token() not in json.dumps(project.resources())
+
+    runtime = bed.dags / "trainstack" / "_files" / dag_id / "runtime.zip"
+    late = runtime.rename(runtime.with_name("late"))
+    chosen = {"dag_run_id": run_id, "task_ids": ["prepare"], "dry_run": False, "only_failed": False}
+    bed.call("POST", f"dags/{dag_id}/clearTaskInstances", chosen)
+
+    def is_in(state):
+        return bed.call("GET", f"{run}/taskInstances/prepare")["state"] == state
+
+    eventually(lambda: is_in("up_for_retry"), "`prepare` to miss its files", pause=0.5)
+    late.rename(runtime)
+    eventually(lambda: is_in("success"), "`prepare` to be tried again", pause=0.5)

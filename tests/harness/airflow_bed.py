@@ -37,7 +37,7 @@ def _request(method, path, body, **headers):
 
 
 @functools.cache
-def _token():
+def token():
     login = {"username": LOGIN["AIRFLOW_USERNAME"], "password": LOGIN["AIRFLOW_PASSWORD"]}
     return _request("POST", "/auth/token", login)[1]["access_token"]
 
@@ -71,9 +71,7 @@ class AirflowBed(Bed):
 
     def call(self, method, route, body=None, allow=(), **query):
         """A request to Airflow's REST API. Returns None for a status in `allow`."""
-        status, reply = _request(
-            method, f"/api/v2/{route}?{urlencode(query)}", body, Authorization=f"Bearer {_token()}"
-        )
+        status, reply = _request(method, f"/api/v2/{route}?{urlencode(query)}", body, Authorization=f"Bearer {token()}")
         assert status < 300 or status in allow, f"{method} {route} gave {status}: {reply}"
         return reply if status < 300 else None
 

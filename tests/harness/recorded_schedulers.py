@@ -78,14 +78,18 @@ def answer_airflow(replies, method, path, query, body):
     if path == "/auth/token":
         return 201, {"access_token": "recorded"}
     route = path.removeprefix("/api/v2/")
-    if method != "GET":
+    if method != "GET" and route != "dags/~/dagRuns/list":
         return 403, {"detail": "the record is read-only"}
-    if route.endswith("/dagRuns"):
+    if route.endswith(("/dagRuns", "/dagRuns/list")):
         runs = [reply for key, reply in replies.items() if key.split("/")[-2:-1] == ["dagRuns"]]
         runs = [run for run in runs if route.split("/")[1] in ("~", run["dag_id"])]
-        runs = [run for run in runs if query.get("dag_id_pattern", "") in run["dag_id"]]
+        runs = [run for run in runs if run["dag_id"] in body.get("dag_ids", [run["dag_id"]])]
         return 200, {"dag_runs": runs, "total_entries": len(runs)}
-    if route in ("dags", "variables"):
+    if route == "dags":
+        dags = [reply for key, reply in replies.items() if key.split("/")[:-1] == ["dags"]]
+        dags = [dag for dag in dags if query.get("dag_id_pattern", "") in dag["dag_id"]]
+        return 200, {"dags": dags, "total_entries": len(dags)}
+    if route == "variables":
         return 200, {route: [], "total_entries": 0}
     return (200, replies[route]) if route in replies else (404, {"detail": "not found"})
 

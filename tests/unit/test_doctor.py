@@ -11,6 +11,7 @@ from trainstack.cli.doctor import run_checks
 from trainstack.cli.main import main
 from trainstack.common.checks import Check
 from trainstack.common.errors import TrainstackError
+from trainstack.targets.airflow import site
 from trainstack.targets.airflow.api import Api
 
 
@@ -96,13 +97,16 @@ def test_no_scheduler_is_asked_for_a_faulty_target(doctor, tmp_path):
 def test_airflow_needs_credentials_and_its_processes(doctor, tmp_path, monkeypatch):
     write_project(tmp_path, {"target": {"kind": "airflow", "url": "http://127.0.0.1", "dags_folder": str(tmp_path)}})
     up = {"status": "healthy"}
-    reply = {"version": "3.0.1", "metadatabase": up, "scheduler": up, "dag_processor": {"status": None}}
+    reply = {"version": "3.1.0", "metadatabase": up, "scheduler": up, "dag_processor": {"status": None}}
     monkeypatch.setattr(Api, "_send", lambda *_: (200, reply))
     assert "AIRFLOW_TOKEN" in doctor()[1]["scheduler"]
     monkeypatch.setenv("AIRFLOW_TOKEN", "a token")
     code, said = doctor()
-    assert code == 1 and said["version"].startswith("warning: Airflow 3.0.1")
+    assert code == 1 and said["version"].startswith("warning: Airflow 3.1.0")
     assert said["health"] == "FAILED: Airflow's dag_processor is not healthy. Start `airflow dag-processor`."
+    site.version.cache_clear()
+    reply["version"] = "3.0.6"
+    assert doctor()[1]["version"].startswith("FAILED: Airflow 3.0.6 is too old")
 
 
 def test_a_check_that_breaks_hides_no_other(capsys):

@@ -450,6 +450,8 @@ class AirflowTargetArgs(TypedDict, total=False):
     """The workers that take the tasks. Default: Airflow's."""
     parse_timeout: str | timedelta | None
     """How long `up` waits for a DAG to be parsed."""
+    visibility_timeout: str | timedelta | None
+    """On Celery: the broker's, for the warning about longer runs. Default: ask Airflow."""
 
 
 TargetArgs: TypeAlias = (

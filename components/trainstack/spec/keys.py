@@ -448,6 +448,8 @@ class AirflowRunKeys(TypedDict, Generic[Extra], total=False):
     """Default: the target's `owner`, or `trainstack`."""
     task: ReadOnly[Mapping[str, Any] | Extra | None]
     """Any other argument of the nodes' tasks, as in `{email: [a@example.com]}`."""
+    pod: ReadOnly[Mapping[str, Any] | Extra | None]
+    """On the Kubernetes executor: what a node's pod changes in Airflow's template. It may be `{}`."""
 
 
 class KubernetesQueueKeys(TypedDict, Generic[Extra], total=False):

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$1"
 ip link set lo up
 hostname localhost
-mkdir dags bin home
+mkdir dags bundle bin home
 
 # The one worker has GPUs that exist only in name, enough for several tests at once.
 printf '#!/bin/sh\nfor n in $(seq 0 31); do echo "$n, GPU-$n, fake"; done\n' >bin/nvidia-smi
@@ -18,6 +18,11 @@ export PATH=$1/bin:$2/bin:$PATH AIRFLOW_HOME=$1 TRAINSTACK_LOCKS=$1/locks SCARF_
   AIRFLOW__API__HOST=127.0.0.1 AIRFLOW__API__WORKERS=1 AIRFLOW__API__BASE_URL=http://127.0.0.1:8080 \
   AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL=1 AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL=3600 \
   AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME=0.5
+# Beside the DAGs folder there is a local bundle, as a site that takes its DAGs from Git would add for trainstack.
+local_bundle=airflow.dag_processing.bundles.local.LocalDagBundle
+export AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST="[
+  {\"name\": \"dags-folder\", \"classpath\": \"$local_bundle\", \"kwargs\": {}},
+  {\"name\": \"trainstack\", \"classpath\": \"$local_bundle\", \"kwargs\": {\"path\": \"$1/bundle\"}}]"
 export AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=postgresql+psycopg2://nobody@127.0.0.1/postgres
 
 # PostgreSQL refuses to run as root, so it gets a user namespace in which root has another name.

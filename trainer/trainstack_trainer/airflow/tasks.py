@@ -19,11 +19,14 @@ from trainstack_trainer.node.manifest import Manifest, read_manifest
 
 from .board import STOP_KEY, Entry, XComs, secrets_key
 from .gang import Gang, TryFailed
-from .launch import LauncherProcess
+from .launch import LOGGER, LauncherProcess
+from .redelivery import warning_on_a_worker
 
 try:
+    from airflow.sdk.configuration import conf
     from airflow.sdk.exceptions import AirflowFailException
 except ImportError:  # Before Airflow 3.2.
+    from airflow.configuration import conf
     from airflow.exceptions import AirflowFailException
 
 _CHECK_SECONDS = 2
@@ -32,10 +35,16 @@ _when_killed: list[Callable[[], None]] = []
 
 
 def prepare(files: Path, task: Any) -> None:
-    output = Path(_manifest(files).output)
+    """Airflow tries this again while the run's files have not reached the worker."""
+    manifest = _manifest(files)
+    if manifest.code and not (archive := files / "code.tar.gz").exists():
+        raise FileNotFoundError(f"{archive} has not reached this worker")
     task.xcom_push(key=STOP_KEY, value="")
-    output.mkdir(parents=True, exist_ok=True)
-    (output / ".trainstack-output").touch()
+    try:
+        Path(manifest.output).mkdir(parents=True, exist_ok=True)
+        Path(manifest.output, ".trainstack-output").touch()
+    except OSError as error:
+        raise AirflowFailException(f"cannot write to the output folder: {error}; mend `target.root`") from None
 
 
 def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds: float) -> bool:
@@ -53,9 +62,10 @@ def node(files: Path, task: Any, rank: int, gpu_type: str | None, start_seconds:
         offer = gang.join() if rank else gang.lead(**_offer(), restart=task.try_number - 1)
         if offer is None:
             return False
-        variables = _variables(rank, offer) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        variables = _variables(rank, offer) | devices.DEVICE_ORDER | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         if manifest.secrets:
             variables |= json.loads(Variable.get(secrets_key(task.dag_id, task.run_id)))
+        _warn_of_redelivery(manifest)
         _train(LauncherProcess(files, variables, list(gpus.values())), gang, xcoms)
         gang.finish()
     except TryFailed as failure:
@@ -92,17 +102,27 @@ def _manifest(files: Path) -> Manifest:
     return read_manifest(str(files / "manifest.json"))
 
 
+def _warn_of_redelivery(manifest: Manifest) -> None:
+    """Only a worker can be sure of its broker, since the API hides that."""
+    limit = (manifest.limits or {}).get("seconds")
+    with contextlib.suppress(Exception):  # An option may come from a command or a secrets backend, which may fail.
+        if warning := warning_on_a_worker(limit, lambda section, name: conf.get(section, name, fallback=None)):
+            logging.getLogger(LOGGER).warning("[trainstack] %s", warning)
+
+
 def _take_gpus(wanted: int, gpu_type: str | None) -> dict[str, int] | None:
-    """Lock free GPUs of this worker. Returns lock descriptors by GPU index, or None if too few are free."""
+    """Lock free GPUs of this worker. Returns lock descriptors by CUDA's name, or None if too few are free."""
     found = devices.real_gpus(gpu_type) if wanted else []
     if len(found) < wanted:
         asked = " ".join(filter(None, [str(wanted), gpu_type, "GPU(s)"]))
-        raise TryFailed(f"it needs {asked}, and worker {socket.gethostname()} has {len(found)}; mend `worker_queue`")
+        has = f"{len(found)} ({why})" if (why := devices.why_fewer()) else len(found)
+        fix = "mend `worker_queue`, or on the Kubernetes executor set `airflow.pod`"
+        raise TryFailed(f"it needs {asked}, and worker {socket.gethostname()} has {has}; {fix}")
     held = devices.take(devices.gpu_locks(found), wanted)
     if held is None:
         _log.info("Other runs hold this worker's GPUs.")
         return None
-    return {found[position].index: lock for position, lock in held.items()}
+    return {found[position].selector: lock for position, lock in held.items()}
 
 
 def _offer() -> Entry:

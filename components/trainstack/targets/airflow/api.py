@@ -3,9 +3,10 @@
 import functools
 import json
 import os
+import subprocess
 import threading
 import urllib.request
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
@@ -13,7 +14,8 @@ import urllib3
 
 from trainstack.common.errors import TrainstackError, Unreachable, shorten
 
-_LOGIN = "Export AIRFLOW_USERNAME and AIRFLOW_PASSWORD, or AIRFLOW_TOKEN."
+_LOGIN = "Export AIRFLOW_USERNAME and AIRFLOW_PASSWORD, or AIRFLOW_TOKEN, or AIRFLOW_TOKEN_COMMAND."
+_TOKEN_COMMAND_SECONDS = 120
 # Every request of ours can be repeated. A 500 may be no more than a deadlock with Airflow's own scheduler.
 _RETRIES = urllib3.Retry(
     total=4,
@@ -54,6 +56,36 @@ def _pool(url: str) -> urllib3.PoolManager:
     return urllib3.ProxyManager(via.url, proxy_headers=headers, maxsize=8, block=True)
 
 
+def _pages(key: str, page_at: Callable[[int], Any]) -> Iterator[Any]:
+    offset = 0
+    while True:
+        page = page_at(offset)
+        yield from page[key]
+        offset += len(page[key])
+        if not page[key] or offset >= page["total_entries"]:
+            return
+
+
+def _fixed_token() -> str:
+    return "" if os.environ.get("AIRFLOW_TOKEN_COMMAND") else os.environ.get("AIRFLOW_TOKEN", "").strip()
+
+
+def _run_token_command(command: str) -> str:
+    """Neither the command nor what it prints is shown, since either may hold a secret."""
+    try:
+        done = subprocess.run(
+            command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TOKEN_COMMAND_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"has not ended after {_TOKEN_COMMAND_SECONDS} s"
+    else:
+        words = done.stdout.split()
+        if not done.returncode and len(words) == 1 and words[0].isascii():
+            return words[0].decode()
+        cause = f"exited with code {done.returncode}" if done.returncode else "must print a token and nothing else"
+    raise Unreachable(f"AIRFLOW_TOKEN_COMMAND {cause}. Run it in your shell to see why, and log in if it asks.")
+
+
 class Api:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -61,8 +93,8 @@ class Api:
     def call(self, method: str, route: str, body: Any = None, allow: Collection[int] = (), **query: Any) -> Any:
         """The reply, or None for a status in `allow`."""
         address = f"/api/v2/{route}?{urlencode(query)}" if query else f"/api/v2/{route}"
-        status, reply = self._send(method, address, body, self._token())
-        if status in (401, 403) and _tokens.pop(self.url, "") != "":  # The token may have expired.
+        status, reply = self._send(method, address, body, token := self._token())
+        if status in (401, 403) and self._discard(token):  # The token may have expired.
             status, reply = self._send(method, address, body, self._token())
         if status < 300 or status in allow:
             return reply if status < 300 else None
@@ -77,23 +109,31 @@ class Api:
 
     def items(self, route: str, key: str, **query: Any) -> Iterator[Any]:
         """The items under `key` on every page of a list."""
-        offset = 0
-        while True:
-            page = self.call("GET", route, limit=100, offset=offset, **query)
-            yield from page[key]
-            offset += len(page[key])
-            if not page[key] or offset >= page["total_entries"]:
-                return
+        return _pages(key, lambda offset: self.call("GET", route, limit=100, offset=offset, **query))
+
+    def batch(self, route: str, key: str, **filters: Any) -> Iterator[Any]:
+        """The same for a list that takes its filters in the body of a POST, and so takes many ids at once."""
+        body = filters | {"order_by": "id", "page_limit": 100}
+        return _pages(key, lambda offset: self.call("POST", route, body | {"page_offset": offset}))
 
     def set_variable(self, key: str, value: str) -> None:
         variable = {"key": key, "value": value}
         if self.call("POST", "variables", variable, allow=[409]) is None:
             self.call("PATCH", path("variables", key), variable)
 
-    def _token(self) -> str:
-        if token := os.environ.get("AIRFLOW_TOKEN"):
-            return token.strip()
+    def _discard(self, token: str) -> bool:
+        """Forgets a token that was refused, unless another thread has replaced it. False if it is a fixed one."""
         with _LOGGING_IN:
+            if _tokens.get(self.url) == token:
+                del _tokens[self.url]
+        return not _fixed_token()
+
+    def _token(self) -> str:
+        if token := _fixed_token():
+            return token
+        with _LOGGING_IN:
+            if self.url not in _tokens and (command := os.environ.get("AIRFLOW_TOKEN_COMMAND")):
+                _tokens[self.url] = _run_token_command(command)
             if self.url not in _tokens:
                 login = {key: os.environ.get(f"AIRFLOW_{key.upper()}") for key in ("username", "password")}
                 if not all(login.values()):

@@ -6,6 +6,7 @@ from trainstack.common.names import digest
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.airflow.options import Installation, RunOptions
+from trainstack.targets.airflow.pod import pod_override
 
 _HEAD = '''\
 """A training run. trainstack writes this file on `pulumi up`, and removes it on `pulumi destroy`."""
@@ -59,11 +60,18 @@ with DAG(
     # A sensor that comes again before the scheduler has noticed its last end is taken for failed, hence the 30 s.
     each = {"mode": "reschedule", "poke_interval": 30, "timeout": timedelta(days=3650)}
     each |= {"retries": RETRIES, "retry_delay": timedelta(seconds=RETRY_SECONDS), **NODE_TASKS}
+    if POD:
+        from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
+
+        pod = PodGenerator.deserialize_model_dict(POD)
+        each["executor_config"] = {**each.get("executor_config", {}), "pod_override": pod}
     # Node 0 takes all the slots at once, so that no two runs get half of theirs. The others then go before any new run.
     nodes = [Node(task_id="node_0", **FIRST_NODE, **each)]
     nodes += [Node(task_id=f"node_{rank}", **each) for rank in range(1, NODES)]
     last = {"trigger_rule": "all_done"}
-    Step(task_id="prepare") >> nodes >> Step(task_id="clean_up", **last) >> Step(task_id="summary", **last)
+    # Where the DAGs folder is copied from a bucket, the run's files may reach a worker minutes after its DAG.
+    prepare = Step(task_id="prepare", retries=20, retry_delay=timedelta(seconds=30))
+    prepare >> nodes >> Step(task_id="clean_up", **last) >> Step(task_id="summary", **last)
 '''
 
 
@@ -86,6 +94,7 @@ def settings(airflow: Installation, run: RunPlan) -> dict[str, Any]:
         "EVERY_TASK": {"owner": chosen.owner or airflow.owner or "trainstack"} | ({"queue": queue} if queue else {}),
         "FIRST_NODE": pool(run) | {"priority_weight": run.priority if isinstance(run.priority, int) else 0},
         "NODE_TASKS": chosen.task,
+        "POD": None if chosen.pod is None else pod_override(chosen.pod, run.spec),
     }
     # By this we tell whether Airflow has parsed the file as it is now.
     return found | {"REVISION": f"trainstack {digest([found, _BODY])[:12]}"}

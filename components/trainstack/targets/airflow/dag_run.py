@@ -1,28 +1,49 @@
-"""What a DAG run's tasks say of a run."""
+"""Finds our DAG runs, and reads what their tasks say of a run."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from trainstack.common.errors import count
-from trainstack.runs.status import State, Status
+from trainstack.runs.model import JobMetadata
+from trainstack.runs.scheduler import SchedulerJob
+from trainstack.runs.status import INTERRUPTED, Cause, State, Status
 from trainstack.targets.airflow.api import Api, path
 from trainstack_trainer.airflow.board import ENTRY_KEY, Entry, task_id
 from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
 from trainstack_trainer.node import records
 
+RUN_ID_PREFIX = "trainstack-"
+STOPPED_BY_US = "Stopped by trainstack"
+"""The last line of the note on a DAG run that we stopped. It is stored, so it must not be reworded."""
+_STATES = {
+    "queued": Status(State.QUEUED, "waiting for Airflow's scheduler; the DAG may be paused"),
+    "running": Status(State.RUNNING),
+    "success": Status(State.COMPLETED),
+    "failed": Status(State.FAILED),
+}
+
 
 class DagRun:
     """One job of ours: a DAG run, read through its tasks and the entries that they publish as XComs."""
 
-    def __init__(self, api: Api, dag_id: str, run_id: str) -> None:
-        self.dag_id, self.run_id = dag_id, run_id
+    def __init__(
+        self, api: Api, dag_id: str, run_id: str, triggered: str | None = None, ended: str | None = None
+    ) -> None:
+        self.dag_id, self.run_id, self.triggered, self.ended = dag_id, run_id, triggered, ended
         self.route = path("dags", dag_id, "dagRuns", run_id)
         self._api = api
 
     def tasks(self) -> dict[str, Any]:
         return {each["task_id"]: each for each in self._api.items(f"{self.route}/taskInstances", "task_instances")}
+
+    def leader(self) -> Any:
+        """The task of node 0."""
+        return self.tasks().get(task_id(0), {})
+
+    def pool(self, name: str) -> Any:
+        return self._api.call("GET", path("pools", name), allow=[404]) or {}
 
     def entry(self, node: int) -> Entry:
         route = f"{self.route}/taskInstances/{task_id(node)}/xcomEntries/{ENTRY_KEY}"
@@ -36,20 +57,24 @@ class DagRun:
 
     def describe(self, status: Status, nodes: int) -> Status:
         """Adds what the tasks say to the DAG run's own status."""
-        first = self.entry(0)
+        if status.state is State.QUEUED:
+            return status
+        leader = self.leader() if status.state is State.RUNNING else {}
+        # A task that has yet to run for the first time has published nothing.
+        is_new = leader.get("try_number", 0) <= 1 and leader.get("state", "") in (None, "scheduled", "queued")
+        first = {} if is_new else self.entry(0)
         if status.state is State.RUNNING:
-            status = self._progress(self.tasks(), first)
+            status = self._progress(leader, first)
         elif status.state is State.FAILED:
             status = self._failure([first, *map(self.entry, range(1, nodes))])
         return replace(status, metrics=first.get("metrics", {}))
 
-    def _progress(self, tasks: Mapping[str, Any], first: Entry) -> Status:
-        leader = tasks.get(task_id(0), {})
+    def _progress(self, leader: Mapping[str, Any], first: Entry) -> Status:
         state = leader.get("state")
         if state in ("success", "failed", "upstream_failed") or (state == "running" and "go" in first):
             return Status(State.RUNNING)
         if state == "scheduled" and leader["pool"] != "default_pool":
-            pool = self._api.call("GET", path("pools", leader["pool"]), allow=[404]) or {}
+            pool = self.pool(leader["pool"])
             wanted = f"waiting for {count(leader['pool_slots'], 'GPU')} in pool {leader['pool']}"
             has = f"{pool['occupied_slots']} of {pool['slots']} are in use" if pool else "there is no such pool"
             return Status(State.QUEUED, f"{wanted}: {has}", stuck=0 <= pool.get("slots", 0) < leader["pool_slots"])
@@ -86,6 +111,38 @@ class DagRun:
             further = page.get("continuation_token")
             positions[number] = (further, 0) if further else (token, max(seen, len(lines)))
             yield from lines[seen:]
+
+
+Job = SchedulerJob[DagRun]
+
+
+def all_jobs(api: Api) -> list[Job]:
+    return _jobs(api, api.items("dags/~/dagRuns", "dag_runs", run_id_pattern=RUN_ID_PREFIX, order_by="id"))
+
+
+def jobs_of_run(api: Api, name: str) -> list[Job]:
+    """The jobs of every version of a run. Not every Airflow 3 can filter DAG runs by a part of their DAG's id."""
+    dag_ids = [each["dag_id"] for each in api.items("dags", "dags", dag_id_pattern=name, exclude_stale=False)]
+    return [job for job in jobs_of_dags(api, dag_ids) if job.metadata.name == name]
+
+
+def jobs_of_dags(api: Api, dag_ids: Collection[str]) -> list[Job]:
+    return _jobs(api, api.batch("dags/~/dagRuns/list", "dag_runs", dag_ids=list(dag_ids))) if dag_ids else []
+
+
+def _jobs(api: Api, dag_runs: Iterable[Any]) -> list[Job]:
+    """A DAG run's `conf` cannot be changed, so metadata that we write later is in its note."""
+    found = []
+    for each in dag_runs:
+        note = each["note"] or ""
+        metadata = JobMetadata.parse(note.partition("\n")[0]) or JobMetadata.parse(json.dumps(each["conf"]))
+        if metadata and RUN_ID_PREFIX in each["dag_run_id"]:
+            status = _STATES[each["state"]]
+            if note.endswith(STOPPED_BY_US) and status.state is not State.COMPLETED:
+                status = replace(status, cause=Cause.STOPPED_BY_UPDATE) if status.state.live else INTERRUPTED
+            run = DagRun(api, each["dag_id"], each["dag_run_id"], each["run_after"], each["end_date"])
+            found.append(SchedulerJob(run.route, metadata, status, run))
+    return found
 
 
 def _follows_peer(entry: Entry) -> bool:

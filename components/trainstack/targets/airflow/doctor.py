@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from trainstack.common.checks import Caution, Check
 from trainstack.common.errors import TrainstackError
 from trainstack.planning.stack import StackPlan
+from trainstack.targets.airflow import site
 from trainstack.targets.airflow.api import Api
-from trainstack.targets.airflow.folder import Folder
+from trainstack.targets.airflow.folder import GIT_SYNC, Folder
 from trainstack.targets.airflow.target import AirflowTarget
 
 _TESTED = (3, 3)
@@ -26,7 +27,10 @@ def checks(target: AirflowTarget, stack: StackPlan) -> Iterator[Check]:
 
 
 def _folder(target: AirflowTarget) -> str:
-    Folder(target.dags_folder).require()
+    folder = Folder(target.dags_folder)
+    folder.require()
+    if folder.is_synced_from_git():
+        raise Caution(GIT_SYNC)
     return target.dags_folder
 
 
@@ -36,8 +40,10 @@ def _login(api: Api, target: AirflowTarget) -> str:
 
 
 def _version(api: Api) -> str:
-    version = api.call("GET", "version")["version"]
-    if tuple(map(int, version.split(".")[:2])) < _TESTED:
+    if error := site.too_old(api.url):
+        raise error
+    version = site.version(api.url)
+    if site.is_older(api.url, _TESTED):
         tested = ".".join(map(str, _TESTED))
         raise Caution(f"Airflow {version} is older than {tested}, the oldest tested. Try a short run first.")
     return f"Airflow {version}"

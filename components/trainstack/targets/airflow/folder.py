@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,15 @@ from typing import IO
 
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.files import link_or_copy, replacing
+
+BUNDLES = (
+    "If Airflow takes its DAGs from Git, it reads no file that is written there: "
+    "add a local DAG bundle on a shared volume, and name that folder."
+)
+GIT_SYNC = (
+    "`target.dags_folder` is a checkout of git-sync, so the next commit removes the DAGs of live runs. "
+    "Add a local DAG bundle on a shared volume, and name that folder."
+)
 
 
 class Folder:
@@ -19,8 +29,12 @@ class Folder:
 
     def require(self) -> None:
         if not (self._dags.is_dir() and os.access(self._own if self._own.exists() else self._dags, os.W_OK)):
-            fix = "Mount Airflow's DAGs folder there, or mend `target.dags_folder`."
+            fix = f"Mount Airflow's DAGs folder there, or mend `target.dags_folder`. {BUNDLES}"
             raise Unreachable(f"{self._dags} is not a folder in which you can write. {fix}")
+
+    def is_synced_from_git(self) -> bool:
+        """Whether it lies in a checkout of git-sync, which keeps each commit in a folder of `.worktrees`."""
+        return bool(re.search(r"/\.worktrees/[0-9a-f]{40,64}/", f"{self._dags.resolve()}/"))
 
     def snapshot(self, name: str) -> Path:
         return self._files / name

@@ -13,6 +13,7 @@ from trainstack.planning.target import Target
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import Late
 from trainstack.spec.values import Duration, JsonOptions, Name, Names
+from trainstack.targets.airflow.pod import has_the_shape_of_a_pod
 from trainstack.targets.airflow.stored import AirflowConnection
 
 _OURS = {
@@ -41,6 +42,9 @@ class Installation(Target):
         None, description="The workers that take the tasks. Default: Airflow's."
     )
     parse_timeout: Duration = Field(timedelta(minutes=10), description="How long `up` waits for a DAG to be parsed.")
+    visibility_timeout: Duration | None = Field(
+        None, description="On Celery: the broker's, for the warning about longer runs. Default: ask Airflow."
+    )
 
     def connection(self) -> Connection:
         return Connection(AirflowConnection(self.url, self.dags_folder, self.parse_timeout.total_seconds()).dump())
@@ -59,9 +63,16 @@ class RunOptions(Model):
     task: JsonOptions = Field(
         {}, description="Any other argument of the nodes' tasks, as in `{email: [a@example.com]}`."
     )
+    pod: JsonOptions | None = Field(
+        None, description="On the Kubernetes executor: what a node's pod changes in Airflow's template. It may be `{}`."
+    )
 
     def conflicts(self) -> Iterator[Conflict]:
         if any(len(tag) > 100 for tag in self.tags):
             yield Conflict(("tags",), "a tag has at most 100 characters. Shorten it.")
         for name in sorted(self.task.keys() & _OURS):
             yield Conflict(("task",), f"trainstack decides `{name}`. Use the run's own keys.")
+        if self.pod is not None and not has_the_shape_of_a_pod(self.pod):
+            yield Conflict(("pod",), "expected a part of a Pod, as in `{spec: {nodeSelector: {pool: gpu}}}`.")
+        if self.pod is not None and not isinstance(self.task.get("executor_config", {}), dict):
+            yield Conflict(("task",), "expected a mapping as `executor_config`.")

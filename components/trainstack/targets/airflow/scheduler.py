@@ -1,49 +1,64 @@
 """Publishes, triggers and follows DAGs."""
 
-import base64
 import contextlib
-import gzip
 import json
 import shutil
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import TrainstackError, Unreachable, count
-from trainstack.common.names import digest
-from trainstack.common.poll import poll_until
+from trainstack.common.poll import Backoff, poll_until
+from trainstack.common.records import refuse_newer
 from trainstack.common.units import format_duration
 from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.runs.journal import JournalStore
-from trainstack.runs.model import Handle, JobDefinition, JobMetadata, Scheduling, Submission
-from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob, Warn
-from trainstack.runs.status import INTERRUPTED, Cause, State, Status, status_from_folder
-from trainstack.targets.airflow.api import Api, Forbidden, path
-from trainstack.targets.airflow.dag_run import DagRun
-from trainstack.targets.airflow.folder import Folder
+from trainstack.runs.model import METADATA_FORMAT, Handle, JobDefinition, JobMetadata, Scheduling, Submission
+from trainstack.runs.scheduler import Abilities, Scheduler, Warn
+from trainstack.runs.status import State, Status, status_from_folder
+from trainstack.targets.airflow import site
+from trainstack.targets.airflow.api import Api, path
+from trainstack.targets.airflow.dag_run import (
+    RUN_ID_PREFIX,
+    STOPPED_BY_US,
+    DagRun,
+    Job,
+    all_jobs,
+    jobs_of_dags,
+    jobs_of_run,
+)
+from trainstack.targets.airflow.folder import BUNDLES, GIT_SYNC, Folder
+from trainstack.targets.airflow.journal import VariableStore
 from trainstack.targets.airflow.stored import AirflowConnection, AirflowRequest
+from trainstack.targets.airflow.watch import Watch
 from trainstack_trainer.airflow.board import STOP_KEY, secrets_key
 
-Job = SchedulerJob[DagRun]
-_RUN_ID_PREFIX = "trainstack-"
-_STOPPED_BY_US = "Stopped by trainstack"
-"""The last line of the note on a DAG run that we stopped. It is stored, so it must not be reworded."""
 _NODES_STOP_SECONDS = 90
 _STALE_SECONDS = 6
-_STATES = {
-    "queued": Status(State.QUEUED, "waiting for Airflow's scheduler; the DAG may be paused"),
-    "running": Status(State.RUNNING),
-    "success": Status(State.COMPLETED),
-    "failed": Status(State.FAILED),
-}
+_LONGEST_PAUSE_SECONDS = 10
+
+_watches: dict[tuple[str, str], Watch] = {}
+"""By the API's address and the DAGs folder."""
 
 
 def _needs_restart(before: Scheduling, after: Scheduling) -> bool:
     """Only a DAG's tags and owner can change under a DAG run that is live."""
     first, second = ({**each.options("airflow"), "tags": None, "owner": None} for each in (before, after))
     return first != second or bool(before.differences(after) - {"airflow"})
+
+
+def _wait_until(probe: Callable[[], bool], seconds: float) -> bool:
+    """Asks after growing pauses, and once more when the time is up."""
+    pauses = Backoff(first=0.5, growth=1.25, longest=_LONGEST_PAUSE_SECONDS)
+
+    def if_due() -> bool:
+        is_due = pauses.due
+        pauses.asked()
+        return is_due and probe()
+
+    return bool(poll_until(if_due, seconds=seconds, pause=0.1)) or probe()
 
 
 class AirflowScheduler(Scheduler[DagRun]):
@@ -53,24 +68,28 @@ class AirflowScheduler(Scheduler[DagRun]):
         super().__init__(connection)
         self._settings = AirflowConnection.load(connection.values)
         self.api, self.folder = Api(self._settings.url), Folder(self._settings.dags_folder)
+        self._watch = _watches.setdefault((self.api.url, self._settings.dags_folder), Watch(self.api, self.folder))
 
     def prepare(self) -> None:
         self.folder.require()
         self.api.call("GET", "dags", limit=1)
 
     def list_jobs(self, name: str | None) -> list[Job]:
-        """A DAG run's `conf` cannot be changed, so metadata that we write later is in its note."""
-        found = []
-        query = {"run_id_pattern": _RUN_ID_PREFIX, "order_by": "id"} | ({"dag_id_pattern": name} if name else {})
-        for each in self.api.items("dags/~/dagRuns", "dag_runs", **query):
-            note = each["note"] or ""
-            metadata = JobMetadata.parse(note.partition("\n")[0]) or JobMetadata.parse(json.dumps(each["conf"]))
-            if metadata and name in (None, metadata.name):
-                status, run = _STATES[each["state"]], DagRun(self.api, each["dag_id"], each["dag_run_id"])
-                if note.endswith(_STOPPED_BY_US) and status.state is not State.COMPLETED:
-                    status = replace(status, cause=Cause.STOPPED_BY_UPDATE) if status.state.live else INTERRUPTED
-                found.append(SchedulerJob(run.route, metadata, status, run))
-        return found
+        return all_jobs(self.api) if name is None else jobs_of_run(self.api, name)
+
+    def observe(self, handle: Handle) -> Status:
+        """Unlike `look`, it may answer from what Airflow said up to half a minute ago."""
+
+        def conclude(jobs: list[Job]) -> Status:
+            for each in jobs:
+                refuse_newer(each.metadata.format, METADATA_FORMAT, f"Job {each.id}")
+            job = self.newest_job(handle, jobs)
+            status = self._watch.describe(handle, job, self.describe) if job else self.read_folder(handle)
+            if handle.suspended and not status.state.live and status.state is not State.COMPLETED:
+                return Status(State.SUSPENDED, metrics=status.metrics)
+            return status
+
+        return self._watch.status(handle, conclude)
 
     def read_folder(self, handle: Handle) -> Status:
         with contextlib.suppress(PermissionError):
@@ -78,8 +97,10 @@ class AirflowScheduler(Scheduler[DagRun]):
         return Status(State.LOST, "its DAG run is gone, and its output folder cannot be read from here")
 
     def describe(self, handle: Handle, job: Job) -> Status:
-        if not job.status.state.live and (folder := self.read_folder(handle)).state is State.COMPLETED:
-            return folder
+        """A run has completed once all its nodes have recorded that, although its DAG still has to clean up."""
+        with contextlib.suppress(OSError):
+            if (folder := self.read_folder(handle)).state is State.COMPLETED:
+                return folder
         return replace(job.native.describe(job.status, handle.nodes), cause=job.status.cause)
 
     def logs(self, handle: Handle, node: int, follow: bool) -> Iterator[bytes]:
@@ -89,12 +110,18 @@ class AirflowScheduler(Scheduler[DagRun]):
             yield from super().logs(handle, node, follow)
         for job in own:
             positions: dict[int, tuple[str | None, int]] = {}
+            pause = self.poll_seconds
             while True:
-                more = follow and job is own[-1] and self.observe(handle).state.live
-                yield from (f"{line}\n".encode() for line in job.native.log(node, positions))
+                more = follow and job is own[-1] and self._is_live(job)
+                lines = list(job.native.log(node, positions))
+                yield from (f"{line}\n".encode() for line in lines)
                 if not more:
                     break
-                time.sleep(self.poll_seconds)
+                pause = self.poll_seconds if lines else min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+                time.sleep(pause)
+
+    def _is_live(self, job: Job) -> bool:
+        return any(each.id == job.id and each.status.state.live for each in jobs_of_dags(self.api, [job.native.dag_id]))
 
     def relayed_log(self, handle: Handle) -> Iterator[bytes]:
         for job in self.jobs(handle.name):
@@ -103,21 +130,40 @@ class AirflowScheduler(Scheduler[DagRun]):
 
     def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
         request = AirflowRequest.of(submission.definition)
-        name, slots = (request.settings["FIRST_NODE"].get(key) for key in ("pool", "pool_slots"))
         try:
             self.folder.require()
-            if name and not request.own_queue:
-                if not (pool := self.api.call("GET", path("pools", name), allow=[404])):
-                    raise TrainstackError(f"Airflow has no pool {name}. Mend the queue's `existing`.")
-                if 0 <= pool["slots"] < slots:
-                    cause = f"The run needs {count(slots, 'GPU')} and could never start"
-                    raise TrainstackError(f"{cause}: pool {name} has {count(pool['slots'], 'slot')}. Ask for fewer.")
+            # A live job may only need a change in place. If it needs more, `stage` refuses before it is stopped.
+            if error := site.too_old(self.api.url):
+                job = self.look(submission.handle).job
+                if not (job and job.status.state.live):
+                    raise error
+                warn(str(error))
+            if self.folder.is_synced_from_git():
+                warn(GIT_SYNC)
+            self._check_pool(request)
+            limit, names_a_queue = request.manifest["limits"]["seconds"], "queue" in request.settings["EVERY_TASK"]
+            if warning := site.celery_warning(self.api.url, limit, request.visibility_seconds, names_a_queue):
+                warn(warning)
         except Unreachable as error:
             if not previewing:
                 raise
-            warn(f"{error} Skipped: the check of the pools.")
+            warn(f"{error} Skipped: the checks of its version and its pools.")
+
+    def _check_pool(self, request: AirflowRequest) -> None:
+        name, slots = (request.settings["FIRST_NODE"].get(key) for key in ("pool", "pool_slots"))
+        if name and not request.own_queue:
+            if not (pool := self.api.call("GET", path("pools", name), allow=[404])):
+                raise TrainstackError(f"Airflow has no pool {name}. Mend the queue's `existing`.")
+            if 0 <= pool["slots"] < slots:
+                cause = f"The run needs {count(slots, 'GPU')} and could never start"
+                raise TrainstackError(f"{cause}: pool {name} has {count(pool['slots'], 'slot')}. Ask for fewer.")
 
     def stage(self, submission: Submission, metadata: JobMetadata) -> None:
+        if error := site.too_old(self.api.url):
+            raise error
+        self._publish(submission, metadata)
+
+    def _publish(self, submission: Submission, metadata: JobMetadata) -> None:
         """Writes the DAG, and waits until Airflow has parsed it."""
         handle, request = submission.handle, AirflowRequest.of(submission.definition)
         files = {
@@ -127,14 +173,14 @@ class AirflowScheduler(Scheduler[DagRun]):
         }
         earlier_errors = self._import_errors(handle.id)
         with self.folder.publishing(handle.id, submission.definition.script or "", files, request.snapshot):
-            if not poll_until(
+            if not _wait_until(
                 lambda: self._is_parsed(handle.id, request.settings["REVISION"], earlier_errors),
-                seconds=self._settings.parse_seconds,
-                pause=self.poll_seconds,
+                self._settings.parse_seconds,
             ):
                 waited = format_duration(self._settings.parse_seconds)
-                fix = "Check that `target.dags_folder` is the one that it reads, or raise `target.parse_timeout`."
-                raise TrainstackError(f"Airflow has not parsed {self.folder.dag(handle.id)} after {waited}. {fix}")
+                cause = f"Airflow has not parsed {self.folder.dag(handle.id)} after {waited}"
+                fix = "Check that `target.dags_folder` is one that it reads, or raise `target.parse_timeout`."
+                raise TrainstackError(f"{cause}. {fix} {BUNDLES}")
 
     def _import_errors(self, dag_id: str) -> list[Any]:
         found = self.api.items("importErrors", "import_errors", filename_pattern=dag_id)
@@ -154,10 +200,19 @@ class AirflowScheduler(Scheduler[DagRun]):
 
     def submit(self, submission: Submission, metadata: JobMetadata) -> None:
         handle = submission.handle
-        run = DagRun(self.api, handle.id, f"{_RUN_ID_PREFIX}{handle.fingerprint[:12]}-{metadata.submission}")
+        run = DagRun(self.api, handle.id, f"{RUN_ID_PREFIX}{handle.fingerprint[:12]}-{metadata.submission}")
         self._store_secrets(run, submission.definition.secrets)
         body = {"dag_run_id": run.run_id, "logical_date": None, "conf": json.loads(metadata.text())}
-        self.api.call("POST", path("dags", run.dag_id, "dagRuns"), body, allow=[409])  # 409: a killed `up` sent it.
+        with self._changing(run):  # 409: a killed `up` has sent it.
+            self.api.call("POST", path("dags", run.dag_id, "dagRuns"), body, allow=[409])
+
+    @contextlib.contextmanager
+    def _changing(self, run: DagRun) -> Iterator[None]:
+        """Whatever comes of the change, what was known of the DAG is not used again."""
+        try:
+            yield
+        finally:
+            self._watch.changed(run.dag_id)
 
     def _store_secrets(self, run: DagRun, secrets: Mapping[str, str] | None) -> None:
         if secrets:
@@ -165,39 +220,39 @@ class AirflowScheduler(Scheduler[DagRun]):
 
     def update(self, job: Job, submission: Submission, metadata: JobMetadata) -> bool:
         if metadata.revision != job.metadata.revision:
-            self.stage(submission, metadata)
+            self._publish(submission, metadata)
         self._store_secrets(job.native, submission.definition.secrets)
         self._set_note(job, metadata.text())
         return True
 
     def _set_note(self, job: Job, text: str) -> None:
-        self.api.call("PATCH", job.id, {"note": text}, allow=[404], update_mask="note")
+        with self._changing(job.native):
+            self.api.call("PATCH", job.id, {"note": text}, allow=[404], update_mask="note")
 
     def cancel(self, job: Job) -> None:
         """The nodes are asked to stop first, since Airflow gives a task 5 s to end, and does not tell when it has."""
         run = job.native
-        self._set_note(job, f"{job.metadata.text()}\n{_STOPPED_BY_US}")
+        self._set_note(job, f"{job.metadata.text()}\n{STOPPED_BY_US}")
         flag = f"{run.route}/taskInstances/prepare/xcomEntries/{STOP_KEY}"
         self.api.call("PATCH", flag, {"value": STOP_KEY}, allow=[404])
-        poll_until(lambda: not run.has_running_nodes(), seconds=_NODES_STOP_SECONDS, pause=self.poll_seconds / 2)
-        self.api.call("PATCH", run.route, {"state": "failed"}, allow=[404], update_mask="state")
+        _wait_until(lambda: not run.has_running_nodes(), _NODES_STOP_SECONDS)
+        with self._changing(run):
+            self.api.call("PATCH", run.route, {"state": "failed"}, allow=[404], update_mask="state")
         self.api.call("DELETE", path("variables", secrets_key(run.dag_id, run.run_id)), allow=[403, 404])
 
     def forget(self, job: Job) -> None:
-        self.api.call("DELETE", job.id, allow=[404])
+        with self._changing(job.native):
+            self.api.call("DELETE", job.id, allow=[404])
         self._remove_dag_if_unused(job.native.dag_id)
 
     def _remove_dag_if_unused(self, dag_id: str) -> None:
-        runs = self.api.call(
-            "GET", path("dags", dag_id, "dagRuns"), allow=[404], run_id_pattern=_RUN_ID_PREFIX, limit=1
-        )
-        if runs and runs["dag_runs"]:
+        if jobs_of_dags(self.api, [dag_id]):
             return
         self.folder.remove(dag_id)
         poll_until(lambda: self._delete_if_stale(dag_id), seconds=_STALE_SECONDS, pause=self.poll_seconds / 2)
         with contextlib.suppress(TrainstackError):  # A role that may not list Variables cannot have made any.
             for each in list(self.api.items("variables", "variables", variable_key_pattern=f"{dag_id}.")):
-                if each["key"].startswith(f"{dag_id}.{_RUN_ID_PREFIX}"):
+                if each["key"].startswith(f"{dag_id}.{RUN_ID_PREFIX}"):
                     self.api.call("DELETE", path("variables", each["key"]), allow=[404])
 
     def _delete_if_stale(self, dag_id: str) -> bool:
@@ -219,7 +274,7 @@ class AirflowScheduler(Scheduler[DagRun]):
                 self._remove_dag_if_unused(dag_id)
 
     def journal_stores(self, stack_id: str, location: JournalLocation | None) -> Sequence[JournalStore]:
-        return [_VariableStore(self.api, stack_id)]
+        return [VariableStore(self.api, stack_id)]
 
     def archive_of(self, definition: JobDefinition) -> str | None:
         return AirflowRequest.of(definition).snapshot or None
@@ -235,35 +290,3 @@ class AirflowScheduler(Scheduler[DagRun]):
 
     def discard_archive(self, address: str) -> None:
         self.folder.snapshot(address).unlink(missing_ok=True)
-
-
-_may_not_read_variables: dict[str, Forbidden] = {}
-"""By the API's address. A refusal is remembered, since each one makes us log in again."""
-
-
-class _VariableStore(JournalStore):
-    """The journal in Airflow's Variables.
-
-    The API masks a Variable whose key holds a word such as `token`, and the values under such keys in its JSON. So the
-    keys are made of digests, and the values are compressed and in base64.
-    """
-
-    def __init__(self, api: Api, stack_id: str) -> None:
-        self._api, self._prefix = api, f"trainstack.journal.{digest(stack_id)[:12]}."
-
-    def read(self, name: str | None) -> Iterable[str]:
-        prefix = self._prefix + (f"{digest(name)[:12]}." if name else "")
-        if self._api.url in _may_not_read_variables:
-            raise _may_not_read_variables[self._api.url]
-        try:
-            variables = list(self._api.items("variables", "variables", variable_key_pattern=prefix))
-        except Forbidden as error:
-            _may_not_read_variables[self._api.url] = error
-            raise
-        for each in variables:
-            with contextlib.suppress(ValueError, OSError, EOFError):  # Someone has edited it.
-                yield gzip.decompress(base64.b64decode(each["value"] or "")).decode()
-
-    def write(self, name: str, key: str, text: str) -> None:
-        value = base64.b64encode(gzip.compress(text.encode())).decode()
-        self._api.set_variable(f"{self._prefix}{digest(name)[:12]}.{key}", value)

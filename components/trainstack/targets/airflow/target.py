@@ -28,7 +28,8 @@ class AirflowTarget(Installation, HostTarget):
         # Airflow counts the retries. The launcher keeps the time limit, as Airflow's would leave no time to save.
         limits = {"seconds": run.limit_seconds, "retries": 2**31}
         told = told | {"limits": limits, "relay_metrics": True}
-        request = AirflowRequest(told, run.snapshot_name, dag.settings(self, run), run.in_own_queue)
+        visibility = int(self.visibility_timeout.total_seconds()) if self.visibility_timeout else None
+        request = AirflowRequest(told, run.snapshot_name, dag.settings(self, run), run.in_own_queue, visibility)
         chosen = options(RunOptions, run.spec.airflow).model_dump(mode="json", exclude_defaults=True)
         scheduling = {"airflow": self.model_dump(include={"worker_queue"}, exclude_none=True) | chosen}
         return RenderedJob(request.dump(), scheduling, dag.script(self, run))
@@ -44,7 +45,11 @@ class AirflowTarget(Installation, HostTarget):
                 yield Problem((key,), "a pool counts only GPUs, so this holds back no run.", warning=True)
 
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
-        yield from parse(RunOptions, run.spec.airflow, ("airflow",))[1]
+        chosen, problems = parse(RunOptions, run.spec.airflow, ("airflow",))
+        yield from problems
+        if chosen and isinstance(config := chosen.task.get("executor_config"), dict) and "pod_override" in config:
+            message = "the Kubernetes executor refuses a `pod_override` that is a mapping. Move it to `airflow.pod`."
+            yield Problem(("airflow", "task", "executor_config"), message, warning=True)
         if run.spec.image:
             yield Problem(
                 ("image",), "it is not used: the run starts on the workers as they are.", run.spec.image, True
