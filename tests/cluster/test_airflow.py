@@ -124,8 +124,8 @@ def test_a_run_starts_from_a_local_bundle_once_its_files_have_arrived_with_a_tok
     project.environment["AIRFLOW_TOKEN_COMMAND"] = f"mkdir {used} && echo expired || echo {token()}"
     project.write({"a": project.probe("a")})
     project.up()
-    project.await_starts("a")
-    (run,) = bed.runs()
+    project.finish("a")
+    (run,) = eventually(lambda: bed.runs("success"), "the DAG run to complete", pause=0.5)
     _, dag_id, _, run_id = run.split("/")
     assert bed.call("GET", f"dags/{dag_id}")["bundle_name"] == "trainstack"
     assert token() not in json.dumps(project.resources())
