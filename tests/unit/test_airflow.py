@@ -18,6 +18,7 @@ from trainstack.targets.airflow import api, dag, scheduler, site
 from trainstack.targets.airflow.folder import Folder
 from trainstack.targets.airflow.stored import resource_request
 from trainstack.targets.airflow.watch import Watch
+from trainstack_trainer.airflow.board import XComs
 from trainstack_trainer.airflow.redelivery import warning_on_a_worker
 from trainstack_trainer.node import records
 
@@ -314,3 +315,8 @@ def test_the_dag_hands_its_pod_to_the_nodes_tasks_as_the_provider_s_object(tmp_p
     pod = {"spec": {"containers": [{"name": "base", "resources": {"limits": {"nvidia.com/gpu": "1"}}}]}}
     assert tasks["node_0"]["executor_config"] == {"pod_template_file": "/a.yaml", "pod_override": ("V1Pod", pod)}
     assert "executor_config" not in tasks["prepare"]
+
+
+@pytest.mark.parametrize(("flag", "stops"), [(None, False), ("", False), ("stop", True), (r'"\"stop\""', True)])
+def test_a_node_sees_the_request_to_stop_however_the_api_has_encoded_it(flag, stops):
+    assert XComs(SimpleNamespace(xcom_pull=lambda **_: flag), 1).stop_requested() == stops

@@ -42,4 +42,5 @@ class XComs:
         return [found.get(task_id(node)) for node in range(self.nodes)]
 
     def stop_requested(self) -> bool:
-        return bool(self._task.xcom_pull(task_ids="prepare", key=STOP_KEY) == STOP_KEY)
+        """The API of Airflow 3.1 encodes the flag as JSON twice over, so it may arrive in quotes."""
+        return STOP_KEY in str(self._task.xcom_pull(task_ids="prepare", key=STOP_KEY))
