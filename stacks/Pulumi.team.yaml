@@ -8,7 +8,7 @@ config:
     corpora: {kind: pvc, existing: shared, sub_path: corpora, mount: /corpora, read_only: true}
   runs:
     llama:
-      trainer: {workload: llama, model: 160m, data: /corpora/books, sequence_length: 1024, steps: 5000, lr: 0.0006}
+      trainer: {workload: llama, dtype: bfloat16, model: 160m, data: /corpora/books, sequence_length: 1024, steps: 5000, lr: 0.0006}
       image: pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime
       queue: gpus
       mounts: [ours, corpora]

@@ -16,7 +16,7 @@ config:
         hosts_secret: kube-system/vepfs-hosts
   runs:
     llama:
-      trainer: {workload: llama, model: 410m, data: /vepfs/corpora/books, sequence_length: 2048, steps: 10000, lr: 0.0003}
+      trainer: {workload: llama, dtype: bfloat16, model: 410m, data: /vepfs/corpora/books, sequence_length: 2048, steps: 10000, lr: 0.0003}
       image: pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime
       queue: pretraining
       mounts: [vepfs]

@@ -62,6 +62,7 @@ AIRFLOW_TASK = """
 import pathlib, sys, types
 sys.modules["airflow"] = sys.modules["airflow.sdk"] = types.SimpleNamespace(Variable=None)
 sys.modules["airflow.sdk.exceptions"] = types.SimpleNamespace(AirflowFailException=SystemExit)
+sys.modules["airflow.sdk.configuration"] = types.SimpleNamespace(conf=types.SimpleNamespace(get=lambda *_, **__: None))
 sys.path.insert(0, "runtime.zip")
 from trainstack_trainer.airflow import tasks
 

@@ -226,12 +226,26 @@ def test_a_script_of_the_user_s_own_still_runs_after_the_last_save(run, config):
     assert train(run)["weights"] == "of step 10"
 
 
-@pytest.mark.parametrize(
-    ("earlier", "weights", "said"),
-    [((2, 8), "of step 8", "the steps after 8 are trained again"), ((), None, "starts again from the beginning")],
-)
-def test_a_last_save_that_was_cut_off_is_trained_again(run, config, earlier, weights, said):
-    *_, last = [save(run.output / "saved", step) for step in (*earlier, 10)]
+def cut_off(run, *steps):
+    *_, last = [save(run.output / "saved", step) for step in steps]
     later = Path(run.output, "saved", "latest.txt").stat().st_mtime + 1
     os.utime(last / "model" / "weights", (later, later))
-    assert train(run).get("weights") == weights and said in run.log()
+
+
+def test_a_last_save_that_was_cut_off_is_trained_again(run, config):
+    cut_off(run, 2, 8, 10)
+    assert train(run)["weights"] == "of step 8" and "the steps after 8 are trained again" in run.log()
+
+
+def test_a_runs_only_checkpoint_is_not_given_up_on_a_suspicion(run, config):
+    cut_off(run, 10)
+    assert run.finish() == 1 and "If they are whole, `touch`" in run.record().error
+    assert (run.output / "saved" / "latest.txt").read_text() == "10"
+
+
+def test_a_starting_checkpoint_that_is_not_there_fails_the_run(run, config):
+    config["checkpoints"]["resume_checkpoint_path"] = str(run.folder / "mistyped")
+    assert run.finish() == 1 and "mistyped, which holds no checkpoint" in run.record().error
+    config["checkpoints"]["resume_checkpoint_path"] = "saved"
+    (run.folder / "run_train.py").write_text("")
+    assert run.finish() == 0

@@ -15,6 +15,7 @@ from trainstack.runs.model import Budget, JobMetadata, Submission
 from trainstack.runs.status import State
 from trainstack.targets import connect
 from trainstack.targets.airflow import api, dag, scheduler, site
+from trainstack.targets.airflow.api import Api
 from trainstack.targets.airflow.folder import Folder
 from trainstack.targets.airflow.stored import resource_request
 from trainstack.targets.airflow.watch import Watch
@@ -320,3 +321,15 @@ def test_the_dag_hands_its_pod_to_the_nodes_tasks_as_the_provider_s_object(tmp_p
 @pytest.mark.parametrize(("flag", "stops"), [(None, False), ("", False), ("stop", True), (r'"\"stop\""', True)])
 def test_a_node_sees_the_request_to_stop_however_the_api_has_encoded_it(flag, stops):
     assert XComs(SimpleNamespace(xcom_pull=lambda **_: flag), 1).stop_requested() == stops
+
+
+def test_a_list_that_shrinks_between_its_pages_loses_no_item(monkeypatch):
+    items = list(range(120))
+
+    def page(self, method, route, limit, offset):
+        answer = {"items": items[offset : offset + limit], "total_entries": len(items)}
+        items[:] = range(1, 120)
+        return answer
+
+    monkeypatch.setattr(Api, "call", page)
+    assert list(Api.items(Api.__new__(Api), "dags", "items")) == items

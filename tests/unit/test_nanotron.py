@@ -7,6 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.unit.stacks import plan
 from trainstack import RunSpec
 from trainstack.common.names import Scope
 from trainstack.planning.manifest import manifest
@@ -444,3 +445,14 @@ def test_the_example_stacks_plan_cleanly(name):
 def test_a_word_that_nanotron_does_not_know_is_refused(bench, overrides):
     (problem,) = bench.stack({"model": "1b", "overrides": overrides}).problems
     assert not problem.warning and "Choose one of" in str(problem)
+
+
+def test_two_runs_do_not_start_with_one_checkpoint_folder_and_an_absent_token_folder_is_named(tmp_path):
+    entry = {"model": "tiny", "checkpoint_path": "/saved", "dataset_folder": str(tmp_path / "absent"), "tokenizer": "t"}
+    run = {"workdir": str(tmp_path), "nanotron": entry}
+    stack = plan(
+        tmp_path,
+        {"target": {"kind": "local", "emulate_gpus": 8}, "runs": {"a": run, "b": run, "c": run | {"after": "a"}}},
+    )
+    assert [bool(stack.runs[name].blocker) for name in "abc"] == [False, True, False]
+    assert any("absent cannot be read" in str(problem) for problem in stack.problems)

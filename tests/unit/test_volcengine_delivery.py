@@ -61,7 +61,7 @@ def test_through_the_mount_a_job_has_only_short_values_and_survives_a_cleared_fo
 
 def test_through_the_bucket_a_job_has_only_short_values(client, bucket):
     client.service.max_variable_characters, client.service.max_request_bytes = 256, 4096
-    client.up(client.define(bucket.target, **script(client)))
+    client.up(client.define(bucket.target | {"send_through": "code_store"}, **script(client)))
     client.await_states("Completed")
     runtime = client.sent("CreateJob")[0]["RuntimeConfig"]
     assert all(each["IsPrivate"] for each in runtime["Envs"]) and client.service.secret_key not in runtime["Command"]
@@ -70,6 +70,7 @@ def test_through_the_bucket_a_job_has_only_short_values(client, bucket):
 
 def test_a_bundle_that_was_changed_while_the_job_waited_is_not_run(client):
     client.up(client.define(name="holder", command=["sleep", "60"], gpus=16, nodes=2, gpu_type="A100"))
+    client.await_states("Running")
     client.up(client.define(mapped(client), gpus=1, gpu_type="A100"))
     (bundle,) = client.service.folder.rglob("*.zip")
     bundle.write_bytes(bundle.read_bytes() + b" ")
@@ -83,13 +84,17 @@ def test_a_place_that_does_not_take_the_bundle_gives_way_unless_it_was_chosen(cl
     with pytest.raises(TrainstackError, match="Check `code_store` and your keys"):
         client.up(client.define(bucket.target | {"send_through": "code_store"}))
     assert client.service.jobs == {}
-    client.up(client.define(bucket.target))
+    definition = client.define(bucket.target)
+    own = {"access_key": client.service.access_key, "secret_key": client.service.secret_key}
+    client.up(definition := replace(definition, inline_archive=InlineArchive(keys=own)))
     client.await_states("Completed")
     assert parts(client)
+    bucket.is_read_only = False
+    client.up(replace(client.define(bucket.target, name="b"), inline_archive=definition.inline_archive))
+    assert parts(client) == []
 
 
-def test_keys_that_expire_are_not_relied_on_for_the_bundle(client, bucket, monkeypatch):
-    monkeypatch.setenv("VOLCENGINE_SESSION_TOKEN", "temporary")
+def test_the_users_own_keys_do_not_go_to_a_job_just_for_its_bundle(client, bucket):
     client.up(client.define(bucket.target))
     assert parts(client) and bucket.objects == {}
 
@@ -132,6 +137,7 @@ def test_the_trainer_is_left_out_of_the_variables_only_if_the_run_cannot_need_it
     for text in (FINDS_THE_TRAINER, "from trainstack_trainer import report, options\n"):
         assert size(**script(client, text)) > 0.95 * whole
     assert size(**unseen) > 0.95 * whole
+    assert size(code=".", command=["python3", "/mount/train.py"]) > 0.95 * whole
     assert size(**script(client), setup=["python -m trainstack_trainer"]) > 0.95 * whole
     assert size({"send_trainer": False}, command=None, trainer={"workload": "mlp"}) > 0.95 * whole
 

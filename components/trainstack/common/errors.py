@@ -37,7 +37,9 @@ class Problem:
     @classmethod
     def on_start(cls, path: Location, message: str, value: Any = None) -> "Problem":
         """An error that an earlier release let pass, and that therefore must not fail the stacks which have it."""
-        return cls(path, message, value, warning=True, blocks_start=True)
+        return cls(
+            path, f"{message} Until then, `up` refuses to start this run.", value, warning=True, blocks_start=True
+        )
 
     def under(self, *prefix: str | int) -> "Problem":
         return replace(self, path=(*prefix, *self.path))

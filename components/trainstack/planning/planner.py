@@ -11,7 +11,7 @@ from trainstack.planning.fit import accelerate_problems, capacity_errors, precis
 from trainstack.planning.identity import fingerprint
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle
-from trainstack.planning.nanotron.surroundings import continuation_problems, token_problems
+from trainstack.planning.nanotron.surroundings import continuation_problems, outside_checkpoint_folder, token_problems
 from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan, versions
 from trainstack.planning.target import Target
 from trainstack.planning.texts import likely_typos, size_problems
@@ -28,6 +28,7 @@ class Planner:
         self._may_inspect_machine = may_inspect_machine
         self._reader = RunFileReader(scope.root)
         self._outputs: dict[str, str] = {}
+        self._checkpoint_folders: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._queues: dict[str, QueuePlan] = {}
         self._children: dict[str, dict[str, QueuePlan]] = {}
@@ -109,6 +110,10 @@ class Planner:
         if (other := self._outputs.setdefault(plan.output, key)) != key:
             message = f"run `{other}` writes there too, and they would mix their checkpoints. Give each its own."
             problems.append(Problem(("output",), message, spec.output))
+        folder = None if after else outside_checkpoint_folder(plan)  # A later run may go on in an earlier one's.
+        if folder and (other := self._checkpoint_folders.setdefault(folder, key)) != key:
+            message = f"run `{other}` saves to {folder} too, and they would mix their checkpoints. Give each its own."
+            problems.append(Problem.on_start(("nanotron", "checkpoint_path"), message))
         if self._asks(target, check):
             problems += target.check_run(plan)
         problems = [problem.under("runs", key) for problem in problems]

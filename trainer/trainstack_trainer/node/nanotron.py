@@ -38,9 +38,21 @@ def prepare(
         raise Failure(problem)
     for message in tokens.shortages(config, os.getcwd()):
         say(f"warning: {message}")
+    _check_starting_point(config["checkpoints"], output)
     source = Source(entry["path"], python, env, children)
     write_config(entry["config"], values, scratch, say, source, prefers_llama=bool(entry.get("prefers_llama")))
     return _activated(env, python) if tokens.token_datasets(config) else env
+
+
+def _check_starting_point(section: Mapping[str, Any], output: str) -> None:
+    """nanotron trains from random weights, without a word, if `resume_checkpoint_path` holds no checkpoint."""
+    path, own = str(section.get("resume_checkpoint_path") or ""), Path(output, section["checkpoints_path"])
+    # Many configs name their own checkpoint folder, which is empty at first.
+    if not path or "://" in path or Path(output, path) == own or checkpoints.latest(own) or checkpoints.named_by(path):
+        return
+    raise Failure(
+        f"resume_checkpoint_path is {path}, which holds no checkpoint; correct it, or remove it to start anew"
+    )
 
 
 def write_config(

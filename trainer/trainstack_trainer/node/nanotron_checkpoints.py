@@ -124,13 +124,15 @@ def _go_back(damaged: Path, say: Callable[[str], None]) -> None:
     earlier = max((step for step in saved if step < int(damaged.name)), default=None)
     cause = f"the save of the last step, in {damaged}, was cut off"
     if earlier is None:
-        say(f"{cause}, and there is no earlier checkpoint; training starts again from the beginning")
-        (folder / _LATEST).unlink(missing_ok=True)
-    else:
-        say(f"{cause}; the steps after {earlier} are trained again")
-        draft = folder / f".{_LATEST}.{os.urandom(6).hex()}"
-        draft.write_text(str(earlier))
-        draft.replace(folder / _LATEST)
+        # Files that were copied look the same, so a whole run is not repeated on this evidence alone.
+        raise Failure(
+            f"{cause}, or its files were changed since. If they are whole, `touch` {folder / _LATEST}; "
+            "otherwise delete that file, and the run starts from the beginning"
+        )
+    say(f"{cause}; the steps after {earlier} are trained again")
+    draft = folder / f".{_LATEST}.{os.urandom(6).hex()}"
+    draft.write_text(str(earlier))
+    draft.replace(folder / _LATEST)
 
 
 def loadable_view(checkpoint: Path, links: Mapping[str, str], scratch: Path) -> Path | None:

@@ -45,6 +45,14 @@ def folder_problems(config: Mapping[str, Any], base: str | None, *, on_node: boo
         yield from _mismatches(found, dataset.get("tokenizer_name") or tokenizer, dataset.get("token_size_in_bytes"))
 
 
+def absent_folders(config: Mapping[str, Any], base: str | None) -> list[str]:
+    """The token folders that nanotron would read, and that cannot be listed here."""
+    names = _folders(_last_dataset(config)) if _last_dataset(config) in token_datasets(config) else []
+    return [
+        name for name in names if "://" not in name and (base or os.path.isabs(name)) and _listing(name, base) is None
+    ]
+
+
 def _mismatches(found: Mapping[str, tuple[str, int]], tokenizer: str | None, width: int | None) -> Iterator[str]:
     for folder, (own_tokenizer, own_width) in found.items():
         tokenizer, width = tokenizer or own_tokenizer, width or own_width

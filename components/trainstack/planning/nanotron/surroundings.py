@@ -1,5 +1,6 @@
 """Checks of a nanotron run that depend on its target: its token folders, and the end of an allocation."""
 
+import posixpath
 from collections.abc import Iterator
 
 from trainstack.common.errors import Problem, count
@@ -10,7 +11,7 @@ from trainstack.planning.nanotron.reading import read_run
 from trainstack.planning.plan import RunPlan
 from trainstack.planning.target import Target
 from trainstack.spec import template
-from trainstack_trainer.node.nanotron_tokens import folder_problems, shortages
+from trainstack_trainer.node.nanotron_tokens import absent_folders, folder_problems, shortages
 from trainstack_trainer.node.placement import substitute
 
 
@@ -34,8 +35,22 @@ def token_problems(plan: RunPlan, target: Target) -> Iterator[Problem]:
             yield Problem.on_start(place, message)
         else:
             yield Problem(place, f"judging by this machine's files, {message}", warning=True)
+    if (
+        target.inspects_this_machine
+        and _nodes_will_see_the_same(plan, target)
+        and (absent := absent_folders(config, base))
+    ):
+        message = f"the token folder {absent[0]} cannot be read. The run fails unless it is there when it starts."
+        yield Problem(place, message, warning=True)
     for message in shortages(config, base):
         yield Problem(place, message, warning=True)
+
+
+def outside_checkpoint_folder(plan: RunPlan) -> str | None:
+    """The run's checkpoint folder if it is given as an absolute path, so that another run could have the same."""
+    path = lookup(_valid_config(plan), keys.PLAIN["checkpoint_path"], "")
+    path = substitute(template.substitute(path, known_values(plan)), {"output": plan.output}) if path else ""
+    return posixpath.normpath(path) if path.startswith("/") else None
 
 
 def _nodes_will_see_the_same(plan: RunPlan, target: Target) -> bool:

@@ -57,12 +57,17 @@ def _pool(url: str) -> urllib3.PoolManager:
 
 
 def _pages(key: str, page_at: Callable[[int], Any]) -> Iterator[Any]:
-    offset = 0
+    """A list that shrinks between two pages is read again, since an item has slipped back to a page already read."""
+    items: list[Any] = []
+    total = 0
     while True:
-        page = page_at(offset)
-        yield from page[key]
-        offset += len(page[key])
-        if not page[key] or offset >= page["total_entries"]:
+        page = page_at(len(items))
+        if page["total_entries"] < total:
+            items, total = [], 0
+            continue
+        items, total = items + page[key], page["total_entries"]
+        if not page[key] or len(items) >= total:
+            yield from items
             return
 
 

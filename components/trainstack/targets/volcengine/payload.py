@@ -31,7 +31,7 @@ MAX_VARIABLES = 20
 PART_CHARACTERS = 100_000  # Linux refuses a variable of 128 KiB.
 SHORT_WAYS = (
     "To send only short values, say in `target.local_paths` where this machine has a writable mount of the run, or set "
-    "`target.code_store`."
+    "`target.code_store` with keys of its own or with `send_through: code_store`."
 )
 _MORE_THAN_REPORT = re.compile(rb"trainstack_trainer(?!(\.metrics)? import report[ \t]*(#.*)?\r?$)", re.MULTILINE)
 
@@ -49,11 +49,11 @@ class Delivery:
 
 
 def deliveries(
-    request: VolcengineRequest, connection: VolcengineConnection, output: str, archive: bytes, has_lasting_keys: bool
+    request: VolcengineRequest, connection: VolcengineConnection, output: str, archive: bytes, may_use_bucket: bool
 ) -> Iterator[Delivery]:
     """The ways that are open from this machine, the best first. Nothing is written.
 
-    A job may wait for days, so it is not made to depend on keys that expire unless the stack asks for that.
+    Unless the stack asks for it, a job is given neither keys that expire nor the user's own just for its bundle.
     """
     sending, manifest = request.sending, {**request.manifest, "output": output}
     through = sending.through if sending.python else "variables"
@@ -70,7 +70,7 @@ def deliveries(
         elif through:
             cause = "`target.send_through` is `mount`, but this machine has none of the run's writable mounts"
             raise TrainstackError(f"{cause}, or may not write there. Say where it has one in `target.local_paths`.")
-    if (store := sending.bucket) and (through == "code_store" or (through is None and has_lasting_keys)):
+    if (store := sending.bucket) and (through == "code_store" or (through is None and may_use_bucket)):
         command = bootstrap.from_bucket(sending.python, f"{sending.url}/{file_name()}", store["region"], whole())
         key = f"{sending.prefix}/{file_name()}"
         yield Delivery(command, (), True, lambda own: bucket.upload(store, store_keys(own), key, io.BytesIO(whole())))
@@ -94,8 +94,12 @@ def _writable_folder(request: VolcengineRequest, connection: VolcengineConnectio
 def _write(connection: VolcengineConnection, path_on_nodes: str, content: bytes) -> None:
     path = connection.local_path(path_on_nodes)
     try:
+        # The job may run as another user.
+        for folder in reversed([each for each in path.parents if not each.exists()]):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(folder.stat().st_mode | 0o055)
         with replacing(path) as stream:
-            os.fchmod(stream.fileno(), 0o644)  # The job may run as another user.
+            os.fchmod(stream.fileno(), 0o644)
             stream.write(content)
     except OSError as error:
         raise TrainstackError(f"Cannot write {path}: {error.strerror}. Check `target.local_paths`.") from None
@@ -110,7 +114,9 @@ def _needs_trainer(request: VolcengineRequest, archive: bytes) -> bool:
         return request.sending.trainer
     source, code = entry.get("source", ""), request.manifest["code"]
     is_in_the_bundle = "archive" in code if code else bool(source)
-    if not is_in_the_bundle or request.manifest["workdir"] or (entry.get("path") or "").startswith("/"):
+    may_run_other_code = entry["kind"] == "command" or "PYTHONPATH" in request.manifest["env"]
+    may_run_other_code = may_run_other_code or any(request.manifest[key] for key in ("workdir", "setup", "packages"))
+    if not is_in_the_bundle or may_run_other_code or (entry.get("path") or "").startswith("/"):
         return True
     texts = [source.encode(), json.dumps({**request.manifest, "entry": {**entry, "source": ""}}).encode()]
     if archive:
@@ -126,8 +132,9 @@ def deliveries_for(submission: Submission) -> list[Delivery]:
     inline = definition.inline_archive or InlineArchive()
     # A preview has no archive of new code yet. It tries the bundle without, which is never larger than the real one.
     archive = b"" if "content" in inline.unknown else base64.b64decode(inline.content or "")
-    has_lasting_keys = bool(own_store_keys(definition) or (keys() and not session_token()))
-    found = list(deliveries(request, connection, submission.handle.output, archive, has_lasting_keys))
+    gets_keys_anyway = "url" in (request.manifest["code"] or {})
+    may_use_bucket = bool(own_store_keys(definition) or (gets_keys_anyway and keys() and not session_token()))
+    found = list(deliveries(request, connection, submission.handle.output, archive, may_use_bucket))
     counts = [len(variables(request, each, _private_values(definition, each))) for each in found]
     if min(counts) > MAX_VARIABLES:
         parts = len(found[-1].parts)
