@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
@@ -37,6 +38,9 @@ def _tensorboard(run: Run, first_step: int) -> Iterator[Tracker]:
         for name, value in metrics.items():
             writer.add_scalar(name, value, step)
 
+    # TensorBoard reads the files in the order of their names, which tell the time only to the second.
+    if any((run.output / "tensorboard").glob(f"events.out.tfevents.{int(time.time())}.*")):
+        time.sleep(1)
     # Purge the steps that an earlier try logged after its last checkpoint, since they will be logged again.
     with SummaryWriter(str(run.output / "tensorboard"), purge_step=first_step) as writer:
         yield track
