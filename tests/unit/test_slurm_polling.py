@@ -149,3 +149,24 @@ def test_resuming_many_runs_takes_no_listing_for_each(controller, clock, tmp_pat
     for job in jobs:
         apply(replace(job.definition, scheduling=Scheduling({"retries": 1, "suspend": False})), job)
     assert (controller.next_id, controller.calls.count("squeue")) == (50, 1)
+
+
+@pytest.mark.parametrize("end", ["RUNNING", "FAILED", "TIMEOUT"])
+def test_a_removed_job_that_the_controller_still_lists_does_not_hold_back_the_next(controller, clock, tmp_path, end):
+    job = apply(definition(tmp_path / "a"))
+    controller.jobs["40"][0], clock.now = end, 100
+    SERVICE.delete(job)
+    clock.now = 200
+    assert apply(job.definition).status.state.live and list(controller.jobs) == ["40", "41"]
+
+
+def test_a_live_job_without_an_entry_is_adopted_and_goes_with_its_stack(controller, clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler.SlurmScheduler, "cancel_again_seconds", 0.1)
+    wanted = apply(definition(tmp_path / "a")).definition
+    agent.note(next((tmp_path / "home" / "slurm").glob("test-a-*.json")).stem, None)
+    clock.now = 100
+    job = apply(wanted)
+    assert job.status.state is State.RUNNING and list(controller.jobs) == ["40"]
+    SERVICE.delete(job)
+    SERVICE.clear_stack(CONNECTION, wanted.stack, wanted.ledger, keep=())
+    assert controller.live() == []

@@ -26,7 +26,8 @@ GPU_DIRECTIVES = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-so
 def _one_line(text: str) -> str:
     if not text.isprintable() or '"' in text or "\\" in text:
         raise ValueError(
-            "a directive is one line, without double quotes, backslashes or invisible characters such as a no-break space."
+            "a directive is one line, without double quotes, backslashes or invisible characters "
+            "such as a no-break space."
         )
     return text
 

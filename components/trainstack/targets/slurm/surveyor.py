@@ -8,7 +8,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from trainstack.common.errors import Unreachable
@@ -112,16 +112,21 @@ class Surveyor:
         self._keep(Survey(tuple(entries), self._listed.strays, read.newer), began)
 
     def _keep(self, survey: Survey, began: float) -> None:
-        jobs: dict[str, list[Job]] = {}
         strays = [Entry(_metadata_in(job.comment), job.id, job, cluster=job.cluster) for job in survey.strays]
-        for entry in (*survey.entries, *strays):
-            if metadata := JobMetadata.parse(entry.metadata):
-                job = SchedulerJob(
-                    entry.job.id if entry.job else entry.id or "", metadata, job_status(entry, metadata), entry
-                )
-                jobs.setdefault(metadata.name, []).append(job)
+        # The controller lists an ended job for minutes after we have removed its entry. It must not count as the run's.
+        live_strays = [job for job in _jobs_of(strays) if job.status.state.live]
+        jobs: dict[str, list[Job]] = {}
+        for job in (*_jobs_of(survey.entries), *live_strays):
+            jobs.setdefault(job.metadata.name, []).append(job)
         self._current, self._view = survey, View(jobs, survey.newer)
         self._reading_began, self._reading_ended = began, self._clock()
+
+
+def _jobs_of(entries: Iterable[Entry]) -> Iterator[Job]:
+    for entry in entries:
+        if metadata := JobMetadata.parse(entry.metadata):
+            job_id = entry.job.id if entry.job else entry.id or ""
+            yield SchedulerJob(job_id, metadata, job_status(entry, metadata), entry)
 
 
 def _with_job(entry: Entry, listed: Entry | None) -> Entry:
