@@ -15,6 +15,9 @@ import sys
 import tarfile
 from pathlib import Path
 
+# The environment is mounted here too, since a pod's own /tmp hides that of a checkout which is under /tmp.
+ENVIRONMENT = "/opt/venv"
+
 
 def entry(name, data=b"", **attributes):
     info = tarfile.TarInfo(name)
@@ -54,13 +57,14 @@ def main(folder, trainer_image):
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\n"),
         entry("etc/group", b"root:x:0:\n"),
     ]
-    config = {"Env": [f"PATH={sys.prefix}/bin:/usr/bin:/usr/sbin"], "Cmd": ["python"]}
+    config = {"Env": [f"PATH={ENVIRONMENT}/bin:/usr/bin:/usr/sbin"], "Cmd": ["python"]}
     (folder / "trainer.tar").write_bytes(image(trainer_image, config, trainer))
 
     spec = json.load(sys.stdin)
     spec["process"].pop("rlimits", None)
-    for path in dict.fromkeys(["/usr", "/etc/alternatives", sys.base_prefix, sys.prefix]):
-        spec["mounts"].append({"destination": path, "source": path, "type": "bind", "options": ["rbind", "ro"]})
+    sources = {path: path for path in ("/usr", "/etc/alternatives", sys.base_prefix, sys.prefix)}
+    for path, source in (sources | {ENVIRONMENT: sys.prefix}).items():
+        spec["mounts"].append({"destination": path, "source": source, "type": "bind", "options": ["rbind", "ro"]})
     (folder / "base-spec.json").write_text(json.dumps(spec))
 
 
