@@ -30,6 +30,7 @@ CHANGES = {
     "args": ({}, ["--fast"]),
     "params": (NO_ENTRY | {"function": "a:f"}, {"lr": 1}),
     "sweep": ({"sweep": {"n": [1]}, "args": "${{ n }}"}, {"n": [1, 2]}),
+    "max_parallel": ({"sweep": {"n": [1]}, "args": "${{ n }}"}, 2),
     "after": ({}, "first"),
     "launcher": ({}, "direct"),
     "accelerate": ({"launcher": "accelerate"}, {"mixed_precision": "bf16"}),

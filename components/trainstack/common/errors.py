@@ -23,6 +23,10 @@ class Denied(TrainstackError):
     """The user lacks a right. A server that has just started may say so too, until it has loaded its rules."""
 
 
+class NoRoom(TrainstackError):
+    """The user has as many jobs as the scheduler allows. It will take this one when some of them have ended."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One fault in what the user wrote, at its path in the stack file."""

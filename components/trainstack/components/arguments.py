@@ -70,6 +70,8 @@ class RunArgs(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
+    max_parallel: int | None
+    """For a sweep: how many points may [hold resources at once](sweeps.md#how-many-run-at-once)."""
     after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | None
@@ -175,6 +177,8 @@ class SweepArgs(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
+    max_parallel: int | str | None
+    """For a sweep: how many points may [hold resources at once](sweeps.md#how-many-run-at-once)."""
     after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | str | None

@@ -96,6 +96,8 @@ def _definition(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinit
         scheduling=Scheduling({**plan.scheduling(), **rendered.scheduling}),
         output_as_written=plan.spec.output or "",
         frozen=plan.spec.frozen,
+        sweep=run.deployment.planner.scope.name(target.owner, run.sweep) if run.sweep else None,
+        max_parallel=plan.spec.max_parallel if run.sweep else None,
         request=json.dumps(rendered.request, ensure_ascii=False),
         script=rendered.script,
         durable_folders=target.durable_folders(plan),

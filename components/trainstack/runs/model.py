@@ -65,6 +65,11 @@ class Scheduling:
     def priority(self) -> int | str | None:
         return self.terms.get("priority")
 
+    @property
+    def max_parallel(self) -> int | None:
+        """The limit of the run's sweep, on a target whose scheduler enforces it."""
+        return self.terms.get("max_parallel")
+
     def options(self, target: str) -> Mapping[str, Any]:
         """The options that the run has under a target's own key, such as `slurm`."""
         return dict(self.terms.get(target, {}))
@@ -153,6 +158,9 @@ class JobDefinition(Record):
     frozen: bool = False
     ledger: str = ""
     """The id of the stack's ledger. Two stacks of the same name, with a state each, differ in this alone."""
+    sweep: str | None = None
+    """For a point: the name of its sweep on the scheduler, which no other stack's sweep has."""
+    max_parallel: int | None = None
     format: int = STATE_FORMAT
 
     request: str = ""

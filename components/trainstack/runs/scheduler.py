@@ -50,6 +50,8 @@ class Abilities:
     """Whether a job that has been submitted can be given new values of its secrets."""
     updates_ended_jobs: bool = False
     """Whether `update` also works on a job that has ended."""
+    limits_sweeps: bool = False
+    """Whether the scheduler itself enforces `Scheduling.max_parallel`, among the jobs of one `JobDefinition.sweep`."""
     declarative: bool = False
     """Whether Pulumi itself creates the job, from objects that we hand out. Such a job is never changed in place."""
 
@@ -93,6 +95,8 @@ class Scheduler(ABC, Generic[Native]):
     abilities: ClassVar[Abilities]
     poll_seconds = 1.0
     stop_seconds = 600.0
+    threads = 16
+    """How many points of a sweep are looked at or submitted at once. With one, they are submitted in their order."""
     cancel_again_seconds = math.inf
     """How long after `cancel` a job that is still live is cancelled again, for a scheduler that can forget it."""
 
@@ -161,7 +165,10 @@ class Scheduler(ABC, Generic[Native]):
 
     @abstractmethod
     def submit(self, submission: Submission, metadata: JobMetadata) -> None:
-        """Returns when exactly one job has this metadata. A declarative scheduler only makes way for the job."""
+        """Returns when exactly one job has this metadata. A declarative scheduler only makes way for the job.
+
+        It raises `NoRoom`, and leaves no job, if the user is at the scheduler's limit on submitted jobs.
+        """
 
     def update(self, job: SchedulerJob[Native], submission: Submission, metadata: JobMetadata) -> bool:
         """Gives a job the submission's scheduling and this metadata. False if the scheduler will not."""
@@ -298,6 +305,28 @@ class Scheduler(ABC, Generic[Native]):
             raise TrainstackError(f"Job {jobs[0].id} has not stopped after {self.stop_seconds:g} s. Try again later.")
         return jobs
 
+    def is_waiting(self, job: SchedulerJob[Native]) -> bool:
+        """Whether a live job has yet to be given its resources."""
+        return job.status.state is State.QUEUED
+
+    def stop_all(self, jobs: Sequence[SchedulerJob[Native]]) -> None:
+        """Stops jobs of any number of runs. Those that wait go first, so that none starts in the room of another."""
+        live = [job for job in jobs if job.status.state.live]
+        self.stop_waiting([job for job in live if self.is_waiting(job)])
+        self._stop_each([job for job in live if not self.is_waiting(job)])
+
+    def stop_waiting(self, jobs: Sequence[SchedulerJob[Native]]) -> None:
+        """Stops jobs that were waiting when they were listed. There may be thousands, and some may have started."""
+        self._stop_each(jobs)
+
+    def _stop_each(self, jobs: Sequence[SchedulerJob[Native]]) -> None:
+        def stop_one(job: SchedulerJob[Native]) -> None:
+            with self.lock(job.metadata.name, job.metadata.ledger):
+                self.stop([each for each in self.jobs(job.metadata.name) if each.metadata == job.metadata])
+
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(stop_one, jobs))
+
     def remove(self, handle: Handle, ledger: str, claim: str) -> None:
         """Stops and forgets the jobs for which one resource answers."""
         self._remove_run(handle.name, ledger, lambda job: job.metadata.claim == claim)
@@ -308,9 +337,10 @@ class Scheduler(ABC, Generic[Native]):
         def is_chosen(job: SchedulerJob[Native]) -> bool:
             return job.metadata.ledger == ledger and chosen(job)
 
-        names = {job.metadata.name for job in self.list_jobs(None) if is_chosen(job)}
-        with ThreadPoolExecutor(32) as pool:
-            list(pool.map(lambda name: self._remove_run(name, ledger, is_chosen), names))
+        jobs = list(filter(is_chosen, self.list_jobs(None)))
+        self.stop_all(jobs)
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(lambda name: self._remove_run(name, ledger, is_chosen), {job.metadata.name for job in jobs}))
 
     def _remove_run(self, name: str, ledger: str, chosen: Callable[[SchedulerJob[Native]], bool]) -> None:
         with self.lock(name, ledger):

@@ -113,6 +113,10 @@ class RunSpec(Model):
     sweep: Annotated[Sweep | None, NEITHER] = Field(
         None, description="A grid or a list of [points](sweeps.md), each of which is a run."
     )
+    # A target whose scheduler enforces it adds it to the job's scheduling. Elsewhere a change touches no job.
+    max_parallel: Annotated[Positive | None, NEITHER] = Field(
+        None, description="For a sweep: how many points may [hold resources at once](sweeps.md#how-many-run-at-once)."
+    )
     after: Annotated[Names, IDENTITY, DERIVED] = Field(
         (), description="Runs or sweeps that must [complete first](sweeps.md#pipelines)."
     )
