@@ -17,6 +17,7 @@ from pydantic import BaseModel, PlainValidator
 
 from trainstack import QueueSpec, RunSpec, StorageSpec, targets
 from trainstack.spec.roles import Late, Shorthand
+from trainstack.spec.sweep import SWEEP_KEYS
 
 ROOT = Path(__file__).parents[1]
 KEYS = ROOT / "components/trainstack/spec/keys.py"
@@ -213,7 +214,7 @@ def modules() -> dict[Path, str]:
         for key, info in _SPECS[spec].model_fields.items():
             types[key] = writer.key_type(
                 options.get((spec, key)) or _annotation(info),
-                _Leeway(() if key == "sweep" else extra, outputs=component and _is_late(info)),
+                _Leeway(() if key in (*SWEEP_KEYS, "max_parallel") else extra, outputs=component and _is_late(info)),
                 required=info.is_required() and not component,  # A component may get it from its `spec`.
             )
         if component and spec == "Run":

@@ -12,7 +12,7 @@ import pulumi
 import pytest
 from pulumi.runtime import settings
 
-from trainstack import Queue, SpecError, Storage, Sweep, TrainingRun
+from trainstack import Queue, RunSpec, SpecError, Storage, Sweep, TrainingRun
 
 TARGETS = {
     "local": {},
@@ -110,6 +110,14 @@ def test_every_output_has_a_value(mocks, kind):
         assert run["id"] and run["gpus"] == 8 and run["checkpoint"].startswith(run["output"]) and run["metrics"] == {}
     assert (values["first"]["state"], values["last"]["state"]) == ("completed", "queued")
     assert len(mocks.inputs(":Ledger")[0]["runs"]) == 4
+
+
+def test_a_sample_is_a_sweep_and_no_single_run(mocks):
+    spec = RunSpec(command="true", sample={"count": 2, "ranges": {"n": {"integer": [1, 2]}}})
+    gpus = resolved(lambda: {key: run.gpus for key, run in Sweep("a", spec, gpus="${{ n }}").runs.items()})
+    assert gpus == {"a/n=1": 1, "a/n=2": 2}
+    with pytest.raises(pulumi.RunError, match="Declare this as a Sweep"):
+        resolved(lambda: TrainingRun("b", spec).id)
 
 
 @pytest.mark.parametrize("kind", TARGETS)

@@ -19,6 +19,7 @@ STACK = {
     "storage": {"data": {"kind": "host", "path": "src"}},
 }
 NO_ENTRY = {"module": None}
+ONE_DRAW = {"count": 1, "ranges": {"n": {"integer": [1, 9]}}}
 # For each key: the run before the change, on top of `module: train`, and the key's new value.
 CHANGES = {
     "script": (NO_ENTRY | {"script": "src/a.py", "code": "src"}, "src/b.py"),
@@ -30,6 +31,7 @@ CHANGES = {
     "args": ({}, ["--fast"]),
     "params": (NO_ENTRY | {"function": "a:f"}, {"lr": 1}),
     "sweep": ({"sweep": {"n": [1]}, "args": "${{ n }}"}, {"n": [1, 2]}),
+    "sample": ({"sample": ONE_DRAW, "args": "${{ n }}"}, ONE_DRAW | {"count": 2}),
     "max_parallel": ({"sweep": {"n": [1]}, "args": "${{ n }}"}, 2),
     "after": ({}, "first"),
     "launcher": ({}, "direct"),

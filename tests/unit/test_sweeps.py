@@ -1,12 +1,14 @@
+import itertools
 from pathlib import Path
 
 import pytest
 
+from trainstack.common.errors import Problem
 from trainstack.common.names import Scope
 from trainstack.planning import cost_table
 from trainstack.planning.manifest import manifest
 from trainstack.planning.planner import Planner
-from trainstack.planning.stack import plan_stack
+from trainstack.planning.stack import merge_points, plan_stack
 from trainstack.targets import parse_target
 
 ECHO = {"command": ["echo", "${{ x }}"]}
@@ -40,6 +42,16 @@ def test_values_keep_their_types_and_name_their_runs():
     [
         ({"a": ECHO | {"sweep": {name: list(range(100)) for name in "xyzuvw"}}}, "1,000,000,000,000 runs"),
         ({name: ECHO | {"sweep": {"x": list(range(6000))}, "nodes": 0} for name in "ab"}, "more than 10,000"),
+        ({"a": ECHO | {"sweep": {"x": range(10**30)}}}, "about 10^30 runs"),
+        ({"a": ECHO | {"sweep": {f"x{n}": range(10**4) for n in range(2000)}}}, "about 10^8000 runs"),
+        ({"a": ECHO | {"sweep": {"x": [range(10**12)]}}}, "one value has more than"),
+        ({"a": ECHO | {"sweep": {"x": itertools.count()}}}, "make a list of it"),
+        ({"a": ECHO | {"sweep": ({"x": x} for x in itertools.count())}}, "holds a generator"),
+        ({"a": ECHO | {"sweep": {"optimizer.lr": [1]}}}, "because it has a dot"),
+        ({"a": ECHO | {"sweep": {"x": [1, 2]}, "max_parallel": "${{ x }}"}}, "one limit for all the points"),
+        ({"a": {"command": "true", "max_parallel": 2}}, "runs.a.max_parallel: this is one run"),
+        ({"a": ECHO | {"sweep": {"x": range(-50, 1)}, "nodes": "${{ x }}"}}, "51 points, such as `a/x=-50`"),
+        ({"a": ECHO | {"sweep": {"x": range(50)}, "output": "/one"}}, "49 points, such as `a/x=1`"),
         ({"a": ECHO | {"sweep": {"x": []}}}, "is empty"),
         ({"a": ECHO | {"sweep": [1, 2]}}, "expected a grid"),
         ({"a": ECHO | {"sweep": {"x": [1, "1"]}}}, "x=1 is there twice"),
@@ -86,3 +98,55 @@ def test_the_totals_say_what_they_leave_out():
         "In all: 3 runs on 9 GPUs; at most 7 at once; 9 GPU-hours at the time limits, without retries; "
         "1 with no time limit; cost 12.00, and 2 unpriced."
     )
+
+
+@pytest.mark.parametrize(
+    ("value", "warns"),
+    [
+        ({"loguniform": [0.0001, 0.1]}, True),
+        ({"distribution": "log_uniform_values", "min": 0.0001, "max": 0.1}, True),
+        ({"values": [1, 2]}, True),
+        ({"type": "float", "low": 0, "high": 1}, True),
+        ({"grid_search": [1, 2]}, True),
+        ("tune.loguniform(1e-4, 1e-1)", True),
+        ({"name": "adam", "betas": [0.9, 0.95]}, False),
+        ("uniform", False),
+    ],
+)
+def test_what_looks_like_a_range_stays_a_value_and_gets_a_warning(value, warns):
+    stack = planned({"a": ECHO | {"sweep": {"x": value}}})
+    assert list(stack.sweeps["a"].values()) == [{"x": value}]
+    assert [each.warning and "looks like a range" in each.message for each in stack.problems] == [True] * warns
+
+
+def test_a_default_limit_reaches_only_the_sweeps():
+    stack = planned({"a": ECHO | {"sweep": {"x": [1]}}, "b": {"command": "true"}}, defaults={"max_parallel": 3})
+    assert stack.problems == []
+    assert {key: run.spec.max_parallel for key, run in stack.runs.items()} == {"a/x=1": 3, "b": None}
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"gpus": "${{ x }}"}, "4 runs on 10 GPUs; at most 7 at once"),
+        ({"gpus": "${{ x }}", "queue": "q"}, "at most 6 at once"),
+        ({}, "at most 2 runs at once"),
+    ],
+)
+def test_the_totals_count_the_largest_points_that_may_run_together(keys, said):
+    stack = planned({"a": ECHO | {"sweep": {"x": [1, 2, 3, 4]}, "max_parallel": 2} | keys}, queues={"q": {"gpus": 6}})
+    assert said in cost_table.sentence(cost_table.totals(cost_table.row(run, None, "a") for run in stack.runs.values()))
+
+
+def test_merging_keeps_problems_of_different_kinds_apart():
+    problems = [Problem(("runs", f"a/x={x}", "gpus"), f"{x} GPUs are too many.", x) for x in range(9, 40)]
+    problems += [Problem(("runs", "a/x=9", "gpus"), "this is odd.", warning=True), Problem(("queues", "q"), "no.")]
+    problems += [Problem(("runs", f"a/x={word}", "image"), f"{word} is unknown.") for word in "abcdefg"]
+    merged = merge_points("a", problems)
+    assert [str(each) for each in merged[:3]] == [
+        "queues.q: no.",
+        "runs.a.gpus = 9: 9 GPUs are too many. This applies to 31 points, such as `a/x=9`.",
+        "runs.a.gpus: this is odd. This applies to the point `a/x=9`.",
+    ]
+    assert [each.warning for each in merged] == [False, False, True] + [False] * 6
+    assert str(merged[-1]) == "runs.a.image: there are other problems here, in 2 points."

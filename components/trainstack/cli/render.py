@@ -102,8 +102,10 @@ def render(arguments: Namespace) -> None:
 def plan(arguments: Namespace) -> None:
     """Prints the table of resources and cost that also ends a preview."""
     stacks = read_plans(arguments.stack)
+    sweeps = {name: list(points) for stack in stacks for name, points in stack.sweeps.items()}
+    owners = {key: name for name, keys in sweeps.items() for key in keys}
     rows = {
-        key: cost_table.row(run, stack.target.price_per_hour(run))
+        key: cost_table.row(run, stack.target.price_per_hour(run), owners.get(key))
         for stack in stacks
         for key, run in stack.runs.items()
         if stack.target
@@ -112,7 +114,6 @@ def plan(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps({"runs": rows, "totals": total}, indent=2, ensure_ascii=False))
     else:
-        sweeps = {name: list(points) for stack in stacks for name, points in stack.sweeps.items()}
         print(table(cost_table.cells(rows, sweeps)), cost_table.sentence(total), sep="\n")
 
 

@@ -26,6 +26,7 @@ from trainstack.spec.keys import (
     MlpKeys,
     NanotronKeys,
     NodesKeys,
+    SampleKeys,
     SlurmQueueKeys,
     SlurmRunKeys,
     VolcengineQueueKeys,
@@ -70,6 +71,8 @@ class RunArgs(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
+    sample: SampleKeys | None
+    """Points that are [drawn at random](sweeps.md#random-search), alone or for each of `sweep`."""
     max_parallel: int | None
     """For a sweep: how many points may [hold resources at once](sweeps.md#how-many-run-at-once)."""
     after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
@@ -177,7 +180,9 @@ class SweepArgs(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
-    max_parallel: int | str | None
+    sample: SampleKeys | None
+    """Points that are [drawn at random](sweeps.md#random-search), alone or for each of `sweep`."""
+    max_parallel: int | None
     """For a sweep: how many points may [hold resources at once](sweeps.md#how-many-run-at-once)."""
     after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""

@@ -58,7 +58,7 @@ class DeclaredRun(Declaration[RunPlan]):
         if keys or spec is None:
             arguments = split(self._as_in_a_stack_file(given_keys(spec, keys)), stand_ins(RunSpec), ("runs", key))
             spec = validated(RunSpec, arguments.early, ("runs", key))
-        if spec.sweep:
+        if spec.is_sweep:
             report([Problem(("runs", key, "sweep"), "a TrainingRun is one run. Declare this as a Sweep.")])
 
         self.queue: DeclaredQueue | None = (

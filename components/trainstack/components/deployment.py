@@ -165,7 +165,7 @@ class Deployment:
         rows = {}
         for key, run in self.runs.items():
             price = None if self.is_mocked or run.target.outputs else run.target.early.price_per_hour(run.plan.early)
-            rows[key] = cost_table.row(run.plan.early, price)
+            rows[key] = cost_table.row(run.plan.early, price, run.sweep)
         if rows:
             sweeps = {name: [run.key for run in sweep.runs] for name, sweep in self.sweeps.items()}
             lines = [table(cost_table.cells(rows, sweeps)), cost_table.sentence(cost_table.totals(rows.values()))]

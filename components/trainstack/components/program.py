@@ -14,7 +14,7 @@ from trainstack.components.capacity import Queue, Storage
 from trainstack.components.deployment import Deployment, read_config
 from trainstack.components.problems import passphrase_problems, report
 from trainstack.components.run import Sweep, TrainingRun
-from trainstack.planning.stack import plan_stack
+from trainstack.planning.stack import is_about_several_runs, plan_stack
 from trainstack.planning.stack_file import SECTIONS, Project
 from trainstack.targets import parse_target
 
@@ -42,7 +42,7 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
     secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
     exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []
     # Each component reports its own warnings again, except those about sweeps and pipelines.
-    own = [each for each in stack.problems if not each.warning or each.path[2:3] in (("sweep",), ("after",))]
+    own = [each for each in stack.problems if not each.warning or is_about_several_runs(each)]
     report([*pitfalls, *own, *exposed], source)
     target: Any = deployment.target(stack.target)
     queues = {key: Queue(key, plan.spec, target=target) for key, plan in stack.queues.items()}

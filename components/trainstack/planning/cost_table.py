@@ -14,10 +14,11 @@ _LISTED_POINTS = 8
 _SUMS = ("gpu_hours", "cost")
 
 
-def row(run: RunPlan, price_per_hour: float | None) -> Row:
+def row(run: RunPlan, price_per_hour: float | None, sweep: str | None = None) -> Row:
     """One run's resources and cost. An unknown value is None.
 
     `price_per_hour` is the platform's price for the whole run. The queue's `price_per_gpu_hour` overrides it.
+    `sweep` is the name of the sweep of which the run is a point.
     """
     spec, queue = run.spec, run.queue and run.queue.spec
     hours = 0 if spec.suspend else spec.time_limit.total_seconds() / 3600 if spec.time_limit else None
@@ -34,6 +35,8 @@ def row(run: RunPlan, price_per_hour: float | None) -> Row:
         "gpu_hours": spec.gpu_count and (None if hours is None else spec.gpu_count * hours),
         "cost": None if hours is None or price_per_hour is None else round(price_per_hour * hours, 2),
     }
+    if sweep is not None and spec.max_parallel:
+        found |= {"sweep": sweep, "max_parallel": spec.max_parallel}
     if llama := llama_run(spec, run.run_files):
         found |= {key: getattr(llama, key) for key in ("parameters", "tokens_per_step", "tokens")}
         found["memory"] = asdict(estimate(llama)) if spec.gpu_count else None
@@ -43,19 +46,30 @@ def row(run: RunPlan, price_per_hour: float | None) -> Row:
 def totals(rows: Iterable[Row]) -> Row:
     """The sums over all runs that are not suspended."""
     active = [each for each in rows if not each["suspended"]]
-    asked: dict[tuple[str | None, int | None], int] = {}
+    queues: dict[tuple[str | None, int | None], list[Row]] = {}
     for each in active:
-        asked[each["queue"], each["queue_gpus"]] = asked.get((each["queue"], each["queue_gpus"]), 0) + each["gpus"]
+        queues.setdefault((each["queue"], each["queue_gpus"]), []).append(each)
+    by_queue = [(sum(_at_once(group)), capacity) for (_, capacity), group in queues.items()]
+    at_once = _at_once(active)
     priced = [each["cost"] for each in active if each["cost"] is not None]
     return {
         "runs": len(active),
-        "gpus": sum(asked.values()),
-        "gpus_at_once": sum(min(gpus, capacity or gpus) for (_, capacity), gpus in asked.items()),
+        **({"runs_at_once": len(at_once)} if len(at_once) < len(active) else {}),
+        "gpus": sum(each["gpus"] for each in active),
+        "gpus_at_once": min(sum(at_once), sum(min(gpus, capacity or gpus) for gpus, capacity in by_queue)),
         "gpu_hours": sum(each["gpu_hours"] or 0 for each in active),
         "cost": round(sum(priced), 2) if priced else None,
         "runs_without_time_limit": sum(each["gpu_hours"] is None for each in active),
         "runs_without_cost": sum(each["cost"] is None and each["gpus"] > 0 for each in active),
     }
+
+
+def _at_once(rows: Iterable[Row]) -> list[int]:
+    """The GPUs of each run that may run at one time. Of a sweep with `max_parallel`, these are its largest points."""
+    sweeps: dict[tuple[str | None, int | None], list[int]] = {}
+    for each in rows:
+        sweeps.setdefault((each.get("sweep"), each.get("max_parallel")), []).append(each["gpus"])
+    return [gpus for (_, limit), sizes in sweeps.items() for gpus in sorted(sizes, reverse=True)[:limit]]
 
 
 def cells(rows: dict[str, Row], sweeps: dict[str, list[str]]) -> list[list[str]]:
@@ -79,6 +93,8 @@ def sentence(total: Row) -> str:
     parts = [f"{count(total['runs'], 'run')} on {count(total['gpus'], 'GPU')}"]
     if total["gpus_at_once"] < total["gpus"]:
         parts.append(f"at most {total['gpus_at_once']} at once")
+    elif "runs_at_once" in total:
+        parts.append(f"at most {count(total['runs_at_once'], 'run')} at once")
     if total["gpu_hours"]:
         parts.append(f"{_amount(total['gpu_hours'])} GPU-hours at the time limits, without retries")
     if total["runs_without_time_limit"]:

@@ -133,7 +133,9 @@ class Planner:
         """
         name = self.scope.name(target.owner, key)
         if (other := self._names.setdefault((section, name), key)) != key:
-            yield Problem((), f"`{key}` and `{other}` are both shortened to {name}. Rename one, or their sweep.")
+            cause = f"`{key}` and `{other}` are both shortened to {name} on the scheduler, by a chance of its hash"
+            fix = "Rename one, or their sweep. In a sweep that has started, change or remove the newer point instead"
+            yield Problem((), f"{cause}. {fix}, since a renamed sweep starts again.")
 
     def _read(self, key: str, spec: RunSpec) -> tuple[RunSpec, RunFiles, list[Problem]]:
         """Reads and checks the run's files. The spec comes back with what they decide."""

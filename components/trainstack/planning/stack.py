@@ -1,27 +1,31 @@
 """Plans a whole stack, and gathers every problem on the way."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from trainstack.common.errors import Problem, suggest
+from trainstack.common.errors import Location, Problem, count, shorten, suggest
 from trainstack.common.limits import MAX_RUNS
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack_file import SECTIONS
 from trainstack.planning.target import Target
+from trainstack.spec.base import snake_case, value_of
 from trainstack.spec.defaults import is_written, with_defaults
 from trainstack.spec.parsing import parse
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
-from trainstack.spec.sweep import Point, expand, filled, run_count, sweep_of
+from trainstack.spec.sweep import LIMIT_WITHOUT_SWEEP, SWEEP_KEYS, Point, expand, filled, is_sweep, run_count
 
 Sections = Mapping[str, Mapping[str, Any]]
 ParseTarget = Callable[[Any], tuple[Target | None, list[Problem]]]
 """Reads the `target` section. The targets depend on planning, so their registry is passed in."""
-_MOST_ALIKE = 10
+_MOST_AT_ONE_KEY = 5
+# The parts of a message that differ from point to point: names in backquotes, numbers and paths.
+_PARTICULARS = re.compile(r"`[^`]*`|(?<!\S)[^\s\d/]*[\d/]\S*")
 DECLARES_NOTHING = Problem((), "It declares nothing. Add `runs`, `queues` or `storage` under `config`, or `runs: {}`.")
 
 
@@ -99,27 +103,31 @@ def _plan_runs(sections: Sections, stack: StackPlan, planner: Planner) -> None:
     found: dict[str, list[Problem]] = {name: [] for name in merged}
     owners = {name: name for name in merged}
     for name, keys in merged.items():
-        if isinstance(keys, Mapping) and sweep_of(keys) is not None:
+        if is_sweep(keys):
             stack.sweeps[name], problems = expand(name, keys)
             taken = sorted(stack.sweeps[name].keys() & owners.keys())
             problems += [Problem(("sweep",), f"`{key}` is the name of another run. Rename that.") for key in taken]
             found[name] += [problem.under("runs", name) for problem in problems]
             owners |= dict.fromkeys(stack.sweeps[name], name)
     specs = {name: _parse_runs(name, keys, stack, found[name]) for name, keys in merged.items()}
+    for name in merged.keys() - stack.sweeps.keys():
+        if (spec := specs[name].get(name)) and spec.max_parallel:
+            specs[name][name] = spec.model_copy(update={"max_parallel": None})
+            if value_of("max_parallel", sections["runs"][name] or {}) is not None:
+                found[name].append(LIMIT_WITHOUT_SWEEP.under("runs", name))
     stack.order = _order(specs, owners, stack.problems)
     for name in stack.order:
         for key, spec in specs[name].items():
-            problems = _plan_run(key, spec, sections, owners, stack, planner)
-            found[name] += [replace(problem, path=("runs", name, *problem.path[2:])) for problem in problems]
+            found[name] += _plan_run(key, spec, sections, owners, stack, planner)
     for name, problems in found.items():
         written = sections["runs"][name] or {}
-        stack.problems += [_blame(problem, written, sections["defaults"]) for problem in _few(problems)]
+        stack.problems += [_blame(problem, written, sections["defaults"]) for problem in merge_points(name, problems)]
 
 
 def _parse_runs(name: str, keys: Any, stack: StackPlan, problems: list[Problem]) -> dict[str, RunSpec]:
     specs: dict[str, RunSpec] = {}
     for key, point in stack.sweeps.get(name, {name: {}}).items():
-        spec, found = parse(RunSpec, filled(keys, point) if point else keys, ("runs", name))
+        spec, found = parse(RunSpec, filled(keys, point) if point else keys, ("runs", key))
         problems += found
         specs |= {key: spec} if spec else {}
     return specs
@@ -161,12 +169,41 @@ def _plan_run(
     return problems
 
 
-def _few(problems: list[Problem]) -> list[Problem]:
-    """The first few of each problem, since the points of a sweep may all have the same one with values of their own."""
-    alike: dict[object, dict[str, Problem]] = {}
+def merge_points(sweep_name: str, problems: Iterable[Problem]) -> list[Problem]:
+    """Says once, under the sweep's name and with a count, what is wrong with many of its points.
+
+    Problems are alike if they are at the same key and differ only in their values, names and numbers. The first point
+    that has one stands for the others. A problem that is not under ("runs", POINT) is kept as it is.
+    """
+    kept: dict[tuple[str, bool], Problem] = {}
+    # For each key, and each kind of message there, the problems of each point.
+    places: dict[tuple[Location, bool, bool], dict[str, dict[str | int, list[Problem]]]] = {}
     for problem in problems:
-        alike.setdefault((problem.path, problem.warning), {}).setdefault(str(problem), problem)
-    return [problem for group in alike.values() for problem in list(group.values())[:_MOST_ALIKE]]
+        path = problem.path
+        if path[:1] != ("runs",) or path[1:2] in ((), (sweep_name,)):
+            kept.setdefault((str(problem), problem.warning), problem)
+            continue
+        kinds = places.setdefault((("runs", sweep_name, *path[2:]), problem.warning, problem.blocks_start), {})
+        kinds.setdefault(_PARTICULARS.sub("", problem.message), {}).setdefault(path[1], []).append(problem)
+    merged = list(kept.values())
+    for (path, warning, blocks_start), kinds in places.items():
+        groups = list(kinds.values())
+        for points in groups[:_MOST_AT_ONE_KEY]:
+            key, examples = next(iter(points.items()))
+            which = f"{len(points):,} points, such as" if len(points) > 1 else "the point"
+            scope = f"This applies to {which} `{shorten(str(key), 120)}`."
+            distinct = {str(each): each for each in examples}.values()
+            merged += [replace(each, path=path, message=f"{each.message} {scope}") for each in distinct]
+        if others := {key for points in groups[_MOST_AT_ONE_KEY:] for key in points}:
+            message = f"there are other problems here, in {count(len(others), 'point')}."
+            merged.append(Problem(path, message, warning=warning, blocks_start=blocks_start))
+    return merged
+
+
+def is_about_several_runs(problem: Problem) -> bool:
+    """Whether a problem is at a key of a sweep or a pipeline. Planning one run does not find it again."""
+    inner = problem.path[1:] if problem.path[:1] == ("defaults",) else problem.path[2:]
+    return bool(inner) and snake_case(inner[0]) in (*SWEEP_KEYS, "max_parallel", "after")
 
 
 def _blame(problem: Problem, run: Any, defaults: Mapping[str, Any]) -> Problem:

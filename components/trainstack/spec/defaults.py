@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainstack.common.errors import Location
-from trainstack.spec.base import snake_case
+from trainstack.spec.base import snake_case, value_of
 from trainstack.spec.run import ENTRIES
 from trainstack.spec.values import listed_variables
 
@@ -43,6 +43,9 @@ def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
         unwanted.add("params")
     if run.get("launcher", "accelerate") != "accelerate":
         unwanted.add("accelerate")
+    sample = value_of("sample", defaults)
+    if "sample" not in own and isinstance(sample, Mapping) and set(map(snake_case, sample)) <= {"count", "seed"}:
+        unwanted.add("sample")
     wanted = {key: value for key, value in defaults.items() if snake_case(key) not in unwanted}
     return _merge(wanted, run, False)
 
@@ -68,7 +71,10 @@ def _merge(base: Mapping[str, Any], over: Mapping[str, Any], verbatim: bool) -> 
         if below and not verbatim:
             below, value = _as_mapping(spell(key), below), _as_mapping(spell(key), value)
         if isinstance(below, Mapping) and isinstance(value, Mapping):
-            value = _merge(below, value, verbatim or spell(key) in _VERBATIM)
+            if not verbatim and spell(key) == "ranges":  # A range replaces the default's, which may be of another kind.
+                value = {name: each for name, each in {**below, **value}.items() if each is not None}
+            else:
+                value = _merge(below, value, verbatim or spell(key) in _VERBATIM)
         merged[key] = value
     return merged
 

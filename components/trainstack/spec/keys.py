@@ -275,6 +275,31 @@ class NanotronKeys(TypedDict, Generic[Extra], total=False):
     """Merged into the config last, in nanotron's own keys: `{model: {dtype: float32}}`."""
 
 
+class RangeKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.sample.Range`."""
+
+    uniform: ReadOnly[Sequence[float | Extra] | Extra | None]
+    """`[low, high]`: any number between the two."""
+    loguniform: ReadOnly[Sequence[float | Extra] | Extra | None]
+    """`[low, high]`: the same, with each power of ten equally likely. Or write `log_uniform`."""
+    log_uniform: ReadOnly[Sequence[float | Extra] | Extra | None]
+    integer: ReadOnly[Sequence[int | Extra] | Extra | None]
+    """`[low, high]`: a whole number. Both ends are included."""
+    choice: ReadOnly[Sequence[Any] | Extra | None]
+    """A list of values of any type, of which one is taken."""
+
+
+class SampleKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.sample.Sample`."""
+
+    count: ReadOnly[Required[int | Extra]]
+    """How many different points are drawn."""
+    seed: ReadOnly[int | Extra | None]
+    """The same seed gives the same points."""
+    ranges: ReadOnly[Required[Mapping[str, RangeKeys[Extra] | Extra] | Extra]]
+    """For each name, the range of its values."""
+
+
 class AccelerateKeys(TypedDict, Generic[Extra], total=False):
     """The keys of `trainstack.spec.run.Accelerate`."""
 
@@ -612,6 +637,8 @@ class RunKeys(TypedDict, total=False):
     """Keyword arguments of the function."""
     sweep: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
     """A grid or a list of [points](sweeps.md), each of which is a run."""
+    sample: SampleKeys | None
+    """Points that are [drawn at random](sweeps.md#random-search), alone or for each of `sweep`."""
     max_parallel: int | None
     """For a sweep: how many points may [hold resources at once](sweeps.md#how-many-run-at-once)."""
     after: Sequence[str | PathLike[str]] | str | PathLike[str] | None

@@ -24,6 +24,7 @@ from trainstack.spec.roles import (
     Shorthand,
     keys_with,
 )
+from trainstack.spec.sample import Sample
 from trainstack.spec.sweep import Sweep
 from trainstack.spec.trainer import Trainer
 from trainstack.spec.values import (
@@ -112,6 +113,9 @@ class RunSpec(Model):
     # A point's values reach the fingerprint through the keys in which they are used.
     sweep: Annotated[Sweep | None, NEITHER] = Field(
         None, description="A grid or a list of [points](sweeps.md), each of which is a run."
+    )
+    sample: Annotated[Sample | None, NEITHER] = Field(
+        None, description="Points that are [drawn at random](sweeps.md#random-search), alone or for each of `sweep`."
     )
     # A target whose scheduler enforces it adds it to the job's scheduling. Elsewhere a change touches no job.
     max_parallel: Annotated[Positive | None, NEITHER] = Field(
@@ -218,6 +222,11 @@ class RunSpec(Model):
     if TYPE_CHECKING:
 
         def __init__(self, **keys: Unpack[RunKeys]) -> None: ...
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether it stands for a run for each point. The spec of a point is no sweep."""
+        return self.sweep is not None or self.sample is not None
 
     @property
     def function_file(self) -> str | None:

@@ -1,10 +1,9 @@
-"""Expands a sweep into its points.
+"""Expands a sweep into its points: those of `sweep`, each with every draw of `sample`.
 
 A point's values are substituted into the run's keys before those are validated, so any key can be swept.
 """
 
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -15,11 +14,18 @@ from pydantic import PlainValidator
 from trainstack.common.errors import Problem
 from trainstack.common.limits import MAX_RUNS
 from trainstack.spec.base import snake_case, value_of
-from trainstack.spec.template import NODE_NAMES
-from trainstack.spec.values import refuse_dates, split_words
+from trainstack.spec.parsing import parse
+from trainstack.spec.points import Point as Point
+from trainstack.spec.points import check_name, label, length, plain_values, value_label, value_text
+from trainstack.spec.sample import Sample, draw, looks_like_a_range
+from trainstack.spec.values import split_words
 
-Point = dict[str, Any]
 Points = dict[str, list[Any]] | list[Point]
+SWEEP_KEYS = ("sweep", "sample")
+"""Either of these makes a run a sweep."""
+LIMIT_WITHOUT_SWEEP = Problem(
+    ("max_parallel",), "this is one run, so the limit has no effect. Remove it, or add a `sweep`.", warning=True
+)
 _NAME = re.compile(r"\$\{\{\s*(\w[\w-]*)\s*\}\}")
 _RUN_OUTPUT = re.compile(r"\$\{\{\s*runs\..*?\.output\s*\}\}")
 # In these keys a substituted value always becomes text.
@@ -28,95 +34,127 @@ _TEXT_KEYS = ("args", "command", "env")
 
 def check(sweep: Any) -> Points:
     """Validates a sweep without expanding it, and returns it as plain JSON values. Raises ValueError."""
-    try:
-        encoded = json.dumps(sweep, allow_nan=False, default=_listed)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"a sweep's values are text, numbers, lists and mappings ({error}).") from None
-    refuse_dates(encoded)
-    plain = json.loads(encoded)
+    if not (number := size(sweep)) and isinstance(sweep, dict):
+        raise ValueError("one of these lists is empty, so there is no point to run. Give it a value.")
+    if number > MAX_RUNS:
+        raise ValueError(f"{_too_many(number)} Use fewer values, or draw some of them with `sample`.")
+    plain = plain_values(sweep)
     if isinstance(plain, dict):
         plain = {name: values if isinstance(values, list) else [values] for name, values in plain.items()}
     parts = [plain] if isinstance(plain, dict) else plain
     if not (isinstance(parts, list) and parts and all(isinstance(part, dict) and part for part in parts)):
         raise ValueError("expected a grid, as in {lr: [0.1, 0.01]}, or a list of points, as in [{lr: 0.1}].")
-    for name in {name for part in parts for name in part}:
-        if name in NODE_NAMES or not re.fullmatch(r"\w[\w-]*", name):
-            raise ValueError(f"`{name}` cannot name a value. Use a word that is none of: {', '.join(NODE_NAMES)}.")
-    if not (number := size(plain)):
-        raise ValueError("one of these lists is empty, so there is no point to run. Give it a value.")
-    if number > MAX_RUNS:
-        raise ValueError(f"this is {number:,} runs, and a stack holds {MAX_RUNS:,}. Use fewer values.")
+    for name in sorted({name for part in parts for name in part}):
+        check_name(name)
     checked: Points = plain
     return checked
-
-
-def _listed(value: Any) -> Any:
-    """Converts a range or a NumPy array to a list, for `json.dumps`."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, range) and len(value) > MAX_RUNS:
-        raise ValueError(f"a range of {len(value):,} is more than the {MAX_RUNS:,} runs of a stack")
-    if isinstance(value, range):
-        return list(value)
-    raise TypeError(f"this holds a {type(value).__name__}")
 
 
 Sweep = Annotated[Points, PlainValidator(check, json_schema_input_type=dict[str, Any] | list[dict[str, Any]])]
 
 
-def size(sweep: Points) -> int:
-    return math.prod(map(len, sweep.values())) if isinstance(sweep, dict) else len(sweep)
+def size(sweep: Any) -> int:
+    """How many points a sweep has. None of its values is read."""
+    return math.prod(map(length, sweep.values())) if isinstance(sweep, dict) else length(sweep)
 
 
-def _points(key: str, sweep: Points) -> dict[str, Point]:
-    """The sweep's points, by the names of their runs. Changing how the names are made replaces users' runs."""
+def _too_many(number: int) -> str:
+    written = f"{number:,}" if number < 10**18 else f"about 10^{math.log10(number):.0f}"
+    return f"this is {written} runs, and a stack holds {MAX_RUNS:,}."
+
+
+def is_sweep(keys: Any) -> bool:
+    return isinstance(keys, Mapping) and any(value_of(key, keys) is not None for key in SWEEP_KEYS)
+
+
+def _read(keys: Mapping[str, Any]) -> tuple[Points, Sample | None, list[Problem]]:
+    """Validates `sweep` and `sample`, and builds no point. Without `sweep` there is one point, which has no values."""
+    sweep: Points = [{}]
+    sample, problems = None, list[Problem]()
+    if (sampled := value_of("sample", keys)) is not None:
+        sample, problems = parse(Sample, sampled, ("sample",))
+    try:
+        if (swept := value_of("sweep", keys)) is not None:
+            sweep = check(swept)
+        elif sampled is None:
+            raise ValueError("a sweep needs points. Add `sweep`, as in {lr: [0.1, 0.01]}, or `sample`.")
+    except ValueError as error:
+        problems.append(Problem(("sweep",), str(error)))
+    if sample and (number := size(sweep) * sample.count) > MAX_RUNS:
+        crossed = f"each draw runs with all {size(sweep):,} points of `sweep`, so " if size(sweep) > 1 else ""
+        problems.append(Problem(("sample", "count"), f"{crossed}{_too_many(number)} Draw fewer.", sample.count))
+    for name in sorted(sample.ranges.keys() & _values(sweep).keys()) if sample else ():
+        problems.append(Problem(("sample", "ranges", name), "`sweep` gives this name its values too. Keep one."))
+    if any(_names(limit := value_of("max_parallel", keys))):
+        message = "this is one limit for all the points, so nothing is substituted in it. Write a number."
+        problems.append(Problem(("max_parallel",), message, limit))
+    return sweep, sample, problems
+
+
+def _values(sweep: Points) -> dict[str, list[Any]]:
+    """The values that each name takes."""
     if isinstance(sweep, dict):
-        sweep = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
-    named: dict[str, Point] = {}
+        return sweep
+    values: dict[str, list[Any]] = {}
     for point in sweep:
-        label = ",".join(f"{name}={_label(point[name])}" for name in sorted(point))
-        if named.setdefault(f"{key}/{label}", point) is not point:
-            raise ValueError(f"the point {label} is there twice. Remove one.")
-    return named
-
-
-def _label(value: Any) -> str:
-    """A value as it appears in the name of a point's run."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        return str(int(value))
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) and "," in value else _text(value)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-
-
-def sweep_of(keys: Mapping[str, Any]) -> Any:
-    return value_of("sweep", keys)
+        for name, value in point.items():
+            values.setdefault(name, []).append(value)
+    return values
 
 
 def run_count(keys: Any) -> int:
     """The number of runs that a run's keys declare. A missing or invalid sweep counts as one."""
-    try:
-        return size(check(sweep_of(keys))) if isinstance(keys, Mapping) else 1
-    except ValueError:
+    if not is_sweep(keys):
         return 1
+    sweep, sample, problems = _read(keys)
+    return 1 if problems else size(sweep) * (sample.count if sample else 1)
 
 
 def expand(key: str, keys: Mapping[str, Any], other_runs: int = 0) -> tuple[dict[str, Point], list[Problem]]:
     """The points of a run's sweep, by name, and the problems found. An invalid sweep has no points."""
+    sweep, sample, problems = _read(keys)
+    if problems:
+        return {}, problems
+    if (number := size(sweep) * (sample.count if sample else 1)) + other_runs > MAX_RUNS:
+        message = f"with these {number:,} runs the stack has more than {MAX_RUNS:,}. Split it."
+        return {}, [Problem(("sample" if sample else "sweep",), message)]
     try:
-        sweep = check(sweep_of(keys))
-        if size(sweep) + other_runs > MAX_RUNS:
-            raise ValueError(f"with these {size(sweep):,} runs the stack has more than {MAX_RUNS:,}. Split it.")
-        points = _points(key, sweep)
+        listed = _listed(sweep)
     except ValueError as error:
         return {}, [Problem(("sweep",), str(error))]
-    unused = {name for point in points.values() for name in point} - set(_names(keys))
-    message = "nothing uses this, so it changes no run. Write ${{{{ {} }}}} where it belongs."
-    return points, [Problem(("sweep", name), message.format(name), warning=True) for name in sorted(unused)]
+    try:
+        draws = draw(sample) if sample else [{}]
+    except ValueError as error:
+        return {}, [Problem(("sample", "count"), str(error), sample and sample.count)]
+    # The draws are the outer loop, so that a higher count adds its points at the end.
+    points = [point | drawn for drawn in draws for point in listed]
+    return {f"{key}/{label(point)}": point for point in points}, list(_warnings(keys, sweep, sample))
+
+
+def _listed(sweep: Points) -> list[Point]:
+    if isinstance(sweep, dict):
+        sweep = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+    seen: dict[str, Point] = {}
+    for point in sweep:
+        if seen.setdefault(label(point), point) is not point:
+            raise ValueError(f"the point {label(point)} is there twice. Remove one.")
+    return sweep
+
+
+def _warnings(keys: Mapping[str, Any], sweep: Points, sample: Sample | None) -> Iterator[Problem]:
+    swept, used = _values(sweep), set(_names(keys))
+    paths: list[tuple[str, ...]] = [("sweep", name) for name in swept]
+    paths += [("sample", "ranges", name) for name in (sample.ranges if sample else ())]
+    for path in sorted(paths):
+        if path[-1] not in used:
+            message = f"nothing uses this, so it changes no run. Write ${{{{ {path[-1]} }}}} where it belongs."
+            yield Problem(path, message, warning=True)
+    for name, values in sorted(swept.items()):
+        # Of several different mappings, each is surely meant as a value.
+        if looks_like_a_range(values[0]) and all(value == values[0] for value in values):
+            example = f"sample: {{count: 20, ranges: {{{name}: {{loguniform: [0.0001, 0.1]}}}}}}"
+            fix = f"List the values to try, or draw them at random, as in `{example}`."
+            yield Problem(("sweep", name), f"this looks like a range, but is passed as one value. {fix}", warning=True)
 
 
 def _names(value: Any) -> Iterator[str]:
@@ -141,7 +179,7 @@ def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
             result[written] = (
                 [_named(name, point) for name in value] if isinstance(value, list | tuple) else _named(value, point)
             )
-        elif key != "sweep":
+        elif key not in SWEEP_KEYS:
             result[written] = value if key == "secrets" else _fill(value, point, key in _TEXT_KEYS)
     return result
 
@@ -161,7 +199,7 @@ def _named(name: Any, point: Point) -> Any:
     """Substitutes a point's values into the name of another run, formatted as in the names of a sweep's runs."""
     if not isinstance(name, str):
         return name
-    return _NAME.sub(lambda found: _label(point[found[1]]) if found[1] in point else found[0], name)
+    return _NAME.sub(lambda found: value_label(point[found[1]]) if found[1] in point else found[0], name)
 
 
 def _fill(value: Any, point: Point, as_text: bool) -> Any:
@@ -169,7 +207,7 @@ def _fill(value: Any, point: Point, as_text: bool) -> Any:
         if not as_text and (whole := _NAME.fullmatch(value)) and whole[1] in point:
             return point[whole[1]]
         value = _RUN_OUTPUT.sub(lambda found: _named(found[0], point), value)
-        return _NAME.sub(lambda found: _text(point[found[1]]) if found[1] in point else found[0], value)
+        return _NAME.sub(lambda found: value_text(point[found[1]]) if found[1] in point else found[0], value)
     if isinstance(value, Mapping):
         return {key: _fill(item, point, as_text) for key, item in value.items()}
     return [_fill(item, point, as_text) for item in value] if isinstance(value, list | tuple) else value
