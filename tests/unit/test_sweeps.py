@@ -52,6 +52,13 @@ def test_values_keep_their_types_and_name_their_runs():
         ({"a": {"command": "true", "max_parallel": 2}}, "runs.a.max_parallel: this is one run"),
         ({"a": ECHO | {"sweep": {"x": range(-50, 1)}, "nodes": "${{ x }}"}}, "51 points, such as `a/x=-50`"),
         ({"a": ECHO | {"sweep": {"x": range(50)}, "output": "/one"}}, "49 points, such as `a/x=1`"),
+        (
+            {
+                name: ECHO | {"sweep": {"x": range(50)}, "after": after}
+                for name, after in [("a", []), ("b", "a/y=${{x}}")]
+            },
+            "50 points, such as `b/x=0`. Did you mean `a/x=0`?",
+        ),
         ({"a": ECHO | {"sweep": {"x": []}}}, "is empty"),
         ({"a": ECHO | {"sweep": [1, 2]}}, "expected a grid"),
         ({"a": ECHO | {"sweep": {"x": [1, "1"]}}}, "x=1 is there twice"),
@@ -150,3 +157,10 @@ def test_merging_keeps_problems_of_different_kinds_apart():
     ]
     assert [each.warning for each in merged] == [False, False, True] + [False] * 6
     assert str(merged[-1]) == "runs.a.image: there are other problems here, in 2 points."
+
+
+def test_the_points_of_a_sweep_share_what_they_come_after():
+    """A copy for each point would be quadratic, in time and in memory."""
+    runs = planned({"a": ECHO, "b": ECHO | {"after": "a"}}, defaults={"sweep": {"x": [1, 2]}}).runs
+    assert runs["b/x=1"].after["a"] is runs["b/x=2"].after["a"]
+    assert runs["b/x=1"].after["a"].outputs == [runs["a/x=1"].output, runs["a/x=2"].output]

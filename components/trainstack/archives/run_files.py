@@ -42,14 +42,16 @@ class RunFiles:
 
 
 class RunFileReader:
-    """Reads runs' files. It hashes each folder once, however many runs share it."""
+    """Reads runs' files. It reads each folder and config file once, however many runs share it."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._snapshots: dict[Path, Code] = {}
+        self._configs: dict[tuple[str, str | None], dict[str, Any]] = {}
+        self._code: dict[tuple[object, ...], tuple[RunFiles, list[Problem]]] = {}
 
     def read(self, spec: RunSpec) -> tuple[RunFiles, list[Problem]]:
-        run_files, problems = self._read_code(spec)
+        run_files, problems = self._shared_code(spec)
         files = {
             ("nanotron", "config"): spec.nanotron.config if spec.nanotron else None,
             ("accelerate", "config_file"): spec.accelerate.config_file,
@@ -63,6 +65,15 @@ class RunFileReader:
         return replace(
             run_files, nanotron_config=read.get("nanotron"), accelerate_config=read.get("accelerate")
         ), problems
+
+    def _shared_code(self, spec: RunSpec) -> tuple[RunFiles, list[Problem]]:
+        if callable(spec.function):  # The values that it takes along may differ from one run to the next.
+            return self._read_code(spec)
+        key = spec.entry, spec.code, spec.workdir, spec.script, spec.function, spec.nanotron and spec.nanotron.script
+        if key not in self._code:
+            self._code[key] = self._read_code(spec)
+        run_files, problems = self._code[key]
+        return run_files, list(problems)
 
     def _read_code(self, spec: RunSpec) -> tuple[RunFiles, list[Problem]]:
         code, script, source = None, spec.nanotron.script if spec.nanotron else spec.script or spec.function_file, None
@@ -96,8 +107,10 @@ class RunFileReader:
 
     def _config(self, written: str, spec: RunSpec) -> dict[str, Any]:
         """Reads a config file. Like a script's, its path may be relative to `code` or to the project."""
-        in_code = absolute(written, absolute(spec.code or ".", self._root))
-        return read_config_file(in_code if in_code.is_file() else self._existing(written, "file"))
+        if (key := (written, spec.code)) not in self._configs:
+            in_code = absolute(written, absolute(spec.code or ".", self._root))
+            self._configs[key] = read_config_file(in_code if in_code.is_file() else self._existing(written, "file"))
+        return self._configs[key]
 
     def _existing(self, written: str, noun: str) -> Path:
         path = absolute(written, self._root)

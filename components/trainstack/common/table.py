@@ -3,6 +3,9 @@
 import unicodedata
 from collections.abc import Sequence
 
+MAX_LISTED_POINTS = 8
+"""Tables and logs sum up a sweep that has more points than this."""
+
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a user's text, such as a run's name, cannot control the terminal."""

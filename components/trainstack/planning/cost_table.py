@@ -5,12 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from trainstack.common.errors import count
+from trainstack.common.table import MAX_LISTED_POINTS
 from trainstack.planning.memory import estimate
 from trainstack.planning.plan import RunPlan
 from trainstack.planning.sizing import llama_run
 
 Row = dict[str, Any]
-_LISTED_POINTS = 8
 _SUMS = ("gpu_hours", "cost")
 
 
@@ -77,7 +77,7 @@ def cells(rows: dict[str, Row], sweeps: dict[str, list[str]]) -> list[list[str]]
 
     A large sweep takes one row, with the range of each number and the sums of its GPU-hours and its cost.
     """
-    titles = {f"{name} ({len(keys)} runs)": keys for name, keys in sweeps.items() if len(keys) > _LISTED_POINTS}
+    titles = {f"{name} ({len(keys)} runs)": keys for name, keys in sweeps.items() if len(keys) > MAX_LISTED_POINTS}
     large = {key: title for title, keys in titles.items() for key in keys}
     lines: dict[str, list[Row]] = {}
     for key, each in rows.items():

@@ -6,7 +6,7 @@ from typing import Any
 from trainstack.planning.manifest_format import FORMAT, ManifestDocument
 from trainstack.planning.nanotron.config import environment, lookup, nanotron_config, prefers_llama, with_values
 from trainstack.planning.plan import RunPlan
-from trainstack.spec.template import Known, escape, substitute
+from trainstack.spec.template import Known, escape, names, substitute
 
 STOP_GRACE_SECONDS = 30
 OWN_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "master_addr", "master_port", "restart")}
@@ -23,7 +23,8 @@ def manifest(
     """
     spec, snapshot = plan.spec, plan.run_files.code
     known = known_values(plan)
-    as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in known.items()}
+    in_env = {name: known[name] for name in names(spec.env) if name in known}
+    as_text = {name: ":".join(value) if isinstance(value, list) else value for name, value in in_env.items()}
     document: ManifestDocument = {
         "format": FORMAT,
         "run": plan.key,
@@ -58,7 +59,7 @@ def known_values(plan: RunPlan) -> Known:
     """The placeholders' values that are known when planning: mount points, and earlier runs' output folders."""
     known: dict[str, str | list[str]] = {f"storage.{mount.key}": mount.mount for mount in plan.mounts}
     for name, runs in plan.after.items():
-        known[f"runs.{name}.output"] = runs[0].output if runs[0].key == name else [run.output for run in runs]
+        known[f"runs.{name}.output"] = runs[0].output if runs[0].key == name else runs.outputs
     return known
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from trainstack.archives.run_files import RunFiles
@@ -50,16 +51,29 @@ class Upstream:
         return cls(run.key, run.fingerprint, run.output, run.spec.output, run.spec.suspend)
 
 
-After = Mapping[str, tuple[Upstream, ...]]
+class Upstreams(tuple[Upstream, ...]):
+    """The runs of one name in `after`. The points of a later sweep share it, so what follows from it is found once."""
+
+    @cached_property
+    def version(self) -> str:
+        return digest(sorted([run.key, run.fingerprint, run.output_as_written] for run in self))[:16]
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return [run.output for run in self]
+
+    @cached_property
+    def first_suspended(self) -> Upstream | None:
+        return next((run for run in self if run.suspended), None)
+
+
+After = Mapping[str, Upstreams]
 """For each name in `after`, its runs: one run, or the points of a sweep."""
 
 
 def versions(after: After) -> dict[str, str]:
     """For each name in `after`, a digest of its runs. It is part of the later run's fingerprint."""
-    described = {
-        name: sorted([run.key, run.fingerprint, run.output_as_written] for run in runs) for name, runs in after.items()
-    }
-    return {name: digest(runs)[:16] for name, runs in described.items()}
+    return {name: runs.version for name, runs in after.items()}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From specs to plans: reads the code, settles names and folders, and asks the target what it cannot run."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from trainstack.archives.run_files import RunFileReader, RunFiles
@@ -12,7 +12,7 @@ from trainstack.planning.identity import fingerprint
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle
 from trainstack.planning.nanotron.surroundings import continuation_problems, outside_checkpoint_folder, token_problems
-from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan, versions
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream, Upstreams, versions
 from trainstack.planning.target import Target
 from trainstack.planning.texts import likely_typos, size_problems
 from trainstack.spec.queue import QueueSpec
@@ -33,6 +33,7 @@ class Planner:
         self._queues: dict[str, QueuePlan] = {}
         self._children: dict[str, dict[str, QueuePlan]] = {}
         self._checked: dict[str, tuple[RunPlan, list[Problem], object]] = {}
+        self._upstreams: dict[Upstreams, Upstreams] = {}
 
     def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:
         name = spec.existing or target.queue_name(spec, self.scope.name(target.owner, key))
@@ -58,6 +59,13 @@ class Planner:
         ]
         return plan, [problem.under("storage", key) for problem in problems]
 
+    def upstreams(self, runs: Iterable[Upstream]) -> Upstreams:
+        """The one object for these runs. Giving it to `run` for each point of a sweep keeps planning linear."""
+        if isinstance(runs, Upstreams):
+            return runs
+        made = Upstreams(runs)
+        return self._upstreams.setdefault(made, made)
+
     def run(
         self,
         key: str,
@@ -66,21 +74,22 @@ class Planner:
         queue: QueuePlan | None,
         mounts: Sequence[StoragePlan],
         check: bool = True,
-        after: After | None = None,
+        after: Mapping[str, Sequence[Upstream]] | None = None,
     ) -> tuple[RunPlan, list[Problem]]:
-        after, known = after or {}, self._checked.get(key)
+        before = {name: self.upstreams(runs) for name, runs in (after or {}).items()}
+        known = self._checked.get(key)
         # A stack file is planned whole, to report all its errors at once. Its components then get the same plans.
-        if known and known[0].spec is spec and known[2] == (target, queue, list(mounts), after):
+        if known and known[0].spec is spec and known[2] == (target, queue, list(mounts), before):
             return known[:2]
-        halted = None if spec.suspend else next((run for runs in after.values() for run in runs if run.suspended), None)
+        halted = None if spec.suspend else next(filter(None, (runs.first_suspended for runs in before.values())), None)
         if halted:
             spec = spec.model_copy(update={"suspend": True})
-        surroundings = target, queue, list(mounts), after
+        surroundings = target, queue, list(mounts), before
         spec, run_files, problems = self._read(key, spec)
         if halted:
             problems.append(Problem(("after",), f"`{halted.key}` is suspended, so this run is too.", warning=True))
         storage = {mount.key: mount.spec for mount in mounts}
-        scope, identity = self.scope, fingerprint(spec, run_files, storage, versions(after))
+        scope, identity = self.scope, fingerprint(spec, run_files, storage, versions(before))
         own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
         plan = RunPlan(
             key=key,
@@ -94,7 +103,7 @@ class Planner:
             output=target.node_path(spec.output, scope) if spec.output else own_folder,
             workdir=spec.workdir and target.node_path(spec.workdir, scope),
             paths={path: target.node_path(path, scope) for path in _project_paths(spec)},
-            after=after,
+            after=before,
         )
         if queue and not queue.spec.existing:
             problems += capacity_errors(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))

@@ -1,14 +1,15 @@
 """Plans a whole stack, and gathers every problem on the way."""
 
+import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from trainstack.common.errors import Location, Problem, count, shorten, suggest
 from trainstack.common.limits import MAX_RUNS
-from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
+from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream, Upstreams
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack_file import SECTIONS
 from trainstack.planning.target import Target
@@ -117,8 +118,8 @@ def _plan_runs(sections: Sections, stack: StackPlan, planner: Planner) -> None:
                 found[name].append(LIMIT_WITHOUT_SWEEP.under("runs", name))
     stack.order = _order(specs, owners, stack.problems)
     for name in stack.order:
-        for key, spec in specs[name].items():
-            found[name] += _plan_run(key, spec, sections, owners, stack, planner)
+        found[name] += _unknown_references(name, specs[name], {**sections, "runs": owners})
+        found[name] += _plan_specs(specs[name], stack, planner)
     for name, problems in found.items():
         written = sections["runs"][name] or {}
         stack.problems += [_blame(problem, written, sections["defaults"]) for problem in merge_points(name, problems)]
@@ -146,23 +147,34 @@ def _order(specs: Mapping[str, Mapping[str, RunSpec]], owners: Mapping[str, str]
         return list(specs)
 
 
-def _plan_run(
-    key: str, spec: RunSpec, sections: Sections, owners: Mapping[str, str], stack: StackPlan, planner: Planner
-) -> list[Problem]:
+def _unknown_references(name: str, specs: Mapping[str, RunSpec], declared: Sections) -> Iterator[Problem]:
+    """The nearest name is sought only after the points' problems are merged, since that compares it with every run."""
+    for place, section in (("queue", "queues"), ("mounts", "storage"), ("after", "runs")):
+        known, unknown = declared[section], []
+        for key, spec in specs.items():
+            names = filter(None, [spec.queue]) if place == "queue" else getattr(spec, place)
+            message = f"`{section}` has no such key."
+            unknown += [Problem(("runs", key, place), message, each) for each in names if each not in known]
+        for problem in merge_points(name, unknown):
+            hint = f"Declare it there, or remove `{place}`."
+            hint = suggest(problem.value, known, f"keys of `{section}`") if known else hint
+            yield replace(problem, message=f"{problem.message} {hint}")
+
+
+def _plan_specs(specs: Mapping[str, RunSpec], stack: StackPlan, planner: Planner) -> list[Problem]:
+    """Plans one run, or the points of one sweep."""
+
+    @functools.cache
+    def upstreams(name: str) -> Upstreams:
+        keys = stack.sweeps.get(name, [name])
+        return planner.upstreams(Upstream.of(stack.runs[key]) for key in keys if key in stack.runs)
+
+    if stack.target is None:
+        return []
     problems = []
-    references = [("queue", "queues", spec.queue)] if spec.queue else []
-    references += [("mounts", "storage", name) for name in spec.mounts]
-    for place, section, name in references + [("after", "runs", name) for name in spec.after]:
-        if name not in (known := owners if section == "runs" else sections[section]):
-            hint = suggest(name, known, f"keys of `{section}`") if known else f"Declare it there, or remove `{place}`."
-            problems.append(Problem(("runs", key, place), f"`{section}` has no such key. {hint}", name))
-    if stack.target:
+    for key, spec in specs.items():
         mounts = [stack.storage[name] for name in dict.fromkeys(spec.mounts) if name in stack.storage]
-        after = {
-            name: runs
-            for name in spec.after
-            if (runs := tuple(Upstream.of(stack.runs[k]) for k in stack.sweeps.get(name, [name]) if k in stack.runs))
-        }
+        after = {name: runs for name in spec.after if (runs := upstreams(name))}
         queue = stack.queues.get(spec.queue or "")
         stack.runs[key], found = planner.run(key, spec, stack.target, queue, mounts, after=after)
         problems += found

@@ -3,6 +3,7 @@
 Keys may be written in snake_case, camelCase or kebab-case. Unknown keys are errors.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -62,7 +63,12 @@ class Conflict(NamedTuple):
 
 
 def snake_case(key: object) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(key)).replace("-", "_").lower()
+    return _snake_case(str(key))
+
+
+@functools.lru_cache(maxsize=4096)  # Every point of a sweep has the same keys.
+def _snake_case(text: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text).replace("-", "_").lower()
 
 
 def value_of(key: str, keys: Mapping[Any, Any]) -> Any:
