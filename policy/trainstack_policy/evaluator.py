@@ -1,6 +1,7 @@
 """Applies the rules to each resource as Pulumi registers it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 from trainstack.common.records import Document
 from trainstack_policy import practices, quotas
@@ -10,6 +11,7 @@ from trainstack_policy.survey import Survey
 
 RULES = [*quotas.RULES, *practices.RULES]
 _SHOWN = 10
+_ABOUT_A_POINT = re.compile(r"Run `(?P<sweep>[^`]+?)/(?P<point>\w[\w-]*=[^`]*)` (?P<fault>.*)", re.DOTALL)
 
 
 def is_relevant(token: str) -> bool:
@@ -42,7 +44,24 @@ class Evaluator:
             messages += [message for job in news.jobs for message in rule.on_job(job, limits)]
             if fresh := [message for message in messages if rule.name + message not in self._reported]:
                 self._reported.update(rule.name + message for message in fresh)
+                fresh = _once_for_each_sweep(fresh)
                 found[rule.name] = fresh[:_SHOWN]
                 if len(fresh) > _SHOWN:
                     found[rule.name].append(f"And {len(fresh) - _SHOWN} more.")
         return found
+
+
+def _once_for_each_sweep(messages: Iterable[str]) -> list[str]:
+    """Where the messages about a sweep's points differ only in their numbers, keeps one point's, with a count."""
+    alike: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for message in messages:
+        if found := _ABOUT_A_POINT.match(message):
+            kind = found["sweep"], re.sub(r"\d[\w.]*( GPUs?)?", "", found["fault"])
+            alike.setdefault(kind, {}).setdefault(found["point"], []).append(message)
+        else:
+            alike["", message] = {"": [message]}
+    merged = []
+    for (sweep, _), points in alike.items():
+        scope = f" This applies to {len(points):,} points of sweep `{sweep}`." if len(points) > 1 else ""
+        merged += [message + scope for message in next(iter(points.values()))]
+    return merged

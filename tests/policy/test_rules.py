@@ -249,3 +249,13 @@ def test_typos_are_found_at_any_depth_and_the_example_has_none():
     }
     assert [problem.path[-1] for problem in problems(config, RULES)] == ["max", "max_time_limit"]
     assert problems(json.loads((Path(__file__).parents[2] / "policy" / "limits.json").read_text()), RULES) == []
+
+
+def test_what_the_points_of_a_sweep_share_is_said_once_with_their_number():
+    gpus = {f"a/n={n}": n for n in range(1, 41)} | {"b/n=9": 9, "c": 9}
+    common = {"site": "target", "kept": False, "suspended": False, "frozen": False}
+    runs = {key: common | {"run": key, "demand": GOOD | {"gpus": n}} for key, n in gpus.items()}
+    judged = Evaluator({"gpu-quota": {"max_gpus_per_run": 0}}, "project", "stack")
+    found = judged.violations("ledger", "trainstack:index:Ledger", "ledger", {"runs": runs, "queues": {}})["gpu-quota"]
+    assert [message.split("`")[1] for message in found] == ["a/n=1", "b/n=9", "c"]
+    assert found[0].endswith("This applies to 40 points of sweep `a`.") and "applies" not in found[1]

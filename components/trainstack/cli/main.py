@@ -47,7 +47,7 @@ def argument(*names: str, **options: Any) -> Argument:
 
 # With SUPPRESS, a `--stack` before the command's name is not reset by the command's own parser.
 _STACK = argument("-s", "--stack", default=argparse.SUPPRESS, help="default: the one Pulumi has selected")
-_OPTIONAL_RUN = argument("run", metavar="RUN", nargs="?", help="default: all")
+_OPTIONAL_RUN = argument("run", metavar="RUN", nargs="?", help="a run or a sweep; default: all")
 
 
 @command(
@@ -92,8 +92,10 @@ def _schema(arguments: Namespace) -> None:
 
 @command(
     "status",
-    "show every run's state, progress and reason for waiting",
+    "show the runs' states, progress and reasons for waiting",
     _STACK,
+    _OPTIONAL_RUN,
+    argument("--all", action="store_true", help="list every point of a large sweep"),
     argument("--json", action="store_true", help="print an object of runs by name"),
     argument("-w", "--watch", action="store_true", help="a live table, until every run has ended"),
 )

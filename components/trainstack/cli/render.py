@@ -12,9 +12,9 @@ from trainstack.archives.location import archive
 from trainstack.archives.runtime import ARCHIVE, IMPORTS, UNPACK, inline_bundle
 from trainstack.cli.init import has_own_program
 from trainstack.cli.state import choose, pulumi
-from trainstack.common.errors import Problem, SpecError, TrainstackError, raise_errors, suggest
+from trainstack.common.errors import Problem, SpecError, TrainstackError, raise_errors, shorten, suggest
 from trainstack.common.names import Scope
-from trainstack.common.table import table
+from trainstack.common.table import MAX_LISTED_POINTS, table
 from trainstack.planning import cost_table
 from trainstack.planning.manifest import OWN_VARIABLES, manifest
 from trainstack.planning.plan import RunPlan
@@ -73,6 +73,12 @@ def _warn(warnings: Iterable[Problem | str]) -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
+def _few(warnings: list[str]) -> list[str]:
+    """The first of the warnings about runs that are left out, which may be all the points of a sweep."""
+    more = len(warnings) - MAX_LISTED_POINTS
+    return warnings[:MAX_LISTED_POINTS] + ([f"Left out: {more:,} more."] if more > 0 else [])
+
+
 def render(arguments: Namespace) -> None:
     stacks = read_plans(arguments.stack)
     every = {key: run for stack in stacks for key, run in stack.runs.items()}
@@ -80,22 +86,23 @@ def render(arguments: Namespace) -> None:
     if incomplete := [key for stack in stacks for key in chosen if key in stack.incomplete]:
         if arguments.run or len(incomplete) == len(chosen):
             raise TrainstackError(f"Run `{incomplete[0]}` cannot be rendered, since only `up` knows all its values.")
-        _warn(f"Left out: run `{key}`, since only `up` knows all its values." for key in incomplete)
+        _warn(_few([f"Left out: run `{key}`, since only `up` knows all its values." for key in incomplete]))
         chosen = {key: run for key, run in chosen.items() if key not in incomplete}
     if arguments.standalone:
         if len(chosen) != 1:
-            raise TrainstackError(f"A script runs one run. Name one of: {', '.join(every)}.")
+            raise TrainstackError(f"A script runs one run. Name one of: {shorten(', '.join(every), 400)}.")
         sys.stdout.write(standalone_script(*chosen.values()))
         return
     stacks = [stack for stack in stacks if not arguments.run or stack.runs.keys() & chosen]
     if len(stacks) > 1:
-        raise TrainstackError(f"The program has {len(stacks)} targets. Name one of its runs: {', '.join(every)}.")
+        names = shorten(", ".join(every), 400)
+        raise TrainstackError(f"The program has {len(stacks)} targets. Name one of its runs: {names}.")
     stack, runs = stacks[0], list(chosen.values())
     assert stack.target is not None
     queues, storage = list(stack.queues.values()), list(stack.storage.values())
     if arguments.run:
         queues, storage = [runs[0].queue] if runs[0].queue else [], list(runs[0].mounts)
-    _warn(stack.target.render_omissions(runs).values())
+    _warn(_few(list(stack.target.render_omissions(runs).values())))
     sys.stdout.write(stack.target.render(queues, storage, runs))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainstack.cli.figures import Pace, metric_text, steps_text, time_left, total_steps
+from trainstack.cli.large_sweeps import Listed
 from trainstack.cli.state import Run
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer
@@ -17,9 +18,7 @@ _START_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Row:
-    name: str
-    state: State
+class Row(Listed):
     steps: str = ""
     done: float | None = None
     """From 0 to 1."""
@@ -66,7 +65,9 @@ class Watched:
         done = min(1, max(0, step / total)) if step is not None and total else None
         reason = self.status.reason.partition("\n")[0]
         steps, loss = steps_text(self.run, metrics), metric_text(metrics, "loss")
-        return Row(name, self.status.state, steps, done, loss, left, reason)
+        return Row(
+            name, self.status.state, steps, done, loss, left, reason, sweep=self.run.sweep, stuck=self.status.stuck
+        )
 
 
 class Board:

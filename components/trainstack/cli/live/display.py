@@ -2,38 +2,34 @@
 
 import os
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TextIO
 
+from trainstack.cli.large_sweeps import URGENCY, Progress, fold, split, tally
 from trainstack.cli.live.board import Row
 from trainstack.common.table import clip, printable, table
-from trainstack.runs.status import State
 
 _BAR = 10
-_URGENCY = (
-    State.RUNNING,
-    State.FAILED,
-    State.LOST,
-    State.UNKNOWN,
-    State.CANCELLED,
-    State.QUEUED,
-    State.SUSPENDED,
-    State.COMPLETED,
-)
 
 
 def frame(rows: Sequence[Row], notice: str, columns: int, height: int) -> list[str]:
     """The table's lines for a terminal of this size. If not all runs fit, running and failed ones come first."""
-    tally = Counter(row.state for row in rows)
-    summary = ", ".join(f"{tally[state]} {state}" for state in _URGENCY if tally[state])
+    summary = tally(rows)
     room = max(0, height - (3 if notice else 2))  # The heading, the summary and the notice take a line each.
     if len(rows) > room:
-        summary = f"{len(rows) - room} not shown; {summary}"
-        rows = sorted(rows, key=lambda row: _URGENCY.index(row.state))[:room]
+        # A large sweep's running points get half of the room, so that they do not crowd out its failed ones.
+        shown = sorted(fold(rows, running=room // 2)[0], key=lambda row: URGENCY.index(row.state))[:room]
+        rows, summary = shown, f"{len(rows) - len(shown):,} not shown; {summary}"
     lines = [*(_table(rows, columns) if rows else []), *filter(None, [summary, notice])]
     return [clip(line, columns) for line in lines[-height:]]
+
+
+def last_frame(rows: Sequence[Row], notice: str, columns: int) -> list[str]:
+    """The table that stays. It is never redrawn, so it may scroll, and leaves out only points of large sweeps."""
+    shown, counts = fold(rows)
+    lines = [*(_table(shown, columns) if shown else []), *counts, *filter(None, [tally(rows), notice])]
+    return [clip(line, columns) for line in lines]
 
 
 def _table(rows: Sequence[Row], columns: int) -> list[str]:
@@ -72,9 +68,10 @@ class Screen:
         return stream.isatty() and os.environ.get("TERM") != "dumb"
 
     def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
-        """Draws over the previous table. The final one is never redrawn, so it lists every run and may scroll."""
+        """Draws over the previous table."""
         columns, height = shutil.get_terminal_size()
-        lines = frame(rows, notice, max(1, columns - 1), len(rows) + 3 if final else max(1, height - 1))
+        width = max(1, columns - 1)
+        lines = last_frame(rows, notice, width) if final else frame(rows, notice, width, max(1, height - 1))
         # Narrowing the window wraps the old lines, so their number is unknown and we start from the top.
         back = "\x1b[H" if columns < self._columns else f"\r\x1b[{self._drawn}A" if self._drawn else "\r"
         self._stream.write(back + "\x1b[J" + "".join(f"{line}\n" for line in lines))
@@ -83,18 +80,25 @@ class Screen:
 
 
 class Pipe:
-    """Prints a line whenever a run changes, for output that is not a terminal."""
+    """Prints a line whenever a run changes, for output that is not a terminal. A large sweep is summed up."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._printed: dict[str, Row] = {}
+        self._sweeps: dict[str, Progress] = {}
         self._notice = ""
 
     def show(self, rows: Sequence[Row], notice: str, final: bool) -> None:
         """Prints the rows that changed. A new estimate of the time left does not count as a change."""
-        current = {row.name: replace(row, left="") for row in rows}
-        lines = [_line(row) for row in rows if current[row.name] != self._printed.get(row.name)]
-        lines += [f"{name}: removed from the stack" for name in self._printed if name not in current]
+        plain, large = split(rows)
+        current = {row.name: replace(row, left="") for row in plain}
+        lines = [_line(row) for row in plain if current[row.name] != self._printed.get(row.name)]
+        present = {name for row in rows for name in (row.name, row.sweep)}
+        lines += [f"{name}: removed from the stack" for name in (*self._printed, *self._sweeps) if name not in present]
+        self._sweeps = {name: self._sweeps.get(name) or Progress(name) for name in large}
+        for name, points in large.items():
+            troubled, counts = self._sweeps[name].news(points)
+            lines += [*map(_line, troubled), *counts]
         lines += [notice] if notice and notice != self._notice else []
         self._printed, self._notice = current, notice
         self._stream.writelines(f"{printable(line)}\n" for line in lines)
