@@ -129,7 +129,7 @@ def test_a_spec_with_a_sample_is_a_sweep_and_gives_the_same_points():
     [
         ({"count": None}, "sample.count: this key is needed"),
         ({"count": 0}, "expected 1 or more"),
-        ({"count": 10**9}, "2,000,000,000 runs, and a stack holds 10,000"),
+        ({"count": 10**12}, "2,000,000,000,000 runs, and a stack holds 10,000"),
         ({"count": 6000}, "all 2 points of `sweep`, so this is 12,000 runs"),
         ({"seed": "abc"}, "expected a whole number"),
         ({"ranges": {}}, "nothing to draw"),

@@ -17,7 +17,7 @@ from pydantic import AfterValidator, Field, PlainValidator, WrapValidator
 from trainstack.common.errors import count
 from trainstack.spec.base import Conflict, Model, snake_case
 from trainstack.spec.points import Point, check_name, label, length, plain_values
-from trainstack.spec.values import Integer, Positive
+from trainstack.spec.values import AnyPositive, Integer
 
 _DIGITS = 4
 _NUMBERS_PER_POWER = 9000  # From 1.000 to 9.999.
@@ -146,7 +146,7 @@ def _some(ranges: dict[str, Range]) -> dict[str, Range]:
 class Sample(Model):
     """Points that are drawn at random."""
 
-    count: Positive = Field(description="How many different points are drawn.")
+    count: AnyPositive = Field(description="How many different points are drawn.")
     seed: Integer = Field(0, description="The same seed gives the same points.")
     ranges: Annotated[
         dict[Annotated[str, AfterValidator(check_name)], Annotated[Range, WrapValidator(_range)]], AfterValidator(_some)

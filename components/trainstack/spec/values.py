@@ -179,6 +179,8 @@ Secrets = Annotated[dict[VariableName, Text], BeforeValidator(_variables), _LIST
 Integer = Annotated[int, Field(ge=-(2**31), le=2**31 - 1), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
+AnyPositive = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+"""For a key whose upper limit has a message of its own."""
 Priority = Annotated[int | str, PlainValidator(_priority, json_schema_input_type=int | str)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Cpus = Annotated[float, Field(ge=0.001, le=2**31 - 1, allow_inf_nan=False), BeforeValidator(_cpus), Shorthand(str)]
