@@ -18,7 +18,7 @@ def is_relevant(token: str) -> bool:
     """Whether a resource of this type can launch a job or create a queue."""
     package, module, kind = [*token.split(":"), "", ""][:3]
     if package == "trainstack":
-        return kind == "Ledger" if module == "index" else kind in ("Job", "Run", "Queue")
+        return kind == "Ledger" if module == "index" else kind in ("Job", "Points", "Run", "Queue")
     return package == "kubernetes" and kind not in ("ConfigMap", "Secret", "CustomResourceDefinition")
 
 

@@ -4,6 +4,7 @@ The ledger comes before every run and lists them all, so the whole stack is judg
 job is then judged again by what is really sent, and counts with whichever is more.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from trainstack.common.records import UNKNOWN, Document
 from trainstack.planning.resource_request import ANY_TYPE, Capacity, ResourceRequest
 from trainstack.runs.ledger import LedgerInputs
 from trainstack.runs.model import JobDefinition
+from trainstack.runs.points import PointsInputs
 from trainstack.targets.base import QueueInputs
 from trainstack_policy.workloads import NOT_KNOWN, RUNTIMES, UNREADABLE, queue_gpus, workload_resources
 from trainstack_trainer.node.gpu_types import same_gpu_type
@@ -84,8 +86,15 @@ class Survey:
             self._see_ledger(LedgerInputs.load(inputs), added)
         elif package == "trainstack" and kind == "Queue":
             self._add_queue(urn, name, QueueInputs.load(inputs).capacity(), added)
+        elif package == "trainstack" and kind == "Points":
+            for key, job in PointsInputs.load(inputs).definitions.items():
+                self._see_job(f"{urn}#{key}", module, kind, resource_name(key), key, job, added)
         elif package == "trainstack":
-            self._see_job(urn, module, kind, name, inputs, added)
+            try:
+                definition = JobDefinition.load(inputs)
+            except UNREADABLE:
+                definition = None
+            self._see_job(urn, module, kind, name, inputs["run"], definition, added)
         else:
             for index, document in enumerate(_documents(kind, module, inputs)):
                 self._see_object(f"{urn}#{index}", name, document, added)
@@ -103,17 +112,17 @@ class Survey:
                 added.jobs.append(job)
         added.grew = True
 
-    def _see_job(self, urn: str, module: str, kind: str, name: str, inputs: Document, added: Added) -> None:
-        try:
-            job = JobDefinition.load(inputs)
-            if job.scheduling.suspend:
-                return
-            resources = targets.plugin(module).resource_request(job)
-        except UNREADABLE:
-            resources = ResourceRequest(uncountable=NOT_KNOWN)
+    def _see_job(
+        self, urn: str, module: str, kind: str, name: str, run: str, job: JobDefinition | None, added: Added
+    ) -> None:
+        if job and job.scheduling.suspend:
+            return
+        resources = ResourceRequest(uncountable=NOT_KNOWN)
+        with contextlib.suppress(*UNREADABLE):
+            resources = targets.plugin(module).resource_request(job) if job else resources
         # A `Run` launches nothing itself, and so stands for its run beside the object that does.
-        key = self._key(urn, "run", name) if kind == "Job" else f"run {name}"
-        self._add_job(key, Job(f"Run `{inputs['run']}`", resources), added)
+        key = self._key(urn, "run", name) if kind != "Run" else f"run {name}"
+        self._add_job(key, Job(f"Run `{run}`", resources), added)
 
     def _see_object(self, urn: str, name: str, document: Document, added: Added) -> None:
         title = f"{document['kind']} `{name}`"

@@ -36,7 +36,7 @@ def test_a_job_that_an_update_stopped_resumes_although_its_supervisor_could_not_
     job = machine.submit("a")
     machine.watch.await_starts("a")
     with full_disk(*machine.bed.processes("local.supervisor")):
-        SERVICE.stop_run(job.definition.connection, job.handle.name, "ledger")
+        SERVICE.stop_runs([job.as_stoppable()])
     machine.submit("a", previous=job)
     assert machine.status(job).state == "running"
     assert machine.watch.await_starts("a", 2)[1]["resumed"]

@@ -81,7 +81,7 @@ def test_what_the_state_keeps():
 
 def test_an_input_that_a_targeted_update_leaves_unknown_is_not_called_a_bug():
     def error(line):
-        provider = SimpleNamespace(engine=engine(line), log=print, cancelled=None, reached=set())
+        provider = SimpleNamespace(engine=engine(line), log=print, cancelled=None, memory=None, reached=set())
         request = SimpleNamespace(urn="urn:pulumi:s::p::trainstack:local:Job::a", news=encode({"name": "a"}))
         return Provider.Check(provider, request, SimpleNamespace(abort=lambda _, message: message))
 

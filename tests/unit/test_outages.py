@@ -113,7 +113,7 @@ def wait_for(monkeypatch):
             return Status(answer)
 
         scheduler, never = SimpleNamespace(observe=observe, poll_seconds=0), SimpleNamespace(wait=lambda _: False)
-        call = Call("", lambda *_: None, never, None, lambda _: scheduler, **more)
+        call = Call("", lambda *_: None, never, None, lambda _: scheduler, None, **more)
         handle = SimpleNamespace(id="a-1", run="a", origin="here", connection=None)
         return wait.WaitHandler().apply(call, None, wait.WaitInputs((handle,), (wait.Until.COMPLETED,))).statuses["a-1"]
 

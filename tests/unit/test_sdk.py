@@ -188,25 +188,6 @@ def test_a_first_component_inside_apply_is_refused_and_does_not_hang(failing_tas
         run(program)
 
 
-def test_every_step_of_the_speed_up_finds_what_it_replaces(monkeypatch):
-    replaced = [(pulumi.runtime.resource, "_get_stack_trace"), (pulumi.runtime.rpc, "transfer_properties")]
-    for module, name in replaced:
-        monkeypatch.setattr(module, name, getattr(module, name))  # They are put back after the test.
-
-    async def program():
-        Thing("before")
-        calls = len(settings._get_rpc_manager().rpcs)
-        sdk.speed_up_many_resources(lambda each: ["size"] if isinstance(each, pulumi.CustomResource) else None)
-        assert len(settings._get_rpc_manager().rpcs) == calls + 1
-        resource = Thing("after", size=1, colour="red")
-        assert isinstance(resource.size, pulumi.Output) and not hasattr(resource, "colour")
-        assert await sdk.value_of(resource.size) == 1
-
-    requests = {request.name: request for request in run(program)}
-    assert dict(requests["after"].object) == {"size": 1, "colour": "red"}
-    assert requests["before"].stackTrace.frames and not requests["after"].stackTrace.frames
-
-
 def test_no_other_module_uses_a_private_part_of_the_sdk():
     private = {"future", "is_known", "resources"}  # Methods of an Output that are not documented.
 

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,14 +16,16 @@ from trainstack.common.errors import TrainstackError, suggest
 from trainstack.common.files import find_project_file, require_project_file
 from trainstack.common.records import Document, refuse_newer
 from trainstack.runs.ledger import LedgerInputs
-from trainstack.runs.model import STATE_FORMAT, Handle, JobDefinition, JobOutputs, Scheduling
+from trainstack.runs.model import POINTS_FORMAT, STATE_FORMAT, Handle, JobDefinition, JobOutputs, Scheduling
+from trainstack.runs.points import PointsInputs, PointsOutputs
+from trainstack.runs.service import status_of
 from trainstack.runs.status import State, Status, held_back
 from trainstack.targets import connect
 
 T = TypeVar("T")
 _NOT_SUBMITTED = Status(State.QUEUED, "it is left for `pulumi up` to submit. If none is running, run it")
 _SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
-_NOT_NEEDED = ("secrets", "extras", "journal", "keys")
+_NOT_NEEDED = ("secrets", "extras", "journal", "keys", "attachments")
 """The inputs that hold secrets which the command line has no use for."""
 
 
@@ -44,13 +46,15 @@ class Run:
     """The key of its queue in the stack."""
     after: Sequence["Run"] = ()
     """The runs for which `pulumi up` holds it back."""
+    deferred: str | None = None
+    """Why the last `up` had no room for its job."""
     _last_look: tuple[float, Status] = field(default=(-math.inf, _NOT_SUBMITTED), compare=False)
 
     def status(self) -> Status:
         held = held_back({run.handle.run: run.recent_status() for run in self.after})
         if not self.handle.fingerprint:
             return held or _NOT_SUBMITTED
-        seen = connect(self.handle.connection).observe(self.handle).or_recorded(self.recorded)
+        seen = status_of(connect(self.handle.connection), self.handle, self.recorded, self.deferred)
         if held and seen.state.live:
             return replace(seen, reason=f"an earlier version; the new one is {held.summary()}")
         is_due = (self.awaits_object and seen.state is State.LOST) or (self.after and seen.needs_new_job)
@@ -87,7 +91,7 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
     resources = _resources(stack)
     ours = [each for each in resources if each["type"].startswith("trainstack:") and each.get("custom")]
     for resource in ours:
-        refuse_newer(resource["inputs"].get("format", STATE_FORMAT), STATE_FORMAT, "The stack's state")
+        refuse_newer(resource["inputs"].get("format", STATE_FORMAT), POINTS_FORMAT, "The stack's state")
     waited = {
         job: Status.load(status)
         for resource in ours
@@ -96,16 +100,24 @@ def deployed_runs(stack: str | None) -> dict[str, Run]:
     job_objects = {each["id"].rpartition("/")[2] for each in resources if each["type"].endswith("Job") and "id" in each}
 
     runs: dict[str, Run] = {}
-    for resource in (each for each in ours if each["type"].endswith((":Job", ":Run")) and not each.get("delete")):
-        definition, outputs = JobDefinition.load(resource["inputs"]), JobOutputs.load(resource.get("outputs", {}))
+    for definition, outputs in (job for each in ours if not each.get("delete") for job in _jobs_in(each)):
         if (handle := outputs.handle) and (status := outputs.status):
             awaits_object = bool(outputs.objects) and status.state is State.QUEUED and handle.id not in job_objects
             run = Run(handle, waited.get(handle.id, status), awaits_object, definition.spec, definition.scheduling)
-            runs.setdefault(handle.run, run)
+            runs.setdefault(handle.run, replace(run, deferred=outputs.deferred))
     for resource in ours:
         if resource["type"] == "trainstack:index:Ledger":
             _add_from_ledger(runs, LedgerInputs.load(resource["inputs"]))
     return dict(sorted(runs.items()))
+
+
+def _jobs_in(resource: Document) -> Iterator[tuple[JobDefinition, JobOutputs]]:
+    inputs, outputs = resource["inputs"], resource.get("outputs", {})
+    if resource["type"].endswith((":Job", ":Run")):
+        yield JobDefinition.load(inputs), JobOutputs.load(outputs)
+    elif resource["type"].endswith(":Points"):
+        definitions = PointsInputs.load(inputs).definitions
+        yield from ((definitions[key], each) for key, each in PointsOutputs.load(outputs).jobs().items())
 
 
 def _resources(stack: str | None) -> list[Document]:
@@ -144,9 +156,12 @@ def _add_from_ledger(runs: dict[str, Run], ledger: LedgerInputs) -> None:
     for name, entry in ledger.runs.items():
         key, connection = entry.run, ledger.connection_of(name)
         # An `up` that is still at work, or was killed, may have submitted it.
-        if key not in runs and (found := connect(connection).find(name)):
-            runs[key] = Run(replace(found, run=key))
-        if key not in runs and entry.after is not None:
+        # The state has a sweep's new points only once all of them have been submitted.
+        is_outdated = entry.grouped and key in runs and entry.fingerprint not in (None, runs[key].handle.fingerprint)
+        if (key not in runs or is_outdated) and (found := connect(connection).find(name)):
+            is_new = key not in runs or found.fingerprint == entry.fingerprint
+            runs[key] = Run(replace(found, run=key)) if is_new else runs[key]
+        if key not in runs and (entry.after is not None or entry.grouped):
             runs[key] = Run(Handle(connection, name, key, "", "", entry.nodes or 1, entry.resources.gpus))
         if run := runs.get(key):
             run.sweep, run.point, run.queue = entry.sweep, json.loads(entry.point or "{}"), entry.queue

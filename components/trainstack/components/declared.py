@@ -1,22 +1,24 @@
 """One run of a program, from its arguments to its plan. It is a TrainingRun, or a point of a Sweep."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import pulumi
 
-from trainstack.common.errors import Problem, suggest
+from trainstack.common.errors import Location, Problem, suggest
 from trainstack.common.records import Document
 from trainstack.components import sdk
 from trainstack.components.capacity import DeclaredQueue, DeclaredStorage
 from trainstack.components.declaration import Declaration, given_keys
 from trainstack.components.deployment import Deployment
 from trainstack.components.late import Staged, is_late, split
-from trainstack.components.problems import ProgramError, passphrase_problems, report, reported, validated
-from trainstack.components.resources import JobResource, WaitResource, unless_skipped
-from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream
+from trainstack.components.problems import ProgramError, passphrase_problems, report, validated
+from trainstack.components.resources import PluginResource, PointResults, WaitResource, unless_skipped
+from trainstack.components.upstream import UpstreamRuns
+from trainstack.planning.plan import After, QueuePlan, RunPlan, StoragePlan
+from trainstack.planning.stack import merge_points
 from trainstack.planning.target import Target
 from trainstack.runs.status import State, Status
 from trainstack.spec.roles import stand_ins
@@ -27,15 +29,38 @@ _REFERENCES = ("queue", "mounts", "after")
 
 
 class DeclaredSweep:
-    def __init__(self, key: str, runs: list["DeclaredRun"]) -> None:
-        self.key, self.runs = key, runs
+    def __init__(self, key: str) -> None:
+        self.key, self.runs = key, list["DeclaredRun"]()
+        self._unsaid: list[Problem] | None = []
+        self._said: set[Location] = set()
+
+    def warn(self, warnings: Sequence[Problem]) -> None:
+        """Takes a point's warnings. Those of a later planning are said only if they are about another key."""
+        if self._unsaid is None:
+            self._say([each for each in warnings if each.path[2:] not in self._said])
+        else:
+            self._unsaid += warnings
+
+    def say_warnings(self) -> None:
+        """Says once what the points have in common."""
+        unsaid, self._unsaid = self._unsaid or [], None
+        self._say(unsaid)
+
+    def _say(self, warnings: Sequence[Problem]) -> None:
+        self._said.update(each.path[2:] for each in warnings)
+        report(merge_points(self.key, warnings))
 
 
 class DeclaredRun(Declaration[RunPlan]):
     # These are set by `pipeline.declare_runs`.
-    job: JobResource
+    job: PluginResource
+    """Its `Job` or `Run`, or the `Points` of its sweep."""
+    results: pulumi.Output[PointResults] | None = None
+    """The outputs of that `Points`."""
     submit_resource: pulumi.Resource
     """The resource whose creation submits the job. Except on Kubernetes, it is `job`."""
+    late_object: "asyncio.Future[pulumi.Resource] | None" = None
+    """On Kubernetes under `max_parallel`, that resource. It is known once the provider has looked for room."""
     gate: WaitResource | None = None
     wait: WaitResource | None = None
     is_chained = False
@@ -48,10 +73,11 @@ class DeclaredRun(Declaration[RunPlan]):
         spec: RunSpec | None,
         keys: Mapping[str, Any],
         target: Any,
-        sweep: str | None = None,
+        sweep: DeclaredSweep | None = None,
         point: Mapping[str, Any] | None = None,
     ) -> None:
-        self.key, self.deployment, self.sweep, self.point = key, Deployment.current(), sweep, point
+        self.key, self.deployment, self.point = key, Deployment.current(), point
+        self._sweep, self.sweep = sweep, sweep.key if sweep else None
         self.deployment.check_name("runs", key)
         self._given_components: dict[tuple[str, str], Any] = {}
         arguments = None
@@ -67,10 +93,10 @@ class DeclaredRun(Declaration[RunPlan]):
         self.mounts: list[DeclaredStorage] = [
             self._find("mounts", self.deployment.storage, name) for name in dict.fromkeys(spec.mounts)
         ]
-        self.after = {name: self._find_runs(name) for name in spec.after}
-        self.upstream: list[DeclaredRun] = list({run.key: run for runs in self.after.values() for run in runs}.values())
+        self.upstream = self._find_upstream(spec.after)
         """The runs that must complete first."""
-        self.downstream: list[DeclaredRun] = []
+        self.downstream: list[UpstreamRuns] = []
+        """The groups of runs that it is in, each with those that come after it."""
         self._choose_target(target)
 
         late_arguments = arguments.late if arguments else None
@@ -78,15 +104,24 @@ class DeclaredRun(Declaration[RunPlan]):
         """Why the run may not start, if it uses a result of a run that has not completed."""
         used = [each.plan for each in (self.queue, *self.mounts) if each]
         is_plain = late_arguments is None and all(each.late is None for each in (self.target.settings, *used))
-        self.awaits_values: bool = not is_plain or any(run.awaits_values for run in self.upstream)
+        self.awaits_values: bool = not is_plain or self.upstream.awaits_values
         """Whether its job can be declared only once some other resource has given it a value."""
-        self.plan = self._plan(spec, late_arguments, is_plain)
+        self._spec = spec
+        self.sources = None if is_plain and not self.upstream.runs else self._sources(late_arguments)
+        """All that it is planned from again, if some of that is known only later."""
+        self.plan = self._plan(is_plain)
 
         if spec.secrets or self.target.early.has_secrets():
             report(passphrase_problems(("runs", key, "secrets")))
-        self.secrets = _secret_inputs(keys.get("secrets"), spec.secrets)
-        for run in self.upstream:
-            run.downstream.append(self)
+        self._given_secrets = keys.get("secrets")
+        self.upstream.followers.append(self)
+
+    @cached_property
+    def secrets(self) -> dict[str, pulumi.Output[Any]]:
+        """The names of a run's secrets are part of its plan, and their values never are."""
+        given = self._given_secrets if isinstance(self._given_secrets, Mapping) else {}
+        late = {name: value for name, value in given.items() if is_late(value)}
+        return {name: pulumi.Output.secret(late.get(name, value)) for name, value in self._spec.secrets.items()}
 
     def _as_in_a_stack_file(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments with names for components, and without the values of secrets that are Outputs."""
@@ -112,11 +147,12 @@ class DeclaredRun(Declaration[RunPlan]):
             report([Problem(("runs", self.key, key), message, name)])
         return given or declared[name]
 
-    def _find_runs(self, name: str) -> list["DeclaredRun"]:
-        found: DeclaredRun | DeclaredSweep = self.deployment.sweeps.get(name) or self._find(
-            "after", self.deployment.runs, name
-        )
-        return found.runs if isinstance(found, DeclaredSweep) else [found]
+    def _find_upstream(self, names: Sequence[str]) -> UpstreamRuns:
+        found: dict[str, DeclaredRun | DeclaredSweep] = {
+            name: self.deployment.sweeps.get(name) or self._find("after", self.deployment.runs, name) for name in names
+        }
+        named = {name: each.runs if isinstance(each, DeclaredSweep) else [each] for name, each in found.items()}
+        return self.deployment.shared(("upstream", *found.values()), lambda: UpstreamRuns(named))
 
     def _choose_target(self, written: Any) -> None:
         used = [each for each in (self.queue, *self.mounts) if each]
@@ -125,52 +161,62 @@ class DeclaredRun(Declaration[RunPlan]):
             if not each.target.leads_to_the_same_place(self.target):
                 report([Problem(("runs", self.key), f"`{each.key}` is on another target. Give both the same one.")])
 
-    def _plan(self, spec: RunSpec, arguments: pulumi.Output[dict[str, Any]] | None, is_plain: bool) -> Staged[RunPlan]:
-        def plan(
-            spec: RunSpec,
-            target: Target,
-            queue: QueuePlan | None,
-            mounts: Sequence[StoragePlan],
-            handles: Sequence[Document],
-            check: bool,
-        ) -> RunPlan:
-            # A run before this one may be frozen, or have kept an earlier folder. Its handle has what it really is.
-            real = {each["run"]: {key: each[key] for key in ("fingerprint", "output")} for each in handles}
-            after = {
-                name: tuple(replace(Upstream.of(run.plan.early), **real.get(run.key, {})) for run in runs)
-                for name, runs in self.after.items()
-            }
-            return reported(self.deployment.planner.run(self.key, spec, target, queue, mounts, check, after))
+    def _sources(self, arguments: pulumi.Output[dict[str, Any]] | None) -> pulumi.Output[dict[str, Any]]:
+        """The points of a sweep share this Output, unless their own arguments are late."""
 
-        def plan_again(known: dict[str, Any]) -> RunPlan:
-            try:
-                final = spec if arguments is None else validated(RunSpec, known["arguments"], ("runs", self.key))
-                return plan(final, known["target"], known["queue"], known["mounts"], known["handles"], True)
-            except ProgramError:
-                if known["unfinished"]:  # A result that is not there yet is the likely cause.
-                    report([Problem(("runs", self.key), known["unfinished"])])
-                raise
+        def gather() -> pulumi.Output[dict[str, Any]]:
+            return pulumi.Output.all(
+                arguments=arguments,
+                target=self.target.settings.final,
+                queue=self.queue.plan.final if self.queue else None,
+                mounts=[each.plan.final for each in self.mounts],
+                handles=self.upstream.handles,
+                unfinished=self.unfinished_source,
+            )
 
-        queue, mounts = self.queue.plan if self.queue else Staged(None), [each.plan for each in self.mounts]
-        early = plan(spec, self.target.early, queue.early, [each.early for each in mounts], (), is_plain)
-        if is_plain and not self.upstream:
+        surroundings = "sources", self.target, self.queue, self.upstream, *self.mounts
+        return self.deployment.shared(surroundings, gather) if arguments is None else gather()
+
+    def _plan(self, is_plain: bool) -> Staged[RunPlan]:
+        queue, mounts = self.queue.plan.early if self.queue else None, [each.plan.early for each in self.mounts]
+        early = self._planned(self._spec, self.target.early, queue, mounts, self.upstream.as_planned, is_plain)
+        if (sources := self.sources) is None:
             return Staged(early)
-        known = pulumi.Output.all(
-            arguments=arguments,
-            target=self.target.settings.final,
-            queue=queue.final,
-            mounts=[each.final for each in mounts],
-            handles=self.upstream_handles,
-            unfinished=self.unfinished_source,
-        )
-        return Staged(early, known.apply(plan_again))
+        return Staged(early, lambda: sources.apply(self.plan_with))
+
+    def plan_with(self, known: Mapping[str, Any]) -> RunPlan:
+        """Its final plan, from the value of `sources`."""
+        try:
+            arguments, after = known["arguments"], self.upstream.as_submitted(known["handles"])
+            spec = self._spec if arguments is None else validated(RunSpec, arguments, ("runs", self.key))
+            return self._planned(spec, known["target"], known["queue"], known["mounts"], after, True)
+        except ProgramError:
+            if known["unfinished"]:  # A result that is not there yet is the likely cause.
+                report([Problem(("runs", self.key), known["unfinished"])])
+            raise
+
+    def _planned(
+        self,
+        spec: RunSpec,
+        target: Target,
+        queue: QueuePlan | None,
+        mounts: Sequence[StoragePlan],
+        after: After,
+        check: bool,
+    ) -> RunPlan:
+        plan, problems = self.deployment.planner.run(self.key, spec, target, queue, mounts, check, after)
+        if self._sweep and all(problem.warning for problem in problems):
+            self._sweep.warn(problems)
+        else:
+            report(problems)
+        return plan
 
     def _find_unfinished_source(self, arguments: pulumi.Output[Any]) -> pulumi.Output[str | None]:
         """A run's `metrics` and `checkpoint` are final only if `up` waits for its end, or it has completed."""
 
         async def find() -> str | None:
             resources = await sdk.resources_of(arguments)
-            for run in list(self.deployment.runs.values()):
+            for run in list(self.deployment.runs_with_results):
                 if run.plan.early.spec.wait == "completed" or not {run.component, run.job} <= resources:
                     continue
                 status = await sdk.value_of(run.status)
@@ -185,36 +231,33 @@ class DeclaredRun(Declaration[RunPlan]):
     def prerequisites(self) -> list[pulumi.Resource]:
         """The resources of the run's queue and mounts, and of what it is to come after."""
         resources = [resource for used in (self.queue, *self.mounts) if used for resource in used.resources]
-        return [*resources, *([self.gate] if self.gate else [run.submit_resource for run in self.upstream])]
+        return [*resources, *([self.gate] if self.gate else self.upstream.resources)]
 
     @cached_property
     def is_behind_a_gate(self) -> bool:
-        return self.gate is not None or any(run.is_behind_a_gate for run in self.upstream)
-
-    @property
-    def upstream_handles(self) -> pulumi.Output[list[Document]]:
-        """The points of a sweep share this Output."""
-
-        def gather() -> pulumi.Output[list[Document]]:
-            handles: list[Any] = [run.submitted_handle for run in self.upstream]
-            return pulumi.Output.from_input(handles)
-
-        return self.deployment.shared(("handles", *self.after), gather)
+        return self.gate is not None or self.upstream.is_behind_a_gate
 
     @cached_property
     def handle(self) -> pulumi.Output[Document]:
         """It is a secret if the target's connection holds one."""
         if not self.deployment.is_mocked:
-            return unless_skipped(self.job.handle)
+            return self._job_output("handle")
         plan = pulumi.Output.all(self.plan.final, self.job.urn).apply(lambda known: known[0])
         return plan.apply(_mocked_handle)
 
     @cached_property
     def submitted_handle(self) -> pulumi.Output[Document]:
         """The job's handle, once the scheduler has the job."""
-        if self.submit_resource is self.job:
+        if self.submit_resource is self.job and self.late_object is None:
             return self.handle
-        return pulumi.Output.all(self.handle, self.submit_resource.urn).apply(lambda known: known[0])
+        last: Any = self.submit_resource if self.late_object is None else self.late_object
+        urn = pulumi.Output.from_input(last).apply(lambda resource: resource.urn)
+        return pulumi.Output.all(self.handle, urn).apply(lambda known: known[0])
+
+    def _job_output(self, name: str) -> pulumi.Output[Document]:
+        if self.results is None:
+            return unless_skipped(getattr(self.job, name))
+        return self.results.apply(lambda results: getattr(results, name)(self.key))
 
     @cached_property
     def identity(self) -> pulumi.Output[Document]:
@@ -226,23 +269,19 @@ class DeclaredRun(Declaration[RunPlan]):
     @cached_property
     def status(self) -> pulumi.Output[Document]:
         """It depends on the component as well as on the job, which is how a run that uses it can be told."""
+        self.deployment.runs_with_results.append(self)
         if self.deployment.is_mocked and not self.deployment.mocks_results:
             unknown: Any = pulumi.UNKNOWN
             status = self.identity.apply(lambda _: unknown)
         elif self.deployment.is_mocked:
             status = self.identity.apply(lambda handle: _mocked_status(self.plan.early.spec, handle))
         elif self.wait is None:
-            status = unless_skipped(self.job.status)
+            status = self._job_output("status")
         else:
-            status = pulumi.Output.all(self.wait.statuses, self.identity).apply(lambda known: _waited_status(*known))
+            status = pulumi.Output.all(self.wait.status_of, self.identity).apply(lambda known: known[0](known[1]["id"]))
         if self.plan.early.spec.wait == "completed":
             return status
         return pulumi.Output.all(status, self.component.urn).apply(lambda known: known[0])
-
-
-def _waited_status(statuses: Mapping[str, Document] | None, handle: Document) -> Any:
-    """Unknown if `--target` has left out the run's Wait, which then has not seen this job."""
-    return (statuses or {}).get(handle["id"], pulumi.UNKNOWN)
 
 
 def _mocked_handle(plan: RunPlan) -> Document:
@@ -254,9 +293,3 @@ def _mocked_handle(plan: RunPlan) -> Document:
 def _mocked_status(spec: RunSpec, handle: Document) -> Document:
     state = State.SUSPENDED if spec.suspend else State.QUEUED if spec.wait == "submitted" else State(spec.wait)
     return Status(state, metrics={"checkpoint": f"{handle['output']}/checkpoint"}).dump()
-
-
-def _secret_inputs(given: Any, plain: Mapping[str, str]) -> dict[str, pulumi.Output[Any]]:
-    """The names of a run's secrets are part of its plan, and their values never are."""
-    late = {name: value for name, value in given.items() if is_late(value)} if isinstance(given, Mapping) else {}
-    return {name: pulumi.Output.secret(late.get(name, value)) for name, value in plain.items()}

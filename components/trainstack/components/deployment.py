@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Container, Hashable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,7 +20,8 @@ from trainstack.components.resources import LedgerResource, offer_plugin_to_inli
 from trainstack.components.target import DeclaredTarget, declare_target
 from trainstack.planning import cost_table
 from trainstack.planning.planner import Planner
-from trainstack.runs.ledger import LedgerQueue, LedgerRun
+from trainstack.provider.deployed import Deployed
+from trainstack.runs.ledger import LedgerQueue, LedgerRun, dump_runs
 
 if TYPE_CHECKING:
     from trainstack.components.capacity import DeclaredQueue, DeclaredStorage
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ATTRIBUTE = "_trainstack_deployment"
+_LEDGER_KEYS = ("sites", "runs", "sweeps", "queues", "names", "complete", "teardown", "format")
 
 
 def read_config(key: str) -> Any:
@@ -46,9 +49,10 @@ class Ledger:
         self.runs: dict[str, LedgerRun] = {}
         self.queues: dict[str, LedgerQueue] = {}
         self.names: dict[str, str] = {}
+        self.has_teardown = False
         self._at_end = at_end
         self._inputs: asyncio.Future[Document] = asyncio.get_event_loop().create_future()
-        inputs = {key: self._input(key) for key in ("sites", "runs", "queues", "names", "complete")}
+        inputs = {key: self._input(key) for key in _LEDGER_KEYS}
         self.resource = LedgerResource("index:Ledger", "ledger", inputs, pulumi.ResourceOptions())
         sdk.when_program_ends(self._close)
 
@@ -57,17 +61,16 @@ class Ledger:
         return self._inputs.done()
 
     async def _input(self, key: str) -> Any:
-        return (await self._inputs)[key]
+        return (await self._inputs).get(key)
 
     def _close(self, failure: BaseException | None, is_complete: bool) -> None:
         if failure:
             # A program that failed half-way has not removed its other runs. The ledger and every job stay as they are.
             self._inputs.set_exception(failure if isinstance(failure, Exception) else pulumi.RunError("Stopped early."))
             return
-        runs = {name: entry.dump() for name, entry in self.runs.items()}
         queues = {name: entry.dump() for name, entry in self.queues.items()}
-        inputs = {"sites": self.targets, "runs": runs, "queues": queues, "names": self.names}
-        self._inputs.set_result({**inputs, "complete": is_complete})
+        inputs = {"sites": self.targets, "queues": queues, "names": self.names, **dump_runs(self.runs)}
+        self._inputs.set_result({**inputs, "complete": is_complete, "teardown": self.has_teardown or None})
         self._at_end()
 
 
@@ -86,6 +89,8 @@ class Deployment:
         self.runs: dict[str, DeclaredRun] = {}
         """With the points of sweeps."""
         self.sweeps: dict[str, DeclaredSweep] = {}
+        self.runs_with_results: list[DeclaredRun] = []
+        """Those whose status has been made an Output, which another run may be given."""
         self._ledger: Ledger | None = None
         self._shared: dict[Hashable, Any] = {}
 
@@ -112,6 +117,15 @@ class Deployment:
                 offer_plugin_to_inline_engines()
             self._ledger = Ledger(self._show_plan if pulumi.runtime.is_dry_run() else lambda: None)
         return self._ledger
+
+    @cached_property
+    def deployed(self) -> Deployed:
+        """What the state has of the stack's sweeps. The first use asks the provider, and turns the event loop."""
+        if self.is_mocked:
+            return Deployed()
+        offer_plugin_to_inline_engines()
+        answer = pulumi.runtime.invoke("trainstack:index:getDeployed", {"previewing": pulumi.runtime.is_dry_run()})
+        return Deployed.load(answer.value)
 
     def target(self, written: Any) -> DeclaredTarget:
         """The given target, or else that of the stack's config."""

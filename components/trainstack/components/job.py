@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Blocker = pulumi.Output[str | None]
 """Why no job may be started, if there is a reason."""
 
-_LATE_KEYS = (
+LATE_KEYS = (
     "fingerprint",
     "spec",
     "scheduling",
@@ -46,17 +46,28 @@ class Snapshot:
     """Those of the bucket, if the archive is in one."""
     blocker: Blocker
 
+    def inline_archive(self) -> Document:
+        """What a job that carries its code is given. As a secret, the archive is not printed in a diff."""
+        return (
+            {"keys": self.keys} if self.keys is not None else {"content": pulumi.Output.secret(self.resource.content)}
+        )
+
 
 def declare_job(run: "DeclaredRun") -> JobResource:
     """For a target whose jobs our provider submits."""
-    inputs: Document = {"secrets": run.secrets}
+    inputs: Document = {"secrets": run.secrets, "needs_job": needs_jobs([run])}
     if (snapshot := declare_snapshot(run)) is None:
         return declare_run_resource(run, "Job", inputs)
     if run.target.early.carries_archive:
-        # As a secret, the archive is not printed in a diff.
-        content: pulumi.Output[str] = pulumi.Output.secret(snapshot.resource.content)
-        inputs["extras"] = {"content": content} if snapshot.keys is None else {"keys": snapshot.keys}
+        inputs["extras"] = snapshot.inline_archive()
     return declare_run_resource(run, "Job", inputs, [snapshot.resource], [snapshot.blocker])
+
+
+def needs_jobs(runs: Sequence["DeclaredRun"]) -> pulumi.Input[bool | None]:
+    """Whether something waits for one of the runs. The ledger is registered when every later run has been declared."""
+    if any(run.plan.early.spec.wait != "submitted" for run in runs):
+        return True
+    return runs[0].deployment.ledger.resource.urn.apply(lambda _: any(run.downstream for run in runs) or None)
 
 
 def declare_run_resource(
@@ -66,22 +77,26 @@ def declare_run_resource(
     after: Sequence[pulumi.Resource] = (),
     blockers: Sequence[Blocker] = (),
 ) -> JobResource:
-    definition = run.render(lambda target, plan: _definition(run, target, plan))
-    _enter_in_ledger(run, definition.early)
-    inputs = staged_inputs(definition.map(JobDefinition.dump), _LATE_KEYS) | own_inputs
-    inputs |= {"site": run.target.connection, "ledger": run.deployment.ledger.resource.mark, "journal": _journal(run)}
+    definition = run.render(lambda target, plan: definition_of(run, target, plan))
+    enter_in_ledger(run, definition.early)
+    inputs = staged_inputs(definition.map(JobDefinition.dump), LATE_KEYS) | own_inputs
+    inputs |= {
+        "site": run.target.connection,
+        "ledger": run.deployment.ledger.resource.mark,
+        "journal": journal_input(run),
+    }
     blockers = [*blockers] if run.unfinished_source is None else [run.unfinished_source, *blockers]
     if run.plan.early.blocker:
         blockers.append(pulumi.Output.from_input(run.render(lambda _, plan: plan.blocker).final))
     if blockers:
         inputs["blocker"] = blockers[0] if len(blockers) == 1 else _first_known(blockers)
-    if run.upstream and run.is_chained:
-        inputs["after"] = run.upstream_handles
+    if run.upstream.runs and run.is_chained:
+        inputs["after"] = run.upstream.handles
     token = f"{run.target.early.kind}:{type_name}"
     return JobResource(token, run.key, inputs, run.options(*run.prerequisites, *after))
 
 
-def _definition(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinition:
+def definition_of(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinition:
     rendered = target.render_job(plan, run.deployment.planner.scope)
     return JobDefinition(
         connection=target.connection(),
@@ -106,8 +121,9 @@ def _definition(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinit
     )
 
 
-def _enter_in_ledger(run: "DeclaredRun", definition: JobDefinition) -> None:
+def enter_in_ledger(run: "DeclaredRun", definition: JobDefinition, grouped: bool = False) -> None:
     spec = run.plan.early.spec
+    is_settled = run.sources is None and not (spec.frozen or run.ignored_keys or run.plan.early.blocker)
     run.deployment.ledger.runs[definition.name] = LedgerRun(
         run=run.key,
         target=run.target_key,
@@ -118,12 +134,15 @@ def _enter_in_ledger(run: "DeclaredRun", definition: JobDefinition) -> None:
         queue=spec.queue,
         sweep=run.sweep,
         point=None if run.point is None else json.dumps(run.point, sort_keys=True),
-        after=tuple(run.after) if run.gate else None,
-        nodes=spec.node_count if run.gate else None,
+        after=tuple(run.upstream.named) if run.gate else None,
+        nodes=spec.node_count if run.gate or grouped else None,
+        fingerprint=definition.fingerprint if run.sweep and is_settled else None,
+        limited=bool(definition.max_parallel) or None,
+        grouped=grouped or None,
     )
 
 
-def _journal(run: "DeclaredRun") -> Any:
+def journal_input(run: "DeclaredRun") -> Any:
     """The journal's location as an input, or None on a target that has a place of its own for it."""
     scope = run.deployment.planner.scope
     if run.target.early.journal_location(run.plan.early, scope) is None:

@@ -3,10 +3,11 @@
 That library's Python classes are not used: they take a second to import, and cannot express an object without a `spec`.
 """
 
+import asyncio
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata as installed
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,12 @@ import pulumi
 from trainstack.common.errors import Problem, missing_extra
 from trainstack.common.files import absolute
 from trainstack.common.names import digest, resource_name
-from trainstack.components import sdk
+from trainstack.components import job, sdk
 from trainstack.components.declaration import Declaration
 from trainstack.components.job import Blocker, declare_run_resource, declare_snapshot, left_out
 from trainstack.components.late import Staged, staged_inputs
 from trainstack.components.problems import report
-from trainstack.components.resources import ArchiveResource, JobResource, unless_skipped
+from trainstack.components.resources import ArchiveResource, JobResource, PluginResource, unless_skipped
 from trainstack.planning.connection import is_file_content
 from trainstack.planning.plan import RunPlan
 from trainstack.spec import parsing
@@ -95,10 +96,64 @@ def _reserve_name(declared: Declaration[Any], document: Object) -> None:
         declared.deployment.ledger.names[f"{document['kind']} {place}"] = declared.key
 
 
-def declare_run(run: "DeclaredRun") -> tuple[JobResource, pulumi.Resource]:
-    """The run's own resource, and the job's object, whose creation submits it."""
+def declare_runs(runs: Sequence["DeclaredRun"]) -> None:
+    """Declares a run, or the points of a sweep. Each has its own resource, and the object whose creation submits it."""
+    is_limited = runs[0].sweep is not None and any(run.plan.early.spec.max_parallel for run in runs)
+    needs_jobs = pulumi.Output.from_input(job.needs_jobs(runs)) if is_limited else None
+    for previous, run in zip([None, *runs], runs, strict=False):
+        own = _declare_own_resource(run, None if needs_jobs is None else _in_turn(needs_jobs, previous))
+        run.job = run.submit_resource = own
+        if is_limited:
+            run.late_object = asyncio.ensure_future(_declare_objects_unless_deferred(run, own))
+        else:
+            run.submit_resource = _declare_objects(run, own)
+    if runs[0].sweep:
+        _declare_teardown(runs)
+
+
+async def _in_turn(needs_jobs: pulumi.Output[bool | None], previous: "DeclaredRun | None") -> bool | None:
+    """Where `up` stays until there is room, the points are registered one after another.
+
+    One that waits holds a worker of the engine. If all were taken, the jobs that they wait for could not be created.
+    """
+    if not await sdk.value_of(needs_jobs):
+        return None
+    if previous and previous.late_object:
+        await sdk.value_of((await previous.late_object).urn)
+    return True
+
+
+async def _declare_objects_unless_deferred(run: "DeclaredRun", own: JobResource) -> pulumi.Resource:
+    """Only the provider knows whether there is room for the job. It tells a preview too."""
+    return own if await sdk.value_of(own.deferred) else _declare_objects(run, own)
+
+
+def _declare_teardown(points: Sequence["DeclaredRun"]) -> None:
+    """A sweep that an earlier release deployed gets none, since an upgrade alone must change nothing."""
+    deployment = points[0].deployment
+    deployed, ledger = deployment.deployed, deployment.ledger
+    is_new = deployed.is_known and not any(run.key in deployed.separate_points for run in points)
+    if ledger.has_teardown or not (is_new or deployed.has_teardown):
+        return
+    ledger.has_teardown = True
+
+    async def runs_on_kubernetes() -> list["DeclaredRun"]:
+        await sdk.value_of(ledger.resource.urn)  # It is registered when every run has been declared.
+        return [run for run in deployment.runs.values() if run.target.early.declarative]
+
+    async def job_objects() -> list[pulumi.Resource]:
+        return [await run.late_object if run.late_object else run.submit_resource for run in await runs_on_kubernetes()]
+
+    async def connections() -> list[Any]:
+        return list({run.target_key: run.target.connection for run in await runs_on_kubernetes()}.values())
+
+    inputs = {"connections": connections(), "ledger": ledger.resource.mark}
+    options = pulumi.ResourceOptions(depends_on=pulumi.Output.from_input(job_objects()))
+    PluginResource("index:Teardown", "teardown", inputs, options)
+
+
+def _declare_own_resource(run: "DeclaredRun", needs_job: pulumi.Input[bool | None]) -> JobResource:
     cluster, plan = _cluster(run), run.plan.early
-    shape = _job_objects(cluster, plan)
     launcher, launcher_map, launcher_blocker = _declare_launcher(run)
     code, code_blockers = _declare_code(run)
     priorities = _documents(run.target.settings.map(lambda known: _as_cluster(known).queueing.numbered_priority(plan)))
@@ -106,12 +161,18 @@ def declare_run(run: "DeclaredRun") -> tuple[JobResource, pulumi.Resource]:
     needed += [_declare_shared(run, early["metadata"]["name"], document) for early, document in priorities]
     inputs = {
         "launcher": launcher.address,
-        "kinds": [each["kind"] for each in shape],
+        "kinds": [each["kind"] for each in _job_objects(cluster, plan)],
         "protected": run.is_protected,
         "needs": _needs(cluster, plan),
+        "needs_job": needs_job,
     }
-    own = declare_run_resource(run, "Run", inputs, needed, [*code_blockers, launcher_blocker])
+    return declare_run_resource(run, "Run", inputs, needed, [*code_blockers, launcher_blocker])
 
+
+def _declare_objects(run: "DeclaredRun", own: JobResource) -> pulumi.Resource:
+    """Returns the last of them, which is the job."""
+    plan = run.plan.early
+    shape = _job_objects(_cluster(run), plan)
     if run.deployment.is_mocked:  # No provider outputs the objects.
         documents = pulumi.Output.from_input(run.render(_job_objects).final)
     else:
@@ -124,7 +185,7 @@ def declare_run(run: "DeclaredRun") -> tuple[JobResource, pulumi.Resource]:
             document["metadata"] = _once_created(document["metadata"], last)
         # The run's own resource deletes the others, since a runtime cannot go while a job that Pulumi missed uses it.
         last = _declare(run, run.key, document, run.options(last, deleted_with=None if is_job else own))
-    return own, last
+    return last
 
 
 def _job_objects(cluster: KubernetesTarget, plan: RunPlan) -> list[Object]:

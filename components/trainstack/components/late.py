@@ -6,7 +6,7 @@ of its errors. It is planned again when they are known.
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import pulumi
@@ -20,12 +20,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
 class Staged(Generic[T]):
     """A value as it is with stand-ins, and as it really is if that differs."""
 
-    early: T
-    late: pulumi.Output[T] | None = None
+    def __init__(self, early: T, late: pulumi.Output[T] | Callable[[], pulumi.Output[T]] | None = None) -> None:
+        """A function for `late` is called on first use, since most points of a sweep never need that Output."""
+        self.early, self._late = early, late
+
+    @cached_property
+    def late(self) -> pulumi.Output[T] | None:
+        return self._late if self._late is None or isinstance(self._late, pulumi.Output) else self._late()
 
     @property
     def final(self) -> T | pulumi.Output[T]:

@@ -11,14 +11,17 @@ from collections.abc import Sequence
 import pulumi
 
 from trainstack import targets
-from trainstack.common.errors import TrainstackError
+from trainstack.common.errors import Problem, TrainstackError
+from trainstack.common.limits import PRACTICAL_SEPARATE_POINTS
 from trainstack.common.names import digest
 from trainstack.common.records import Document
 from trainstack.components import sdk
 from trainstack.components.declared import DeclaredRun
 from trainstack.components.job import declare_job
+from trainstack.components.points import declare_points
+from trainstack.components.problems import report
 from trainstack.components.resources import PluginResource, WaitResource
-from trainstack.components.tuning import MANY_RUNS, tune_for_many_runs
+from trainstack.components.upstream import submitted_handles
 from trainstack.runs.model import Handle
 
 Handles = list[Document]
@@ -33,29 +36,30 @@ def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
     deployment = runs[0].deployment
     deployment.runs |= {run.key: run for run in runs}
     slots = deployment.shared("slots", _Slots)
-    if len(deployment.runs) >= MANY_RUNS:
-        tune_for_many_runs()
 
-    can_chain = sum(len(run.upstream) for run in runs) <= _MOST_DEPENDENCIES
+    can_chain = sum(len(run.upstream.runs) for run in runs) <= _MOST_DEPENDENCIES
     held: dict[tuple[str, ...], list[DeclaredRun]] = {}
     for run in runs:
-        on_one_scheduler = all(other.target_key == run.target_key for other in run.upstream)
-        run.is_chained = can_chain and run.target.early.chains and on_one_scheduler
-        if run.upstream and not (run.is_chained or run.plan.early.spec.suspend):
+        run.is_chained = can_chain and run.target.early.chains and run.upstream.target_keys <= {run.target_key}
+        if run.upstream.runs and not (run.is_chained or run.plan.early.spec.suspend):
             held.setdefault(run.plan.early.spec.after, []).append(run)
     for after, group in held.items():
         gate = _declare_gate(name if len(held) == 1 else f"{name} {digest(after)[:8]}", group, slots)
         for run in group:
             run.gate = gate
 
-    for run in runs:
-        if run.target.early.declarative:
-            from trainstack.components import kubernetes
-
-            run.job, run.submit_resource = kubernetes.declare_run(run)
-        else:
-            run.job = run.submit_resource = declare_job(run)
-    slots.expect([run for run in runs if not run.awaits_values])
+    if runs[0].sweep is None:
+        _declare_separately(runs)
+    elif reason := _why_separate(runs):
+        _declare_separately(runs)
+        if len(runs) > PRACTICAL_SEPARATE_POINTS and not deployment.is_mocked:
+            cause = f"each of its {len(runs):,} points has resources of its own, since {reason}"
+            cost = f"Past about {PRACTICAL_SEPARATE_POINTS} of those, Pulumi takes ever longer for each"
+            report([Problem(("runs", name), f"{cause}. {cost}. Spread the points over several stacks.", warning=True)])
+    else:
+        declare_points(name, runs)
+    # A sweep that stays to submit its points as others end must not hold up the stack's gates and waits.
+    slots.expect([run for run in runs if not (run.awaits_values or (run.sweep and run.plan.early.spec.max_parallel))])
 
     if waited := [run for run in runs if run.plan.early.spec.wait != "submitted"]:
         wait = _declare_wait(name, waited, slots)
@@ -63,16 +67,44 @@ def declare_runs(name: str, runs: Sequence[DeclaredRun]) -> None:
             run.wait = wait
 
 
+def _why_separate(points: Sequence[DeclaredRun]) -> str | None:
+    """Why the points of a sweep cannot be one resource, or None if they can."""
+    first, deployment = points[0], points[0].deployment
+    if any(run.target.early.declarative for run in points):
+        return "its jobs are Kubernetes objects"
+    if any(run.target_key != first.target_key for run in points):
+        return "they are on several targets"
+    if len({run.gate for run in points if not run.plan.early.spec.suspend}) > 1:
+        return "they wait for different runs"
+    if deployment.is_mocked:
+        return "a unit test may look at each" if deployment.mocks_results else None
+    if not deployment.deployed.is_known:
+        return "the state could not be read with `pulumi stack export`"
+    if any(run.key in deployment.deployed.separate_points for run in points):
+        return "it was first deployed that way"
+    return None
+
+
+def _declare_separately(runs: Sequence[DeclaredRun]) -> None:
+    if declarative := [run for run in runs if run.target.early.declarative]:
+        from trainstack.components import kubernetes
+
+        kubernetes.declare_runs(declarative)
+    for run in runs:
+        if not run.target.early.declarative:
+            run.job = run.submit_resource = declare_job(run)
+
+
 def _declare_wait(name: str, runs: Sequence[DeclaredRun], slots: "_Slots") -> WaitResource:
     delay = functools.partial(slots.before_wait, slots.take())
-    jobs: pulumi.Output[Handles] = pulumi.Output.all(*(run.submitted_handle for run in runs)).apply(delay)
+    jobs: pulumi.Output[Handles] = submitted_handles(runs).apply(delay)
     inputs = {"jobs": jobs, "until": [run.plan.early.spec.wait for run in runs]}
     return WaitResource("index:Wait", name, inputs, _unprotected_child(runs[0]))
 
 
 def _declare_gate(name: str, runs: Sequence[DeclaredRun], slots: "_Slots") -> WaitResource:
     has_slot, hold = slots.take(), _declare_hold(name, runs)
-    jobs: pulumi.Output[Handles] = pulumi.Output.all(runs[0].upstream_handles, hold.urn).apply(
+    jobs: pulumi.Output[Handles] = pulumi.Output.all(runs[0].upstream.handles, hold.urn).apply(
         lambda known: slots.before_gate(has_slot, known[0])
     )
     inputs = {"jobs": jobs, "run": runs[0].key if len(runs) == 1 else name}
@@ -85,7 +117,7 @@ def _declare_hold(name: str, runs: Sequence[DeclaredRun]) -> PluginResource:
 
     stoppable, ledger = [run for run in runs if _follows_changes(run)], runs[0].deployment.ledger.resource
     inputs = {
-        "jobs": runs[0].upstream_handles,
+        "jobs": runs[0].upstream.handles,
         "versions": [
             identity(run) | {"fingerprint": run.plan.map(lambda plan: plan.fingerprint).final} for run in stoppable
         ],
@@ -106,14 +138,15 @@ def _follows_changes(run: DeclaredRun) -> bool:
 
 def _all_downstream(runs: Sequence[DeclaredRun]) -> list[DeclaredRun]:
     """All the runs that become new runs when these do."""
-    found: dict[str, DeclaredRun] = {}
-    pending = list(runs)
+    found: list[DeclaredRun] = []
+    pending, seen = list(runs), set()
     while pending:
-        for run in pending.pop().downstream:
-            if run.key not in found and _follows_changes(run):
-                found[run.key] = run
-                pending.append(run)
-    return list(found.values())
+        for group in pending.pop().downstream:
+            followers = [] if group in seen else list(filter(_follows_changes, group.followers))
+            seen.add(group)
+            found += followers
+            pending += followers
+    return found
 
 
 class _Submissions:
@@ -125,7 +158,8 @@ class _Submissions:
     def expect(self, runs: Sequence[DeclaredRun]) -> None:
         """They count only once their component is registered. One that depends on another run's result is not yet."""
         if runs:
-            runs[0].component.urn.apply(lambda _: self._pending.extend(run.submit_resource for run in runs))
+            resources = dict.fromkeys(run.submit_resource for run in runs)
+            runs[0].component.urn.apply(lambda _: self._pending.extend(resources))
 
     @functools.cached_property
     def done(self) -> asyncio.Future[None]:

@@ -5,13 +5,15 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import psutil
 import pulumi
 
+from trainstack.common.columns import Columns
 from trainstack.common.files import replacing
 from trainstack.common.names import resource_name
 from trainstack.common.records import Document, Secret
@@ -39,10 +41,32 @@ class LedgerResource(PluginResource):
 class JobResource(PluginResource):
     """A `Job`, or on Kubernetes a `Run`. Its outputs are a stored `JobOutputs`."""
 
-    output_names = ("handle", "status", "objects")
+    output_names = ("handle", "status", "objects", "deferred")
     handle: pulumi.Output[Document]
     status: pulumi.Output[Document]
     objects: pulumi.Output[str]
+    deferred: pulumi.Output[str | None]
+
+
+class PointsResource(PluginResource):
+    """All the points of a sweep. Its outputs are a stored `PointsOutputs`."""
+
+    output_names = ("results",)
+    results: pulumi.Output[Document]
+
+
+class PointResults:
+    """The outputs of each point, as its `Job` would have them. It is no dict, which Pulumi would search at each use."""
+
+    def __init__(self, stored: Document) -> None:
+        self._rows = Columns.load(stored).documents()
+
+    def handle(self, key: str) -> Any:
+        """Unknown in a preview that cannot tell, or if `--target` has left the resource with other points."""
+        return self._rows.get(key, {}).get("handle") or pulumi.UNKNOWN
+
+    def status(self, key: str) -> Any:
+        return self._rows.get(key, {}).get("status") or pulumi.UNKNOWN
 
 
 class WaitResource(PluginResource):
@@ -51,6 +75,11 @@ class WaitResource(PluginResource):
     output_names = ("statuses",)
     statuses: pulumi.Output[dict[str, Document]]
     """By the ids of the jobs."""
+
+    @cached_property
+    def status_of(self) -> pulumi.Output[Callable[[str], Any]]:
+        """Gives a job's status by its id. That is unknown if `--target` has left out this resource."""
+        return self.statuses.apply(lambda known: lambda job: (known or {}).get(job, pulumi.UNKNOWN))
 
 
 class ArchiveResource(PluginResource):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import pulumi
 
 from trainstack.common.errors import Problem
+from trainstack.common.table import MAX_LISTED_POINTS
 from trainstack.components import sdk
 from trainstack.components.declaration import Component, given_keys
 from trainstack.components.declared import DeclaredRun, DeclaredSweep
@@ -110,25 +111,34 @@ class Sweep(Component):
         report([problem.under("runs", name) for problem in problems])
         # Without a target, each point goes where its queue or its mounts are.
         chosen = None if target is None else deployment.target(target)
-        runs = [DeclaredRun(key, None, filled(given, point), chosen, name, point) for key, point in points.items()]
-        self._declare_points(name, runs, opts)
+        sweep = DeclaredSweep(name)
+        sweep.runs += [DeclaredRun(key, None, filled(given, each), chosen, sweep, each) for key, each in points.items()]
+        self._declare_points(sweep, opts)
 
     @classmethod
     def _of_specs(cls, name: str, points: Mapping[str, tuple[Point, RunSpec]], target: Any) -> Self:
         """For the points of a stack file, which have been expanded and checked already."""
         Deployment.current().check_name("runs", name)
-        sweep = cls.__new__(cls)
-        runs = [DeclaredRun(key, spec, {}, target, name, point) for key, (point, spec) in points.items()]
-        sweep._declare_points(name, runs, None)
-        return sweep
+        component, sweep = cls.__new__(cls), DeclaredSweep(name)
+        sweep.runs += [DeclaredRun(key, spec, {}, target, sweep, point) for key, (point, spec) in points.items()]
+        component._declare_points(sweep, None)
+        return component
 
-    def _declare_points(self, name: str, runs: list[DeclaredRun], opts: pulumi.ResourceOptions | None) -> None:
-        self._declared, self.runs = DeclaredSweep(name, runs), {run.key: Run(run) for run in runs}
+    def _declare_points(self, sweep: DeclaredSweep, opts: pulumi.ResourceOptions | None) -> None:
+        name, runs, deployment = sweep.key, sweep.runs, sweep.runs[0].deployment
+        sweep.say_warnings()
+        # This turns the event loop, so it is asked before any resource of the sweep is half declared.
+        deployed = deployment.deployed
+        self._declared, self.runs = sweep, {run.key: Run(run) for run in runs}
         _declare(self, "Sweep", name, runs, opts)
-        deployment = runs[0].deployment
-        deployment.sweeps[name] = self._declared
-        for run in runs:
-            deployment.export("runs", run.key, pulumi.Output.from_input(_exported(run)))
+        deployment.sweeps[name] = sweep
+        if len(runs) > MAX_LISTED_POINTS and deployed.outputs is not None:
+            # Pulumi would print seven lines for each point that changes, and the sweep names those in a few.
+            exports = {key: value for key, value in deployed.run_outputs.items() if key.startswith(f"{name}/")}
+        else:
+            exports = {run.key: pulumi.Output.from_input(_exported(run)) for run in runs}
+        for key, value in exports.items():
+            deployment.export("runs", key, value)
 
 
 def _declare(
@@ -150,10 +160,25 @@ def _declare(
     component.register_outputs({})
 
 
+async def _outputs_of_run(run: DeclaredRun) -> tuple[Any, Any]:
+    return await sdk.value_of(run.identity), await sdk.value_of(run.status)
+
+
+async def _outputs_of_point(run: DeclaredRun) -> tuple[Any, Any]:
+    """The same from the Outputs that the points of one resource share."""
+    assert run.results is not None
+    if (results := await sdk.value_of(run.results)) is None or (handle := results.handle(run.key)) is pulumi.UNKNOWN:
+        return None, None
+    if run.wait is None:
+        return handle, results.status(run.key)
+    status_of = await sdk.value_of(run.wait.status_of)
+    return handle, status_of and status_of(handle["id"])
+
+
 async def _exported(run: DeclaredRun) -> Any:
     """What a TrainingRun exports, as one value. Six Outputs for each of a thousand points would take seconds."""
-    handle, status = await sdk.value_of(run.identity), await sdk.value_of(run.status)
-    if not (handle and status):
+    handle, status = await (_outputs_of_point(run) if run.results else _outputs_of_run(run))
+    if not (isinstance(handle, dict) and isinstance(status, dict)):
         # Outside a preview, `--target` has left the run out. Pulumi would store an unknown as a meaningless id.
         return pulumi.UNKNOWN if pulumi.runtime.is_dry_run() else None
     known = {"id": handle["id"], "output": handle["output"], "gpus": int(handle["gpus"])}

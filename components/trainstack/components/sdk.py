@@ -4,10 +4,9 @@ Each function has a test in `tests/unit/test_sdk.py` that fails if the SDK chang
 """
 
 import asyncio
-import contextlib
 import dis
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -120,28 +119,3 @@ def _runs_programs(frame: FrameType) -> bool:
 
 def _has_returned(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-
-
-def speed_up_many_resources(outputs_of: Callable[[pulumi.Resource], Collection[str] | None]) -> None:
-    """Spares a program with thousands of resources some of the SDK's work on each. It changes nothing that is declared.
-
-    `outputs_of` gives the only properties of a resource that have to become Outputs, or None for all. Each step is
-    skipped where a release of the SDK has nothing of that name.
-    """
-    runtime: Any = pulumi.runtime
-    with contextlib.suppress(AttributeError):
-        # At the program's end the SDK waits for its calls, and then for its Outputs in quadratic time. It skips the
-        # first step if no call has started yet, so it is given one.
-        runtime.settings._get_rpc_manager().rpcs.append(asyncio.ensure_future(asyncio.sleep(0)))
-    with contextlib.suppress(AttributeError):
-        # The trace only tells Pulumi's console where in the program a resource is declared.
-        empty_trace = runtime.resource.source_pb2.StackTrace
-        runtime.resource._get_stack_trace = lambda *_, **__: empty_trace()
-    with contextlib.suppress(AttributeError):
-        transfer = runtime.rpc.transfer_properties
-
-        def transfer_outputs(resource: pulumi.Resource, properties: Any, *more: Any, **keywords: Any) -> Any:
-            chosen = outputs_of(resource)
-            return transfer(resource, properties if chosen is None else dict.fromkeys(chosen), *more, **keywords)
-
-        runtime.rpc.transfer_properties = transfer_outputs

@@ -20,11 +20,14 @@ from functools import cached_property
 
 import psutil
 
+from trainstack.common.columns import Columns
 from trainstack.common.records import Document
+from trainstack.runs.ledger import LedgerRun, load_runs
 from trainstack.targets.kubernetes.names import RUN
 
 _SELECTS_RESOURCES = re.compile(r"--target|--exclude(=|$|-dependents)|-[dfjry]*t")
-_DELETING_COMMANDS = {"up", "update", "watch", "destroy", "down", "dn"}
+_DESTROYING_COMMANDS = {"destroy", "down", "dn"}
+_UPDATING_COMMANDS = {"up", "update", "watch"}
 _EXPORT_SECONDS = 300
 
 
@@ -39,6 +42,17 @@ class KeptRuns:
         return name in self.protected or name in self.retained
 
 
+@dataclass(frozen=True)
+class StackState:
+    """What we need of the state, as it was when the engine started."""
+
+    kept: KeptRuns
+    ledger: Document
+    """The ledger's stored inputs, or nothing for a stack without one."""
+    run_outputs: str
+    """The stack output `runs`, as JSON."""
+
+
 class Engine(ABC):
     @abstractmethod
     def is_partial(self) -> bool:
@@ -47,6 +61,14 @@ class Engine(ABC):
     @abstractmethod
     def kept_runs(self) -> KeptRuns | None:
         """Going by the options in the state. None if the state cannot be read."""
+
+    @abstractmethod
+    def listed_runs(self) -> Mapping[str, LedgerRun]:
+        """The runs of the ledger in the state. There are none if the state cannot be read."""
+
+    @abstractmethod
+    def destroys_everything(self) -> bool:
+        """Whether the command is a `destroy` that leaves nothing but what Pulumi retains."""
 
     def may_stop(self, name: str) -> bool:
         """Whether the engine is sure to delete or replace the job of a run that the program has removed or changed."""
@@ -73,19 +95,38 @@ class PulumiProcess(Engine):
         return ()
 
     def may_delete(self) -> bool:
-        return not _DELETING_COMMANDS.isdisjoint(self.arguments)
+        return not (_DESTROYING_COMMANDS | _UPDATING_COMMANDS).isdisjoint(self.arguments)
+
+    def destroys_everything(self) -> bool:
+        """A stack or a message may be named like a command, so a line with two such words does not count."""
+        commands = (_DESTROYING_COMMANDS | _UPDATING_COMMANDS).intersection(self.arguments)
+        spares_some = self.is_partial() or any(word.startswith("--exclude") for word in self.arguments)
+        spares_some = spares_some or bool(os.environ.get("PULUMI_OPTION_EXCLUDE_PROTECTED"))
+        return bool(commands) and commands <= _DESTROYING_COMMANDS and not spares_some
+
+    def makes_a_plan(self) -> bool:
+        """Whether `up` will be held to what the preview shows, which is an experimental feature of Pulumi."""
+        return bool(os.environ.get("PULUMI_EXPERIMENTAL")) or any(
+            word.startswith(("--save-plan", "--plan")) for word in self.arguments
+        )
 
     def is_partial(self) -> bool:
         by_variable = any(os.environ.get(f"PULUMI_OPTION_{name}") for name in ("TARGET", "TARGET_REPLACE", "EXCLUDE"))
         return by_variable or any(map(_SELECTS_RESOURCES.match, self.arguments))
 
     def kept_runs(self) -> KeptRuns | None:
-        """The state is read once, at the first call."""
+        return state.kept if (state := self.state()) else None
+
+    def listed_runs(self) -> Mapping[str, LedgerRun]:
+        return load_runs(state.ledger) if (state := self.state()) else {}
+
+    def state(self) -> StackState | None:
+        """It is read once, at the first call. None if it cannot be read."""
         with self._reading:
-            return self._kept_runs
+            return self._state
 
     @cached_property
-    def _kept_runs(self) -> KeptRuns | None:
+    def _state(self) -> StackState | None:
         if self._process is None:
             return None
         try:
@@ -98,7 +139,7 @@ class PulumiProcess(Engine):
                 timeout=_EXPORT_SECONDS,
                 check=True,
             )
-            return kept_runs_in((json.loads(exported.stdout)["deployment"] or {}).get("resources") or [])
+            return _state_of((json.loads(exported.stdout)["deployment"] or {}).get("resources") or [])
         except (OSError, ValueError, KeyError, subprocess.SubprocessError, psutil.Error):
             return None
 
@@ -116,26 +157,32 @@ def _stack_option(arguments: Sequence[str]) -> list[str]:
     return [f"--stack={stack}"] if stack else []
 
 
+def _state_of(resources: Sequence[Document]) -> StackState:
+    ledger: Document = next((each["inputs"] for each in resources if each["type"] == "trainstack:index:Ledger"), {})
+    outputs: Document = next((each.get("outputs", {}) for each in resources if each["type"] == "pulumi:pulumi:Stack"), {})
+    return StackState(kept_runs_in(resources), ledger, json.dumps(outputs.get("runs")))
+
+
 def kept_runs_in(resources: Sequence[Document]) -> KeptRuns:
     """Reads the resources of an exported state, whose options are the final ones, after every transform."""
     by_urn = {resource["urn"]: resource for resource in resources}
-    jobs = [(name, resource) for resource in resources if (name := _run_of(resource))]
-    return KeptRuns(
-        frozenset(name for name, job in jobs if any(each.get("protect") for each in _lineage(job, by_urn))),
-        frozenset(name for name, job in jobs if job.get("retainOnDelete") or job.get("deletedWith")),
-    )
+    protected = [job for job in resources if any(each.get("protect") for each in _lineage(job, by_urn))]
+    retained = [job for job in resources if job.get("retainOnDelete") or job.get("deletedWith")]
+    return KeptRuns(*(frozenset(name for job in jobs for name in _runs_of(job)) for jobs in (protected, retained)))
 
 
-def _run_of(resource: Document) -> str | None:
-    """The name of the run whose job the resource is, if it is one."""
+def _runs_of(resource: Document) -> list[str]:
+    """The names of the runs whose jobs the resource stands for."""
     package, kind = resource["type"].partition(":")[0], resource["type"].rpartition(":")[2]
     inputs = resource.get("inputs", {})
     if package == "trainstack" and kind in ("Job", "Run"):
-        return str(inputs["name"])
+        return [inputs["name"]]
+    if package == "trainstack" and kind == "Points":
+        return [row["name"] for row in Columns.load(inputs["points"]).documents().values()]
     if package == "kubernetes" and kind.endswith("Job"):
-        name: str | None = inputs.get("metadata", {}).get("labels", {}).get(RUN)
-        return name
-    return None
+        labels = inputs.get("metadata", {}).get("labels", {})
+        return [labels[RUN]] if RUN in labels else []
+    return []
 
 
 def _lineage(resource: Document | None, by_urn: Mapping[str, Document]) -> Iterator[Document]:

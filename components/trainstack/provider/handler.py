@@ -3,18 +3,48 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 from trainstack.common.records import Record
 from trainstack.provider.engine import Engine
 from trainstack.runs.changes import Change, changes
+from trainstack.runs.ledger import LedgerRun
+from trainstack.runs.model import JobDefinition
+from trainstack.runs.room import Room
 from trainstack.runs.scheduler import Connect
 from trainstack.runs.service import Log, RunService
 
 Inputs = TypeVar("Inputs", bound=Record)
 Outputs = TypeVar("Outputs", bound=Record)
+
+
+LEFT_OUT = (
+    "This update leaves out a resource that gives it a value. Target the runs whose results it uses with "
+    "`--target '**::NAME'`, or update the whole stack."
+)
+
+
+class Memory:
+    """What the calls of one preview or update share."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._lock, self._done = engine, threading.Lock(), set[Hashable]()
+        self.room = Room(self._points_beside)
+        self.listed_runs: Mapping[str, LedgerRun] | None = None
+        """The runs in the program's ledger, which is checked before any of them unless `--target` leaves it out."""
+
+    def once(self, key: Hashable, work: Callable[[], None]) -> None:
+        with self._lock:
+            if key not in self._done:
+                work()
+                self._done.add(key)
+
+    def _points_beside(self, point: JobDefinition) -> Collection[str]:
+        runs = self._engine.listed_runs() if self.listed_runs is None else self.listed_runs
+        sweep = runs[point.name].sweep if point.name in runs else None
+        return {name for name, run in runs.items() if sweep and run.sweep == sweep}
 
 
 @dataclass(frozen=True)
@@ -26,6 +56,7 @@ class Call:
     cancelled: threading.Event
     engine: Engine
     connect: Connect
+    memory: Memory
     reached: set[str] = field(default_factory=set)
     """The origins of the schedulers that have answered in this update. Every call shares it."""
     timeout_seconds: float = math.inf
@@ -33,7 +64,11 @@ class Call:
 
     @property
     def service(self) -> RunService:
-        return RunService(self.connect, self.log)
+        return RunService(self.connect, self.log, self.room)
+
+    @property
+    def room(self) -> Room:
+        return self.memory.room
 
 
 @dataclass(frozen=True)

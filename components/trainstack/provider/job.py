@@ -5,21 +5,32 @@ from dataclasses import dataclass, replace
 
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.records import Record
+from trainstack.provider.backlog import await_room
 from trainstack.provider.handler import Call, Diff, Handler, Recorded
 from trainstack.provider.snapshot import ArchiveOutputs
+from trainstack.provider.teardown import stop_waiting_jobs
 from trainstack.runs.changes import changes
 from trainstack.runs.lifecycle import Action
 from trainstack.runs.model import STATE_FORMAT, JobDefinition, JobOutputs, RecordedJob
+from trainstack.runs.service import Level
 from trainstack.targets.kubernetes.objects import launcher_name
 
 RecordedResource = Recorded[JobDefinition, JobOutputs]
 
 
 def _job(recorded: RecordedResource) -> RecordedJob:
-    outputs = recorded.outputs
-    assert outputs.handle and outputs.status and outputs.claim is not None
-    used_ids = outputs.used_ids or ()
-    return RecordedJob(recorded.inputs, outputs.handle, outputs.status, outputs.claim, outputs.objects, used_ids)
+    return RecordedJob.of(recorded.inputs, recorded.outputs)
+
+
+def _tell_if_deferred(call: Call, new: JobDefinition, why: str | None) -> None:
+    """The points of a sweep share one warning."""
+    if why and not new.needs_job:
+        who = "Some points of this sweep are" if new.sweep else "The run is"
+        fix = "With `wait: running` or `completed`, `up` stays until there is room."
+        call.log(
+            Level.STACK_WARNING if new.sweep else Level.WARNING,
+            f"{who} left for a later `pulumi up`, since {why}. {fix}",
+        )
 
 
 class JobHandler(Handler[JobDefinition, JobOutputs]):
@@ -36,25 +47,33 @@ class JobHandler(Handler[JobDefinition, JobOutputs]):
         With delete-before-replace, an interrupted update leaves a state that some versions of Pulumi then corrupt.
         """
         decision = call.service.diff(_job(recorded), new)
+        if not decision.changes:
+            _tell_if_deferred(call, new, recorded.outputs.deferred)
         return Diff(decision.changes, replace=decision.action is Action.REPLACE)
 
     def resource_id(self, new: JobDefinition) -> str:
         return new.handle().id
 
     def preview(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
-        return call.service.preview(_job(recorded) if recorded else None, new)
+        outputs = call.service.preview(_job(recorded) if recorded else None, new)
+        _tell_if_deferred(call, new, outputs.deferred)
+        return replace(outputs, deferred=None) if new.needs_job else outputs
 
     def apply(self, call: Call, recorded: RecordedResource | None, new: JobDefinition) -> JobOutputs:
         outputs = call.service.apply(_job(recorded) if recorded else None, new)
+        if outputs.deferred and new.needs_job:
+            outputs = await_room(call, {new.run: RecordedJob.of(new, outputs)})[new.run]
+        _tell_if_deferred(call, new, outputs.deferred)
         if outputs.handle:
             call.reached.add(outputs.handle.origin)
         return outputs
 
     def read(self, call: Call, recorded: RecordedResource) -> RecordedResource:
         """A job that is gone stays in the state. If it were dropped, the next `up` would train again."""
-        return Recorded(recorded.inputs, replace(recorded.outputs, status=call.service.refresh(_job(recorded))))
+        return Recorded(recorded.inputs, replace(recorded.outputs, status=call.service.refresh(_job(recorded)).status))
 
     def delete(self, call: Call, recorded: RecordedResource) -> None:
+        stop_waiting_jobs(call, recorded.inputs.connection, recorded.inputs.ledger)
         call.service.delete(_job(recorded))
 
 

@@ -1,13 +1,15 @@
 """The stack's ledger. It stops the runs that have left the stack, and those that a killed `up` never recorded."""
 
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from trainstack.common.errors import TrainstackError
 from trainstack.planning.connection import Connection
 from trainstack.provider.handler import Call, Diff, Handler, Recorded
+from trainstack.runs.changes import changes
+from trainstack.runs.digest import named
 from trainstack.runs.ledger import LedgerInputs, LedgerOutputs
+from trainstack.runs.model import Stoppable
 from trainstack.runs.service import Level
 
 RecordedLedger = Recorded[LedgerInputs, LedgerOutputs]
@@ -16,11 +18,16 @@ _UNREADABLE = "The state could not be read with `pulumi stack export`"
 
 class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
     inputs, outputs = LedgerInputs, LedgerOutputs
-    compared_keys = ("names", "queues", "runs", "sites")
 
     def check(self, call: Call, old: LedgerInputs | None, new: LedgerInputs) -> LedgerInputs:
-        if old is None:
-            return new
+        checked = new if old is None else self._check_change(call, old, new)
+        call.memory.listed_runs = checked.runs
+        return checked
+
+    def _check_change(self, call: Call, old: LedgerInputs, new: LedgerInputs) -> LedgerInputs:
+        is_split = any(run.grouped and not new.runs.get(name, run).grouped for name, run in old.runs.items())
+        if is_split and call.engine.kept_runs() is None:
+            raise TrainstackError(f"{_UNREADABLE}, which a stack with this sweep needs. Mend that, or try again.")
         for name, key in new.names.items():
             if (before := old.names.get(name, key)) != key:
                 fix = f"Keep the key `{before}`, or remove it in one update and add `{key}` in the next."
@@ -37,10 +44,15 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
 
     def diff(self, call: Call, recorded: RecordedLedger, new: LedgerInputs) -> Diff:
         old = recorded.inputs
-        for name in _leaving(call, old, new):
-            if call.service.is_live(old.connection_of(name), name) and name not in (call.engine.kept_runs() or ()):
-                call.log(Level.WARNING, f"run `{old.runs[name].run}` is live and will be stopped. Its folder is kept.")
-        return super().diff(call, recorded, new)
+        live = [name for name in _leaving(call, old, new) if call.service.is_live(old.connection_of(name), name)]
+        keys = [old.runs[name].run for name in live if name not in (call.engine.kept_runs() or ())]
+        if len(keys) == 1:
+            call.log(Level.WARNING, f"run {named(keys)} is live and will be stopped. Its folder is kept.")
+        elif keys:
+            call.log(Level.WARNING, f"runs {named(keys)} are live and will be stopped. Their folders are kept.")
+        found = changes(old, new, ("names", "queues", "runs", "sites", "sweeps"))
+        # An earlier release listed no fingerprints, and an upgrade alone must change nothing.
+        return Diff([change for change in found if change.path[2:] != ("fingerprint",) or change.old])
 
     def resource_id(self, new: LedgerInputs) -> str:
         return "ledger"
@@ -49,9 +61,9 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         return replace(recorded.outputs if recorded else LedgerOutputs(), forces=True)
 
     def apply(self, call: Call, recorded: RecordedLedger | None, new: LedgerInputs) -> LedgerOutputs:
-        """Stops the runs that have left.
+        """Stops the runs that have left, and the outdated points that would start in their room.
 
-        Pulumi would delete them last, after waiting for runs that queue behind them.
+        Pulumi would delete the former last, after waiting for runs that queue behind them.
         """
         old = recorded.inputs if recorded else LedgerInputs()
         known = [target.connection for target in old.targets.values()]
@@ -64,9 +76,9 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         kept = call.engine.kept_runs() if leaving else None
         if leaving and kept is None:
             call.log(Level.WARNING, f"{_UNREADABLE}, so removed runs are stopped only at the end of this update.")
-        with ThreadPoolExecutor(32) as pool:
-            stoppable = filter(call.engine.may_stop, leaving)
-            list(pool.map(lambda name: call.service.stop_run(old.connection_of(name), name, ledger_id), stoppable))
+        stoppable = [Stoppable(old.connection_of(name), name, ledger_id) for name in leaving]
+        stoppable += _outdated_points(old, new, ledger_id)
+        call.service.stop_runs([run for run in stoppable if call.engine.may_stop(run.name)])
 
         # Pulumi forgets what it retains, so only we can remember that `destroy` has to leave it.
         retained = {*((recorded and recorded.outputs.retained) or ()), *_kept_by_the_program(old)}
@@ -99,6 +111,7 @@ def _with_frozen_runs(call: Call, old: LedgerInputs, new: LedgerInputs) -> Ledge
     for name, entry in new.runs.items():
         if entry.frozen and (before := old.runs.get(name)):
             runs[name] = replace(before, frozen=True, kept=entry.kept, suspended=entry.suspended)
+            runs[name] = replace(runs[name], limited=entry.limited, grouped=entry.grouped)
             targets.setdefault(before.target, old.targets[before.target])
             if before.queue in dropped_queues and call.service.is_live(old.connection_of(name), name):
                 fix = "Keep the queue until the run has ended, or unfreeze the run."
@@ -115,6 +128,20 @@ def _leaving(call: Call, old: LedgerInputs, new: LedgerInputs) -> list[str]:
         return after.is_known and place(before) != place(after)
 
     return [name for name, entry in old.runs.items() if not entry.kept and (name not in new.runs or has_moved(name))]
+
+
+def _outdated_points(old: LedgerInputs, new: LedgerInputs, ledger_id: str) -> list[Stoppable]:
+    """The old versions of the points that become new runs.
+
+    A running one is left to its own resource, which first makes sure that the new one can be submitted. But under
+    `max_parallel` it would keep the other points from their turn.
+    """
+    return [
+        Stoppable(old.connection_of(name), name, ledger_id, None, run.fingerprint, only_waiting=not run.limited)
+        for name, run in new.runs.items()
+        if run.fingerprint and not run.frozen
+        if (before := old.runs.get(name)) and before.fingerprint != run.fingerprint and not before.kept
+    ]
 
 
 def _kept_by_the_program(ledger: LedgerInputs) -> set[str]:

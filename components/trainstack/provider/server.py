@@ -22,15 +22,18 @@ from pulumi.runtime.proto import engine_pb2, engine_pb2_grpc, plugin_pb2, provid
 from trainstack import targets
 from trainstack.common.errors import TrainstackError, format_path
 from trainstack.common.records import refuse_newer
+from trainstack.provider.deployed import deployed
 from trainstack.provider.engine import PulumiProcess
-from trainstack.provider.handler import Call, Handler, Recorded
+from trainstack.provider.handler import LEFT_OUT, Call, Handler, Memory, Recorded
 from trainstack.provider.job import DeclarativeRunHandler, JobHandler, LauncherHandler
 from trainstack.provider.ledger import LedgerHandler
 from trainstack.provider.managed import ManagedHandler
+from trainstack.provider.points import PointsHandler
 from trainstack.provider.snapshot import SnapshotHandler
+from trainstack.provider.teardown import TeardownHandler
 from trainstack.provider.wait import GateHandler, HoldHandler, WaitHandler
 from trainstack.provider.wire import decode, encode
-from trainstack.runs.model import STATE_FORMAT
+from trainstack.runs.model import POINTS_FORMAT, STATE_FORMAT
 from trainstack.runs.service import Level
 
 AnyHandler = Handler[Any, Any]
@@ -42,6 +45,8 @@ _HANDLERS: Mapping[str, AnyHandler] = {
     "Gate": GateHandler(),
     "Hold": HoldHandler(),
     "Job": JobHandler(),
+    "Points": PointsHandler(),
+    "Teardown": TeardownHandler(),
     "Run": DeclarativeRunHandler(),
     "Launcher": LauncherHandler(),
     "Snapshot": SnapshotHandler(),
@@ -60,7 +65,7 @@ def _handler(urn: str) -> AnyHandler:
 def _old_inputs(handler: AnyHandler, struct: Any) -> Any:
     """None for a resource that is not in the state."""
     stored = decode(struct)
-    refuse_newer(stored.get("format", STATE_FORMAT), STATE_FORMAT, "This resource")
+    refuse_newer(stored.get("format", STATE_FORMAT), POINTS_FORMAT, "This resource")
     return handler.inputs.load(stored) if stored else None
 
 
@@ -76,9 +81,8 @@ def _operation(method: Callable[["Provider", AnyHandler, Call, Any], Any]) -> Ca
         try:
             log = functools.partial(provider.log, request.urn)
             timeout = getattr(request, "timeout", 0) or math.inf
-            call = Call(
-                request.urn, log, provider.cancelled, provider.engine, targets.connect, provider.reached, timeout
-            )
+            shared = provider.cancelled, provider.engine, targets.connect, provider.memory, provider.reached
+            call = Call(request.urn, log, *shared, timeout)
             return method(provider, _handler(request.urn), call, request)
         except (TrainstackError, OSError) as error:
             message = str(error)
@@ -94,6 +98,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
     def __init__(self, engine_address: str) -> None:
         self.cancelled = threading.Event()
         self.engine = PulumiProcess()
+        self.memory = Memory(self.engine)
         self.reached: set[str] = set()
         channel = grpc.insecure_channel(engine_address, [("grpc.enable_http_proxy", 0)])
         self._logger = engine_pb2_grpc.EngineStub(channel)
@@ -122,6 +127,11 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         self.cancelled.set()
         return Empty()
 
+    def Invoke(self, request: Any, context: Any) -> Any:
+        """The one function, `getDeployed`, tells a program what the state has of its sweeps."""
+        answer: dict[str, Any] = {"return": encode(deployed(self.engine, **decode(request.args)).dump())}
+        return provider_pb2.InvokeResponse(**answer)
+
     @_operation
     def Check(self, handler: AnyHandler, call: Call, request: Any) -> Any:
         try:
@@ -130,8 +140,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
             if not call.engine.is_partial():
                 raise
             # Outside a preview, the SDK leaves out the inputs that it does not know.
-            fix = "Target the runs whose results it uses with `--target '**::NAME'`, or update the whole stack."
-            raise TrainstackError(f"This update leaves out a resource that gives it a value. {fix}") from None
+            raise TrainstackError(LEFT_OUT) from None
         checked = handler.check(call, _old_inputs(handler, request.olds), new)
         return provider_pb2.CheckResponse(inputs=request.news if checked == new else encode(checked.dump()))
 

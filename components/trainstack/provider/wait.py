@@ -12,7 +12,7 @@ from trainstack.common.records import Record, stored_as
 from trainstack.common.units import format_duration
 from trainstack.planning.connection import Connection
 from trainstack.provider.handler import Call, Handler, Recorded
-from trainstack.runs.model import STATE_FORMAT, Handle
+from trainstack.runs.model import STATE_FORMAT, Handle, Stoppable
 from trainstack.runs.service import Level
 from trainstack.runs.status import State, Status
 
@@ -118,9 +118,13 @@ class HoldHandler(Handler[HoldInputs, Record]):
 
     def apply(self, call: Call, recorded: Recorded[HoldInputs, Record] | None, new: HoldInputs) -> Record:
         if any(_observe(call, handle, {}).state.live for handle in new.jobs):
-            for run in (*new.versions, *new.later):
-                if call.service.is_live(run.connection, run.name) and call.engine.may_stop(run.name):
-                    call.service.stop_run(run.connection, run.name, new.ledger, except_fingerprint=run.fingerprint)
+            live = [run for run in (*new.versions, *new.later) if call.service.is_live(run.connection, run.name)]
+            outdated = [
+                Stoppable(run.connection, run.name, new.ledger, except_fingerprint=run.fingerprint)
+                for run in live
+                if call.engine.may_stop(run.name)
+            ]
+            call.service.stop_runs(outdated)
         return Record()
 
 

@@ -5,12 +5,14 @@ so it can stop a job that a killed `up` submitted and never recorded.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from trainstack.common.records import Record, stored_as
+from trainstack.common.columns import Columns
+from trainstack.common.records import Document, Record, stored_as
 from trainstack.planning.connection import Connection
 from trainstack.planning.resource_request import Capacity, ResourceRequest
-from trainstack.runs.model import STATE_FORMAT
+from trainstack.runs.model import POINTS_FORMAT, STATE_FORMAT
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class LedgerRun(Record):
     after: tuple[str, ...] | None = None
     """For a run behind a gate, which has no resource until that opens: the runs and sweeps that it waits for."""
     nodes: int | None = None
+    fingerprint: str | None = None
+    """For a point: the version that is sure to take the place of any other, if the program knows that."""
+    limited: bool | None = None
+    """Whether it is a point of a sweep with `max_parallel`."""
+    grouped: bool | None = None
+    """Whether it is part of a `Points` resource, and has no resource of its own."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +69,38 @@ class LedgerInputs(Record):
     """For each object whose name the user chose, the key of the queue or storage that owns it."""
     complete: bool = True
     """False if the program may have stopped early, so that a run which is missing may not have been removed."""
+    teardown: bool | None = None
+    """Whether the program declares a `Teardown`."""
     format: int = STATE_FORMAT
 
     def connection_of(self, name: str) -> Connection:
         return self.targets[self.runs[name].target].connection
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        return replace(super().load({**stored, "runs": {}}), runs=load_runs(stored))
+
+    def dump(self) -> Document:
+        return Record.dump(replace(self, runs={})) | dump_runs(self.runs)
+
+
+def dump_runs(runs: Mapping[str, LedgerRun]) -> Document:
+    """The ledger's inputs that list its runs. The points of each `Points` resource are one table under `sweeps`."""
+    sweeps: dict[str, dict[str, Document]] = {}
+    for name, run in sorted(runs.items(), key=lambda item: item[1].run):
+        if run.grouped:
+            sweeps.setdefault(run.sweep or "", {})[name] = run.dump()
+    alone = {name: run.dump() for name, run in runs.items() if not run.grouped}
+    if not sweeps:
+        return {"runs": alone, "format": STATE_FORMAT}
+    return {"runs": alone, "sweeps": [Columns.of(rows).dump() for rows in sweeps.values()], "format": POINTS_FORMAT}
+
+
+def load_runs(stored: Mapping[str, Any]) -> dict[str, LedgerRun]:
+    rows = dict(stored.get("runs") or {})
+    for table in stored.get("sweeps") or ():
+        rows |= Columns.load(table).documents()
+    return {name: LedgerRun.load(row) for name, row in rows.items()}
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from trainstack.common.errors import TrainstackError
 from trainstack.common.records import UNKNOWN
 from trainstack.runs.changes import Change, changes
 from trainstack.runs.journal import NOT_CHOSEN, JournalEntry
-from trainstack.runs.model import InlineArchive, JobDefinition, JobMetadata, RecordedJob, Scheduling
+from trainstack.runs.model import Handle, InlineArchive, JobDefinition, JobMetadata, RecordedJob, Scheduling
 from trainstack.runs.scheduler import Abilities
-from trainstack.runs.status import State, Status
+from trainstack.runs.status import Cause, State, Status, deferred
 
 _IDENTITY = ("fingerprint", "output_as_written", "name")
 _SAME_RUN = ("scheduling", "secrets", "frozen", "site")
@@ -79,18 +79,23 @@ def identity_changes(old: JobDefinition, new: JobDefinition, abilities: Abilitie
 
 
 def _stay_frozen(wanted: JobDefinition, earlier: JobDefinition, abilities: Abilities) -> Resolution:
-    """A frozen run follows only `suspend`, and changes in how its scheduler is reached."""
+    """A frozen run follows only `suspend`, its sweep's `max_parallel`, and changes in how its scheduler is reached."""
     if earlier.kinds != wanted.kinds:
         raise TrainstackError("A frozen run cannot change to or from a named runtime. Undo that, or unfreeze it.")
-    suspend = (earlier if "scheduling" in wanted.unknown else wanted).scheduling.suspend
+    followed = (earlier if "scheduling" in wanted.unknown else wanted).scheduling
+    terms = {key: value for key, value in earlier.scheduling.terms.items() if key != "max_parallel"}
+    terms |= {"suspend": followed.suspend} | ({"max_parallel": followed.max_parallel} if followed.max_parallel else {})
     same_place = abilities.place(wanted.connection) == abilities.place(earlier.connection)
     held = replace(
         earlier,
         frozen=True,
         connection=wanted.connection if same_place else earlier.connection,
-        scheduling=Scheduling({**earlier.scheduling.terms, "suspend": suspend}),
+        scheduling=Scheduling(terms),
         launcher=wanted.launcher,
         protected=wanted.protected,
+        sweep=wanted.sweep,
+        max_parallel=wanted.max_parallel,
+        needs_job=wanted.needs_job,
         journal=wanted.journal or earlier.journal,
         blocker=None,
         ignored_keys=(),
@@ -156,6 +161,8 @@ class Action(Enum):
     """Stop the live job, and submit another that resumes from the same folder."""
     SUBMIT = auto()
     """Submit a job. A run that has had one before resumes from its folder."""
+    DEFER = auto()
+    """Leave the run without a job until there is room for the one that it is due."""
     STOP = auto()
     """Leave the run without a live job, since it is suspended."""
     REPLACE = auto()
@@ -203,6 +210,14 @@ def decide(
     return decision
 
 
+def defer(recorded: RecordedJob | None, decision: Decision, wanted: JobDefinition) -> Decision:
+    """What becomes of a decision to submit, if there is no room. A run that was deferred before may need no update."""
+    is_as_before = recorded and recorded.deferred and not changes(recorded.definition, wanted, _SAME_RUN)
+    if is_as_before and not wanted.needs_job:
+        return Decision(Action.DEFER)
+    return replace(decision, action=Action.DEFER)
+
+
 def _replacement(
     old: JobDefinition, observed: Observation | None, wanted: JobDefinition, identity: list[Change]
 ) -> Decision:
@@ -247,7 +262,7 @@ def _for_the_same_run(
         warnings.append(f"{status.reason}. {way}.")
     if status and status.state is not State.COMPLETED and any(map(_changes_a_mount, found)):
         warnings.append("if its output folder is on a mount that changes, its checkpoints stay behind.")
-    if recorded and (found or action is not Action.KEEP):
+    if recorded and (found or action is not Action.KEEP or recorded.deferred):
         # Pulumi calls for an update only if some input is said to differ.
         found = (found or [Change(("name",), wanted.name, wanted.name)]) + changes(
             recorded.definition, wanted, ["script"]
@@ -259,10 +274,20 @@ def current_status(recorded: RecordedJob | None, observed: Observation | None) -
     """The best that is known. A run that was recorded as completed stays so, whatever became of its job."""
     if recorded is None:
         return observed.status if observed else None
+    if recorded.deferred and not (observed and has_had_its_job(recorded.handle, observed)):
+        return deferred(recorded.deferred)
     if observed is None:
         return recorded.status
     status = observed.status.or_recorded(recorded.status)
     return recorded.status if recorded.status.state is State.COMPLETED != status.state else status
+
+
+def has_had_its_job(handle: Handle, observed: Observation) -> bool:
+    """Whether a run that was deferred has been submitted since, by an `up` that is still at work or was killed."""
+    if observed.status.state is State.COMPLETED:
+        return True
+    is_current = observed.job is not None and observed.job.revision in ("", handle.revision)
+    return is_current and not observed.status.needs_new_job
 
 
 def _action(
@@ -284,7 +309,7 @@ def _action(
         if status and status.state.live:
             return Action.STOP, f"its job has to go, although it is {status.summary()}" if was_suspended else ""
         return Action.KEEP if was_suspended else Action.STOP, ""
-    if status is None:
+    if status is None or status.cause is Cause.DEFERRED:
         return Action.SUBMIT, ""
     if status.needs_new_job and status.state.live:
         return Action.RESTART, f"its job has to go, although it is {status.summary()}"
@@ -366,7 +391,7 @@ def _refusals(
     if observed and observed.has_rival and (action is not Action.KEEP or recorded is None):
         cause = "Another project or copy with the same project and stack names has a different run of this name going"
         yield f"{cause}. Set `target.owner` to keep the two apart."
-    if recorded and abilities.declarative and not recorded.definition.scheduling.suspend:
+    if recorded and abilities.declarative and not (recorded.definition.scheduling.suspend or recorded.deferred):
         if wanted.protected and (starts or wanted.scheduling.suspend):
             yield "The run is protected, and this change would replace its job. Remove `protect` first."
         kinds = tuple(each["kind"] for each in json.loads(recorded.objects or "[]"))

@@ -18,8 +18,13 @@ from trainstack.runs.status import Status
 STATE_FORMAT = 1
 """The version of our resources' inputs and outputs in Pulumi's state."""
 
+POINTS_FORMAT = 2
+"""The version of a `Points` resource, and of a ledger that lists one. It is the newest that this release reads."""
+
 METADATA_FORMAT = 1
 """The version of what we write on a job."""
+
+_NOT_NEEDED_TO_ASK = {"ledger", "inline_archive", "blocker", "journal", "needs_job"}
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,8 @@ class JobDefinition(Record):
     sweep: str | None = None
     """For a point: the name of its sweep on the scheduler, which no other stack's sweep has."""
     max_parallel: int | None = None
+    needs_job: bool | None = None
+    """Whether something waits for the run, so that `up` must stay until there is room for its job."""
     format: int = STATE_FORMAT
 
     request: str = ""
@@ -195,7 +202,7 @@ class JobDefinition(Record):
     @property
     def is_known(self) -> bool:
         """Whether a preview knows enough to ask the scheduler about this job."""
-        return self.connection.is_known and self.unknown <= {"ledger", "inline_archive", "blocker", "journal"}
+        return self.connection.is_known and self.unknown <= _NOT_NEEDED_TO_ASK
 
     def handle(self, origin: str = "") -> Handle:
         identity = self.connection, self.name, self.run, self.fingerprint, self.output, self.nodes, self.gpus
@@ -227,6 +234,21 @@ class JobOutputs(Record):
     """On a declarative scheduler: the objects that Pulumi is to create, as JSON."""
     used_ids: tuple[str, ...] | None = field(default=None, metadata=stored_as("names"))
     """On a declarative scheduler: the ids of the run's latest jobs, none of which may be used again."""
+    deferred: str | None = None
+    """Why there was no room for the job that the run is due. A later `up` submits it."""
+
+
+@dataclass(frozen=True)
+class Stoppable:
+    """Some of a run's jobs, which are to be stopped."""
+
+    connection: Connection
+    name: str
+    ledger: str
+    claim: str | None = None
+    """Only the jobs for which this resource answers."""
+    except_fingerprint: str | None = None
+    only_waiting: bool = False
 
 
 @dataclass(frozen=True)
@@ -239,6 +261,20 @@ class RecordedJob:
     claim: str
     objects: str | None = None
     used_ids: tuple[str, ...] = ()
+    deferred: str | None = None
+
+    @classmethod
+    def of(cls, definition: JobDefinition, outputs: JobOutputs) -> Self:
+        assert outputs.handle and outputs.status and outputs.claim is not None
+        declarative = outputs.objects, outputs.used_ids or ()
+        return cls(definition, outputs.handle, outputs.status, outputs.claim, *declarative, outputs.deferred)
+
+    @property
+    def outputs(self) -> JobOutputs:
+        return JobOutputs(self.handle, self.status, self.claim, self.objects, self.used_ids or None, self.deferred)
+
+    def as_stoppable(self) -> Stoppable:
+        return Stoppable(self.definition.connection, self.handle.name, self.definition.ledger, self.claim)
 
 
 @dataclass(frozen=True)

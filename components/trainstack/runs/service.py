@@ -1,14 +1,16 @@
 """Looks at a run's scheduler and journal, asks `lifecycle` what is to be done, and does it."""
 
 import contextlib
+import functools
 import itertools
 import secrets
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.errors import NoRoom, TrainstackError, Unreachable
 from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.runs import lifecycle
 from trainstack.runs.journal import ClosedVersion, Journal, JournalEntry, archives_to_keep
@@ -20,10 +22,12 @@ from trainstack.runs.model import (
     JobMetadata,
     JobOutputs,
     RecordedJob,
+    Stoppable,
     Submission,
 )
+from trainstack.runs.room import Room
 from trainstack.runs.scheduler import Connect, Scheduler, SchedulerJob, Sighting
-from trainstack.runs.status import INTERRUPTED, State, Status
+from trainstack.runs.status import INTERRUPTED, State, Status, deferred
 
 _USED_IDS_KEPT = 50
 
@@ -48,13 +52,14 @@ class _Plan:
     sighting: Sighting[Any] | None
     status: Status | None
     objects: str | None
+    deferred: str | None
 
 
 class RunService:
     """Each method may be cut short at any point, and then repeated."""
 
-    def __init__(self, connect: Connect, log: Log) -> None:
-        self._connect, self._log = connect, log
+    def __init__(self, connect: Connect, log: Log, room: Room | None = None) -> None:
+        self._connect, self._log, self._room = connect, log, room or Room()
 
     def journal(self, connection: Connection, stack_id: str, location: JournalLocation | None = None) -> Journal:
         scheduler = self._connect(connection)
@@ -88,7 +93,7 @@ class RunService:
         """Decides about a run that is in the state, and tells the user."""
         sighting = self._try_to_look(self._recorded_handle(recorded, wanted))
         observed = self._observation(sighting, recorded, wanted)
-        decision = self._decide(recorded, observed, wanted)
+        decision, _ = self._within_room(recorded, self._decide(recorded, observed, wanted), wanted)
         self._tell(decision.sentence, decision.warnings)
         return decision
 
@@ -98,7 +103,12 @@ class RunService:
             return JobOutputs()
         plan = self._plan(recorded, wanted, "", previewing=True)
         is_final = plan.status is not None and plan.status.state is State.COMPLETED and not plan.decision.action.submits
-        return JobOutputs(plan.submission.handle, plan.status if is_final else None, objects=plan.objects)
+        status = plan.status if is_final else None
+        return JobOutputs(plan.submission.handle, status, objects=plan.objects, deferred=plan.deferred)
+
+    def dry_run(self, recorded: RecordedJob | None, wanted: JobDefinition) -> None:
+        """Raises if `apply` would be refused. It takes no room."""
+        RunService(self._connect, self._log)._plan(recorded, replace(wanted, max_parallel=None), "", previewing=False)
 
     def is_live(self, connection: Connection, name: str, if_unreachable: bool = False) -> bool:
         if not connection.is_known:
@@ -122,24 +132,34 @@ class RunService:
             handle = plan.submission.handle
             replaced = recorded if recorded and self._is_replaced(recorded, wanted) else None
             last_status = self._last_status(replaced) if replaced else None
-            with journal.recording(
-                wanted, handle.id, claim, scheduler.archive_of(wanted), plan.decision.action.submits
-            ):
-                self._carry_out(scheduler, plan)
+            submits, no_room = plan.decision.action.submits, plan.deferred
+            with journal.recording(wanted, handle.id, claim, scheduler.archive_of(wanted), submits):
+                try:
+                    self._carry_out(scheduler, plan)
+                except NoRoom as error:
+                    self._room.note_refusal(wanted, no_room := str(error).rstrip("."))
+        self._room.settle(wanted, handle.id if submits and not no_room else None)
         if replaced and last_status:
             self._close(replaced, last_status)
         if recorded and (dropped := set(recorded.definition.needs or ()) - set(wanted.needs or ())):
             scheduler.release_unneeded(handle, dropped)
 
+        if no_room:
+            status = deferred(no_room)
+        elif declarative:
+            status = _status_before_pulumi_acts(plan)
+        else:
+            status = scheduler.observe(handle).or_recorded(None if submits else plan.status)
         if not declarative:
-            status = scheduler.observe(handle).or_recorded(None if plan.decision.action.submits else plan.status)
-            return JobOutputs(handle, status, claim)
+            return JobOutputs(handle, status, claim, deferred=no_room)
         earlier = [each for each in (recorded.used_ids if recorded else ()) if each != handle.id]
         used_ids = (*earlier, handle.id)[-_USED_IDS_KEPT:]
-        return JobOutputs(handle, _status_before_pulumi_acts(plan), claim, plan.objects, used_ids)
+        return JobOutputs(handle, status, claim, plan.objects, used_ids, no_room)
 
-    def refresh(self, recorded: RecordedJob) -> Status:
-        return self._connect(recorded.definition.connection).observe(recorded.handle).or_recorded(recorded.status)
+    def refresh(self, recorded: RecordedJob) -> JobOutputs:
+        scheduler = self._connect(recorded.definition.connection)
+        status = status_of(scheduler, recorded.handle, recorded.status, recorded.deferred)
+        return replace(recorded.outputs, status=status)
 
     def delete(self, recorded: RecordedJob) -> None:
         """The journal is written first, since the job takes its status and its copy of the code with it."""
@@ -148,12 +168,19 @@ class RunService:
             recorded.handle, recorded.definition.ledger, recorded.claim
         )
 
-    def stop_run(self, connection: Connection, name: str, ledger: str, except_fingerprint: str | None = None) -> None:
-        """Stops a run that is about to be deleted or replaced. If the update then fails, the next one can resume it."""
-        scheduler = self._connect(connection)
-        with scheduler.lock(name, ledger):
-            own = [job for job in scheduler.jobs(name) if job.metadata.ledger == ledger]
-            scheduler.stop([job for job in own if job.metadata.fingerprint != except_fingerprint])
+    def stop_runs(self, runs: Sequence[Stoppable]) -> None:
+        """Stops runs that are about to be deleted or replaced, the waiting ones first, so that none of them starts.
+
+        If the update then fails, the next one can resume them.
+        """
+        by_scheduler: dict[str, list[Stoppable]] = {}
+        for run in runs:
+            by_scheduler.setdefault(repr(run.connection.values), []).append(run)
+        for group in by_scheduler.values():
+            scheduler = self._connect(group[0].connection)
+            with ThreadPoolExecutor(scheduler.threads) as pool:
+                found = list(pool.map(functools.partial(_jobs_to_stop, scheduler), group))
+            scheduler.stop_all([job for jobs in found for job in jobs])
 
     def clear_stack(self, connection: Connection, stack_id: str, ledger: str, keep: Collection[str]) -> None:
         """Removes what Pulumi's state did not know of, except the runs and queues in `keep`."""
@@ -192,11 +219,13 @@ class RunService:
         sighting = look(self._recorded_handle(recorded, wanted) if recorded else replace(new_handle, suspended=False))
         observed = self._observation(sighting, recorded, wanted)
         decision = self._decide(recorded, observed, wanted)
+        is_due = decision.action.submits
+        decision, no_room = self._within_room(recorded, decision, wanted)
         if recorded is None:  # Otherwise `diff` has told it.
             self._tell(decision.sentence, decision.warnings)
 
         # A declarative job cannot be changed, so it keeps its name and its objects until another takes its place.
-        same_objects = recorded and recorded.definition.kinds == wanted.kinds and not decision.action.submits
+        same_objects = recorded and recorded.definition.kinds == wanted.kinds and not is_due
         if recorded and (same_objects or not scheduler.abilities.declarative):
             handle = replace(new_handle, origin=recorded.handle.origin, generation=recorded.handle.generation)
             handle = replace(handle, output=recorded.handle.output) if recorded.objects else handle
@@ -204,10 +233,17 @@ class RunService:
         else:
             submission = Submission(wanted, new_handle, claim)
             objects = scheduler.render_objects(submission)
-        if decision.action.submits or (decision.action is Action.UPDATE and not _asks_for_no_more(recorded, wanted)):
+        if is_due or (decision.action is Action.UPDATE and not _asks_for_no_more(recorded, wanted)):
             scheduler.dry_run(submission, self._warn, previewing)
         status = lifecycle.current_status(recorded, observed)
-        return _Plan(decision, submission, sighting, status, objects)
+        return _Plan(decision, submission, sighting, status, objects, no_room)
+
+    def _within_room(
+        self, recorded: RecordedJob | None, decision: Decision, wanted: JobDefinition
+    ) -> tuple[Decision, str | None]:
+        """The decision, and the reason if it has become one to defer the run."""
+        no_room = self._room.take(self._connect(wanted.connection), wanted) if decision.action.submits else None
+        return lifecycle.defer(recorded, decision, wanted) if no_room else decision, no_room
 
     def _decide(self, recorded: RecordedJob | None, observed: Observation | None, wanted: JobDefinition) -> Decision:
         decision = lifecycle.decide(recorded, observed, wanted, self._connect(wanted.connection).abilities)
@@ -278,7 +314,7 @@ class RunService:
             # A job may complete in the moment before it is stopped.
             if not jobs or scheduler.read_folder(submission.handle).state is not State.COMPLETED:
                 scheduler.submit(submission, new)
-        elif action is Action.STOP:
+        elif action in (Action.STOP, Action.DEFER):
             scheduler.stop(jobs)
         else:
             scheduler.stop([each for each in jobs if each is not job])
@@ -344,6 +380,31 @@ class RunService:
 
     def _warn(self, message: str) -> None:
         self._log(Level.STACK_WARNING, message)
+
+
+def status_of(scheduler: Scheduler[Any], handle: Handle, recorded: Status | None, no_room: str | None) -> Status:
+    """How a run is doing, given its status in the state, and the reason if it is deferred there."""
+    status = scheduler.observe(handle).or_recorded(recorded)
+    if no_room is None:
+        return status
+    if status.state is State.LOST:  # Most such runs have never had a job, and a closer look costs the scheduler more.
+        return deferred(no_room)
+    seen = scheduler.look(handle)
+    observed = Observation(seen.status, seen.job.metadata if seen.job else None)
+    return status if lifecycle.has_had_its_job(handle, observed) else deferred(no_room)
+
+
+def _jobs_to_stop(scheduler: Scheduler[Any], run: Stoppable) -> list[SchedulerJob[Any]]:
+    with scheduler.lock(run.name, run.ledger):
+        return [
+            job
+            for job in scheduler.jobs(run.name)
+            if job.status.state.live
+            and job.metadata.ledger == run.ledger
+            and run.claim in (None, job.metadata.claim)
+            and job.metadata.fingerprint != run.except_fingerprint
+            and not (run.only_waiting and not scheduler.is_waiting(job))
+        ]
 
 
 def _is_rival(job: SchedulerJob[Any], wanted: JobDefinition) -> bool:

@@ -57,6 +57,8 @@ class Cause(Enum):
     """It has failed, and whatever could have said why has been deleted."""
     STALE_DEPENDENCY = auto()
     """It waits for a job whose run has since been submitted again."""
+    DEFERRED = auto()
+    """It has no job yet, since there was no room for one."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,10 @@ def _within_float_range(value: Any) -> Any:
 
 
 INTERRUPTED = Status(State.CANCELLED, "an update that did not finish had stopped it", cause=Cause.STOPPED_BY_UPDATE)
+
+
+def deferred(why: str) -> Status:
+    return Status(State.QUEUED, f"it is left for `pulumi up` to submit, since {why}", cause=Cause.DEFERRED)
 
 
 def timed_out(limit: str) -> Status:

@@ -256,6 +256,10 @@ class KubernetesScheduler(Scheduler[Object]):
         self.api.read("PATCH", self.path(CONFIG_MAPS, job.id), {"metadata": {"annotations": {WITHDRAWN: "true"}}})
         self.forget(job)
 
+    def is_waiting(self, job: Job) -> bool:
+        """The list does not tell. A job that has not been admitted has no pod on a node."""
+        return not any(pod["spec"].get("nodeName") for pod in self.api.items(self.path(PODS), {JOB: job.id}))
+
     def stop(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """A job that has ended is left, so that its result is still there if the stack wants the run back."""
         live = [job for job in jobs if job.status.state.live]

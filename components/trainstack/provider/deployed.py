@@ -1,0 +1,37 @@
+"""What a program must know of the state before it declares a sweep. Pulumi itself tells a program nothing of it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from trainstack.common.records import Record
+from trainstack.provider.engine import PulumiProcess
+
+
+@dataclass(frozen=True)
+class Deployed(Record):
+    is_known: bool = False
+    """False if the state cannot be read."""
+    separate: str = "[]"
+    """The keys of the points that have resources of their own, as JSON."""
+    has_teardown: bool = False
+    outputs: str | None = None
+    """The stack output `runs` as JSON, if a preview may show it in place of the new one."""
+
+    @cached_property
+    def separate_points(self) -> frozenset[str]:
+        return frozenset(json.loads(self.separate))
+
+    @cached_property
+    def run_outputs(self) -> dict[str, Any]:
+        found = json.loads(self.outputs or "null")
+        return found if isinstance(found, dict) else {}
+
+
+def deployed(engine: PulumiProcess, previewing: bool) -> Deployed:
+    if (state := engine.state()) is None:
+        return Deployed()
+    separate = [run["run"] for run in state.ledger.get("runs", {}).values() if run.get("sweep")]
+    outputs = state.run_outputs if previewing and not engine.makes_a_plan() else None
+    return Deployed(True, json.dumps(separate), bool(state.ledger.get("teardown")), outputs)

@@ -1,0 +1,49 @@
+"""Puts what there is to say of a sweep's points into a few lines."""
+
+from collections.abc import Collection, Sequence
+
+from trainstack.runs.service import Level, Log
+
+_MOST_NAMES = 12
+_MOST_NAME_CHARACTERS = 500
+_MOST_SENTENCES = 6
+
+
+def named(keys: Sequence[str]) -> str:
+    """The first few keys, and the number of the others."""
+    shown = list(keys[:_MOST_NAMES])
+    while len(shown) > 1 and sum(map(len, shown)) > _MOST_NAME_CHARACTERS:
+        shown.pop()
+    more = f" and {len(keys) - len(shown):,} more" if len(keys) > len(shown) else ""
+    return ", ".join(f"`{key}`" for key in shown) + more
+
+
+class Digest:
+    """Gathers the points' messages, and then says each once, with the points that it is about."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._messages: dict[str, list[tuple[Level, str]]] = {}
+
+    def log_of(self, key: str) -> Log:
+        def log(level: Level, message: str) -> None:
+            if level in (Level.INFO, Level.WARNING):
+                self._messages.setdefault(key, []).append((level, message))
+            else:
+                self._log(level, message)
+
+        return log
+
+    def tell(self, keys: Sequence[str], levels: Collection[Level]) -> None:
+        for wanted in levels:
+            points: dict[str, list[str]] = {}
+            for key in keys:
+                for level, message in self._messages.get(key, ()):
+                    if level is wanted:
+                        points.setdefault(message, []).append(key)
+            groups = sorted(points.items(), key=lambda group: -len(group[1]))
+            lines = [f"{named(its_keys)}: {message}" for message, its_keys in groups[:_MOST_SENTENCES]]
+            if others := list(dict.fromkeys(key for _, its_keys in groups[_MOST_SENTENCES:] for key in its_keys)):
+                lines.append(f"The like holds for {named(others)}.")
+            if lines:
+                self._log(wanted, "\n".join(lines))
