@@ -31,10 +31,11 @@ class Controller:
         self.next_id += 1
         return str(self.next_id - 1)
 
-    def scancel(self, number):
+    def scancel(self, *words):
         self.cancels_to_lose -= 1
-        if self.cancels_to_lose < 0:
-            self.jobs[number][0] = "CANCELLED"
+        for job in (self.jobs[word] for word in words if word in self.jobs):
+            if self.cancels_to_lose < 0 and ("--state=PENDING" not in words or job[0] == "PENDING"):
+                job[0] = "CANCELLED"
 
     def squeue(self, *_):
         if self.comeback and time.monotonic() > self.comeback:

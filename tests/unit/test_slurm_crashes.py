@@ -14,7 +14,7 @@ from trainstack.common.errors import TrainstackError
 from trainstack.common.poll import Backoff
 from trainstack.runs.model import Scheduling
 from trainstack.runs.status import Cause, State
-from trainstack.targets.slurm import agent, scheduler
+from trainstack.targets.slurm import agent, scheduler, surveyor
 from trainstack.targets.slurm.preflight import Preflight
 from trainstack.targets.slurm.scheduler import SlurmScheduler
 from trainstack_trainer.node import records
@@ -25,6 +25,7 @@ def controller(monkeypatch):
     monkeypatch.setattr(agent, "run", (made := Controller()).run)
     monkeypatch.setattr(scheduler, "_clusters", {})
     monkeypatch.setattr(Backoff, "due", True)  # Each look stands for a new command.
+    monkeypatch.setattr(surveyor, "_PAUSE_FOR_COST", 0)
     quick = {"poll_seconds": 0.01, "cancel_again_seconds": 0.6, "stop_seconds": 10}
     for name, value in quick.items():
         monkeypatch.setattr(SlurmScheduler, name, value)

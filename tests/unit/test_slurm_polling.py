@@ -1,6 +1,7 @@
 """How often Slurm is asked while someone waits, and what the runs' files show in between. The clock is the test's."""
 
 import itertools
+import json
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from trainstack.common.errors import Unreachable
 from trainstack.planning.connection import Connection
 from trainstack.runs.model import Scheduling
 from trainstack.runs.status import State
-from trainstack.targets.slurm import agent, scheduler
+from trainstack.targets.slurm import agent, scheduler, surveyor
 from trainstack.targets.slurm.surveyor import Surveyor
 from trainstack_trainer.node import records
 
@@ -170,3 +171,58 @@ def test_a_live_job_without_an_entry_is_adopted_and_goes_with_its_stack(controll
     SERVICE.delete(job)
     SERVICE.clear_stack(CONNECTION, wanted.stack, wanted.ledger, keep=())
     assert controller.live() == []
+
+
+def test_what_is_done_to_one_run_reads_the_files_of_no_other(controller, tmp_path, monkeypatch):
+    controller.first_state = "PENDING"
+    others = [apply(definition(tmp_path / str(number), f"r{number}")) for number in range(5)]
+    read, read_folder = set(), agent.read_folder
+    monkeypatch.setattr(agent, "read_folder", lambda output, fingerprint: read.add(output) or read_folder(output, "f"))
+    job = apply(definition(tmp_path / "a"))
+    for terms in ({"retries": 1}, {"queue": "other"}):  # In place, and as a new job.
+        job = apply(replace(job.definition, scheduling=Scheduling({"suspend": False, **terms})), job)
+    assert observe(job).state is State.QUEUED and controller.live()[5:] == ["46"]
+    SERVICE.delete(job)
+    assert read == {job.handle.output} and len(controller.live()) == len(others)
+    assert scheduler.SlurmScheduler(CONNECTION).jobs("test-a") == []
+
+
+def test_surveys_that_take_long_leave_most_of_the_time_for_other_work(controller, clock, tmp_path, monkeypatch):
+    jobs = [apply(definition(tmp_path / str(number), f"r{number}")) for number in range(5)]
+    surveys, survey = [], agent.survey
+
+    def slowly(**arguments):
+        surveys.append(clock.now)
+        clock.now += 2
+        return survey(**arguments)
+
+    monkeypatch.setattr(agent, "survey", slowly)
+    monkeypatch.setattr(surveyor, "_MOST_SECONDS_FOR_AN_ENTRY", 1)
+    while clock.now < 200:
+        clock.now += 0.5
+        observe(jobs[0])
+    assert 4 < len(surveys) < 10
+
+
+def test_many_jobs_are_stopped_together_and_those_that_wait_first(controller, clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(agent, "_IDS_IN_A_COMMAND", 4)
+    for number in range(8):
+        controller.first_state = "RUNNING" if number < 2 else "PENDING"
+        apply(definition(tmp_path / str(number), f"r{number}"))
+    slurm, cancelled, scancel = scheduler.SlurmScheduler(CONNECTION), [], controller.scancel
+    controller.scancel, clock.now = lambda *ids: cancelled.append(" ".join(ids)) or scancel(*ids), 100
+    jobs, controller.calls = slurm.list_jobs(None), []
+    slurm.stop_all(jobs)
+    assert cancelled == ["47 46 45 44", "43 42", "41 40"] and controller.calls.count("squeue") == 1
+    assert all(job.status.needs_new_job for job in slurm.list_jobs(None))
+
+
+def test_a_job_that_has_started_since_it_was_seen_waiting_gets_its_time_to_save(controller, tmp_path):
+    request = json.dumps({"manifest": {"code": None, "stop_grace_seconds": 30}})
+    job = apply(replace(definition(tmp_path / "a"), request=request, script=agent.STOP_FILE_VARIABLE))
+    slurm = scheduler.SlurmScheduler(CONNECTION)
+    (seen,) = slurm.jobs("test-a")
+    record(job, "running")
+    slurm.cancel(seen)
+    assert slurm.is_waiting(seen) and controller.live() == ["40"]
+    assert Path(seen.native.files, "stop-40").read_text() == "cancel"

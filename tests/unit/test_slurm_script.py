@@ -1,5 +1,6 @@
 """What the sbatch script asks for, and what it does among stand-ins for Slurm's commands."""
 
+import io
 import os
 import shlex
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 from tests.unit.stacks import errors, plan, plan_run
-from trainstack.common.errors import Unreachable
+from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.planning.connection import Connection
 from trainstack.targets.slurm import shell
 from trainstack.targets.slurm.script import directives, script
@@ -126,3 +127,29 @@ def test_a_login_profile_may_read_its_input_or_start_another_shell(
     else:
         with pytest.raises(Unreachable, match=said):
             login.call("user")
+
+
+def login_through(tmp_path, monkeypatch, before):
+    sshd = program(tmp_path / "ssh", f'{before}\nHOME={shlex.quote(str(tmp_path))} exec sh -c "$1"')
+    monkeypatch.setattr(shell, "_ssh", lambda *_: (sshd,))
+    return shell.Shell(Connection({"host": "login", "ssh_config": "", "python": sys.executable}))
+
+
+def test_one_session_serves_many_calls_and_one_that_has_ended_is_replaced(tmp_path, monkeypatch):
+    login = login_through(tmp_path, monkeypatch, ":")
+    first, second = (login.run("sh", "-c", "echo $PPID")[1] for _ in range(2))
+    with pytest.raises(TrainstackError, match="On login"):
+        login.call("read", path=str(tmp_path), start=0)
+    assert first == second == login.run("sh", "-c", "echo $PPID")[1]
+    with pytest.raises(Unreachable, match="Try again later"):
+        login.run("kill", first.strip())
+    login.call("store", io.BytesIO(b"code"), path=str(tmp_path / "stored"), size=4)
+    assert login.run("cat", str(tmp_path / "stored"))[1] == "code"
+
+
+def test_a_start_up_file_that_reads_all_our_input_is_named_and_a_slow_one_does_no_harm(tmp_path, monkeypatch):
+    monkeypatch.setattr(shell, "_GREETING_SECONDS", 0.01)
+    with pytest.raises(Unreachable, match=r"~/\.bashrc"):
+        login_through(tmp_path, monkeypatch, "cat >/dev/null").call("user")
+    slow = login_through(tmp_path, monkeypatch, "sleep 0.1")
+    assert [slow.run("echo", word)[1] for word in "ab"] == ["a\n", "b\n"]

@@ -17,7 +17,8 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +27,7 @@ from trainstack_trainer.node import records
 REGISTRY_FORMAT = 1
 STOP_FILE_VARIABLE = "TRAINSTACK_STOP_FILE"
 _STOP_MARGIN_SECONDS = 5
+_IDS_IN_A_COMMAND = 1000
 _LIVE_STATES = ("PENDING", "RUNNING", "CONFIGURING")
 _FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")
 """NODE_FAIL and PREEMPTED are not among them, since an accounting that lags may yet show a requeue."""
@@ -43,8 +45,12 @@ def run(words: list[str], script: str = "", secrets: dict[str, str] | None = Non
     """
     defaults = {f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if f"#SBATCH --{key}=" not in script}
     dropped = ("PULUMI_", "GRPC_", "SBATCH_", "SLURM_", "SQUEUE_", "SACCT_", "SCANCEL_", "SRUN_")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped) or name in defaults}
-    kept |= {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SLURM_JWT"))}
+    let_through = ("SLURM_CONF", "SLURM_JWT")
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(dropped) or name in defaults or name.startswith(let_through)
+    }
     try:
         done = subprocess.run(
             words,
@@ -91,21 +97,29 @@ def _registry() -> Path:
 
 
 def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_bytes(content)
-    draft.replace(path)
+    folder, name = os.path.split(path)
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
+    with open(draft, "wb") as file:
+        file.write(content)
+    os.replace(draft, path)
 
 
-def note(key: str, changes: dict[str, Any] | None) -> None:
-    """Changes an entry, or with None removes it."""
+def note(key: str, changes: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Changes an entry and returns it as a survey would, or with None removes it."""
     path = _registry() / f"{key}.json"
     if changes is None:
         path.unlink(missing_ok=True)
         _end_path(key).unlink(missing_ok=True)
-        return
+        return None
     with contextlib.suppress(FileNotFoundError):
         _write(path, json.dumps({**json.loads(path.read_bytes()), **changes}).encode())
+    return _surveyed(key)
+
+
+def _surveyed(key: str) -> dict[str, Any] | None:
+    return next(iter(survey(ask=False, known={}, keys=[key])["entries"]), None)
 
 
 def _end_path(key: str) -> Path:
@@ -113,10 +127,11 @@ def _end_path(key: str) -> Path:
     return _registry() / f".{key}.end"
 
 
-def _queue(cluster: str) -> list[dict[str, str]]:
+def _queue(cluster: str, number: str | None = None) -> list[dict[str, str]]:
+    """The user's jobs, or the one with this id. The controller looks up a single id without listing the others."""
     words = ["squeue", *on(cluster), "--noheader", "--all", "--states=all", f"--user={user()}"]
-    code, listing, errors = run([*words, "--format=%i|%T|%r|%j|%k"])
-    if code:
+    code, listing, errors = run([*words, *([f"--jobs={number}"] if number else []), "--format=%i|%T|%r|%j|%k"])
+    if code and "Invalid job id" not in errors:
         raise NoAnswer(errors)
     keys = ("id", "state", "reason", "name", "comment")
     return [
@@ -126,25 +141,34 @@ def _queue(cluster: str) -> list[dict[str, str]]:
 
 def _history(cluster: str, entries: list[dict[str, Any]]) -> list[dict[str, str]]:
     since = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(min(entry["time"] for entry in entries) - 60))
-    ids = [entry.get("id") for entry in entries]
-    chosen = f"--jobs={','.join(map(str, ids))}" if all(ids) else f"--starttime={since}"
-    words = ["sacct", *on(cluster), "-nPX", f"--user={user()}", chosen]
-    code, listing, errors = run([*words, "--format=JobIDRaw,State,Submit,JobName"])
-    if code and "disabled" not in errors:
-        raise NoAnswer(errors.rpartition("\n")[2])
+    ids = [entry.get("id") or "" for entry in entries]
+    choices = [f"--jobs={','.join(each)}" for each in _batches(ids)] if all(ids) else [f"--starttime={since}"]
+    listing = ""
+    for chosen in choices:
+        words = ["sacct", *on(cluster), "-nPX", f"--user={user()}", chosen]
+        code, printed, errors = run([*words, "--format=JobIDRaw,State,Submit,JobName"])
+        if code and "disabled" not in errors:
+            raise NoAnswer(errors.rpartition("\n")[2])
+        listing += f"{printed}\n"
     keys = ("id", "state", "submitted", "name")
     jobs = [dict(zip(keys, line.split("|", 3))) for line in listing.splitlines() if line.count("|") >= 3]
     # A job that the controller lost in a crash stays open in the accounts for good, and cannot be cancelled.
     return [job for job in jobs if job["state"] not in ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED")]
 
 
-def survey(ask: bool, known: dict[str, str]) -> dict[str, Any]:
-    """All of the user's entries, with what their files say, and with `ask` their jobs as Slurm lists them.
+def _batches(ids: list[str]) -> Iterator[list[str]]:
+    """The kernel limits the length of a command's arguments."""
+    return (ids[start : start + _IDS_IN_A_COMMAND] for start in range(0, len(ids), _IDS_IN_A_COMMAND))
 
-    An entry whose stamp is still the one in `known` is only named. Asking takes one `squeue` for each cluster.
+
+def survey(ask: bool, known: dict[str, str], keys: list[str] | None = None) -> dict[str, Any]:
+    """The user's entries, with what their files say, and with `ask` their jobs as Slurm lists them.
+
+    It covers all entries, or those with the given `keys`. An entry whose stamp is still the one in `known` is only
+    named. Asking takes one `squeue` for each cluster.
     """
-    entries, unchanged, newer = [], [], {}
-    for path in sorted(_registry().glob("[!.]*.json")):
+    entries, unchanged, newer, registry = [], [], {}, _registry()
+    for path in registry.glob("[!.]*.json") if keys is None else [registry / f"{key}.json" for key in keys]:
         with contextlib.suppress(FileNotFoundError):
             facts = path.stat()
             if (stamp := f"{facts.st_ino}-{facts.st_mtime_ns}") == known.get(path.stem):
@@ -153,23 +177,23 @@ def survey(ask: bool, known: dict[str, str]) -> dict[str, Any]:
                 newer[path.stem] = entry["format"]
             elif "marks" in entry:  # An earlier release could leave an entry with nothing but an id.
                 entries.append({**entry, "key": path.stem, "stamp": stamp, "job": None})
-    strays = _find_jobs(entries) if ask else []
+    strays = _find_jobs(entries, are_all=keys is None) if ask else []
     for entry in entries:
         _read_files(entry)
     return {"entries": entries, "unchanged": unchanged, "strays": strays, "newer": newer}
 
 
-def _find_jobs(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """Gives each entry its job. Returns the jobs of ours that have no entry."""
+def _find_jobs(entries: list[dict[str, Any]], are_all: bool) -> list[dict[str, str]]:
+    """Gives each entry its job. If these are all the entries, it returns the jobs of ours that have none."""
     listed = []
-    for cluster in sorted({"", *(entry.get("cluster", "") for entry in entries)}):
+    for cluster in sorted({*([""] if are_all else []), *(entry.get("cluster", "") for entry in entries)}):
         own = [entry for entry in entries if entry.get("cluster", "") == cluster]
         for entry in own:
             entry["job"] = _kept_end(entry)
         if cluster and all(entry["job"] for entry in own):
             continue
         try:
-            queue = _queue(cluster)
+            queue = _queue(cluster, None if are_all or len(own) > 1 else own[0].get("id"))
         except NoAnswer as error:
             if not cluster:
                 raise
@@ -177,8 +201,9 @@ def _find_jobs(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
                 entry["no_controller"] = f"cluster {cluster}: {error}"
             continue
         listed += queue
+        named = _by_name(queue)
         for entry in own:
-            entry["job"] = next((job for job in queue if _is_job_of(job, entry)), entry["job"])
+            entry["job"] = next((job for job in named[entry["name"]] if _is_job_of(job, entry)), entry["job"])
         if missing := [entry for entry in own if entry["job"] is None]:
             _ask_accounting(cluster, missing)
     # After a crash the controller gives out its last ids again, even to the next job of the same run.
@@ -188,7 +213,14 @@ def _find_jobs(entries: list[dict[str, Any]]) -> list[dict[str, str]]:
         if owners[entry["job"]["id"], entry["name"]] is not entry:
             entry["job"] = None
     ours = {(job["id"], job["name"]): job for job in listed if "trainstack" in job["comment"]}
-    return [job for key, job in ours.items() if key not in owners]
+    return [job for key, job in ours.items() if are_all and key not in owners]
+
+
+def _by_name(jobs: Iterable[dict[str, str]]) -> defaultdict[str, list[dict[str, str]]]:
+    named = defaultdict(list)
+    for job in jobs:
+        named[job["name"]].append(job)
+    return named
 
 
 def _kept_end(entry: dict[str, Any]) -> dict[str, str] | None:
@@ -202,13 +234,13 @@ def _kept_end(entry: dict[str, Any]) -> dict[str, str] | None:
 def _ask_accounting(cluster: str, entries: list[dict[str, Any]]) -> None:
     """For jobs that the controller has forgotten. A final state is kept, so that it is asked for only once."""
     try:
-        history = _history(cluster, entries)
+        history = _by_name(reversed(_history(cluster, entries)))
     except NoAnswer as error:
         for entry in entries:
             entry["no_accounting"] = str(error)
         return
     for entry in entries:
-        job = entry["job"] = next((job for job in reversed(history) if _is_job_of(job, entry)), None)
+        job = entry["job"] = next((job for job in history[entry["name"]] if _is_job_of(job, entry)), None)
         if job and job["state"].startswith(_FINAL_STATES):
             kept = {"format": REGISTRY_FORMAT, "time": entry["time"], "job": job}
             with contextlib.suppress(OSError):
@@ -227,9 +259,7 @@ def _read_files(entry: dict[str, Any]) -> None:
 
 
 def _is_job_of(job: dict[str, str], entry: dict[str, Any]) -> bool:
-    """Whether a listed job is the entry's. Its id alone does not tell, since Slurm reuses ids."""
-    if job["name"] != entry["name"]:
-        return False
+    """Whether a listed job of the entry's name is its job. An id alone would not tell, since Slurm reuses ids."""
     if entry.get("id"):
         return bool(job["id"] == entry["id"])
     if "comment" in job:  # A site's plugin may have replaced it. Only one job of a name is ever live.
@@ -272,23 +302,32 @@ def await_submission(name: str) -> None:
 
 
 def submit(
-    key: str, entry: dict[str, Any], files: dict[str, str], archive: str, secrets: dict[str, str], seen: list[str]
-) -> Any:
-    """Writes a job's entry and its files, and calls `sbatch`.
+    number: int,
+    entry: dict[str, Any],
+    files: dict[str, str],
+    runtime: bytes,
+    archive: str,
+    secrets: dict[str, str],
+    seen: list[str],
+) -> dict[str, Any]:
+    """Writes the entry and the files of a run's submission with this `number`, and calls `sbatch`.
 
+    It returns the new `entry` or sbatch's `errors`, or neither if the run turns out to have a live job.
     `sbatch` inherits the run's lock. So the next `up` waits for one that has outlived a killed `up`, and then finds its
     job. `seen` has the keys of the run's entries whose jobs the caller knows.
     """
-    folder, path = Path(entry["files"]), _registry() / f"{key}.json"
+    folder, keys = Path(entry["files"]), [f"{entry['name']}-{each}" for each in range(1, number + 1)]
+    key, registry = keys[-1], _registry()
+    path = registry / f"{key}.json"
     with _submitting(entry["run"]) as lock:
-        has_unseen = any(each.stem not in seen for each in _registry().glob(f"{entry['run']}-*.json"))
+        has_unseen = any((registry / f"{each}.json").exists() for each in set(keys).difference(seen))
         live = [job for job in (_queue(entry["cluster"]) if has_unseen else ()) if job["state"] in _LIVE_STATES]
         if any(job["name"] == entry["name"] and not (folder / f"ended-{job['id']}").exists() for job in live):
-            return 0, "", ""
+            return {}
         entry = {**entry, "time": time.time(), "id": None, "withdrawn": False}
         _write(path, json.dumps(entry).encode())
         try:
-            _write_files(entry, files, archive)
+            _write_files(entry, files, runtime, archive)
         except OSError:
             note(key, None)
             raise
@@ -300,40 +339,62 @@ def submit(
         code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock)
         if code:
             note(key, None)
-        else:
-            number, _, chosen = printed.split()[-1].partition(";")
-            entry |= {"id": number, "cluster": entry["cluster"] and (chosen or entry["cluster"])}
-            _write(path, json.dumps(entry).encode())
-        return code, printed, errors
+            return {"errors": errors}
+        job_id, _, chosen = printed.split()[-1].partition(";")
+        entry |= {"id": job_id, "cluster": entry["cluster"] and (chosen or entry["cluster"])}
+        _write(path, json.dumps(entry).encode())
+    return {"entry": _surveyed(key)}
 
 
-def _write_files(entry: dict[str, Any], files: dict[str, str], archive: str) -> None:
+def _write_files(entry: dict[str, Any], files: dict[str, str], runtime: bytes, archive: str) -> None:
     folder = Path(entry["files"])
-    for stale in (*folder.glob("ended-*"), *folder.glob("stop-*")):  # The new job may get an old one's id.
-        stale.unlink(missing_ok=True)
-    for name, content in files.items():
-        _write(folder / name, base64.b64decode(content))
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in os.listdir(folder):
+        if stale.startswith(("ended-", "stop-")):  # The new job may get an old one's id.
+            (folder / stale).unlink(missing_ok=True)
+    _write(folder / "runtime.zip", runtime)
+    for name, text in files.items():
+        _write(folder / name, text.encode())
     Path(entry["output"], ".trainstack-output").touch()
     if archive:
         link_archive(archive, str(folder))
 
 
-def cancel(key: str, number: str, is_running: bool) -> None:
-    """Stops an entry's job. It is called again until the job has ended.
+def cancel(jobs: list[dict[str, str]], are_running: bool) -> None:
+    """Stops jobs, each given by its entry's `key`, its `id` and its `cluster`. It is repeated until they have ended.
 
-    `scancel` would leave the workers only the site's KillWait to save. So a launcher that watches its stop file is
-    asked first, and the script cancels the job itself. `scancel` follows if the workers' grace passes in vain.
+    Every job gets its stop file before any is cancelled, so one that Slurm starts in the meantime trains nothing.
+    `scancel` would leave the workers only the site's KillWait to save. So a launcher that watches its stop file is left
+    to obey it, and the script cancels the job itself. `scancel` follows if the workers' grace passes in vain.
     """
+    commands = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: int(job["id"])):
+        is_first, may_be_saving = _ask_to_stop(job["key"], job["id"])
+        if not (may_be_saving and are_running):
+            # A job that was waiting when it was listed may have started since.
+            only = ["--state=PENDING"] if may_be_saving and is_first else []
+            commands[("scancel", *on(job["cluster"]), *only)].append(job["id"])
+    for words, ids in commands.items():
+        for batch in _batches(ids[::-1]):  # The newest go first, since a job may be all that holds back a later one.
+            run([*words, *batch])
+
+
+def _ask_to_stop(key: str, number: str) -> tuple[bool, bool]:
+    """Returns whether the job is asked for the first time, and whether its workers may be using their time to save."""
     path = _registry() / f"{key}.json"
-    entry = json.loads(path.read_bytes()) if path.exists() else {}
-    asked_at = entry.get("stop_asked_at") or time.time()
-    note(key, {"withdrawn": True, "id": number, "stop_asked_at": asked_at})
-    if is_running and "grace" in entry and time.time() < asked_at + entry["grace"] + _STOP_MARGIN_SECONDS:
+    try:
+        entry = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return True, False
+    is_first = not entry.get("stop_asked_at")
+    entry |= {"withdrawn": True, "id": number, "stop_asked_at": entry.get("stop_asked_at") or time.time()}
+    _write(path, json.dumps(entry).encode())
+    if "grace" in entry and time.time() < entry["stop_asked_at"] + entry["grace"] + _STOP_MARGIN_SECONDS:
         with contextlib.suppress(OSError):
-            if any(each.state == "running" for each in records.read_records(entry["output"], entry["fingerprint"])):
-                Path(entry["files"], f"stop-{number}").write_text("cancel")
-                return
-    run(["scancel", *on(entry.get("cluster")), number])
+            Path(entry["files"], f"stop-{number}").write_text("cancel")
+            found = records.read_records(entry["output"], entry["fingerprint"])
+            return is_first, any(each.state == "running" for each in found)
+    return is_first, False
 
 
 def _log(folder: Path) -> str:

@@ -5,12 +5,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from trainstack.common.errors import TrainstackError, Unreachable, count
 from trainstack.common.units import format_duration, format_size, parse_duration
 from trainstack.runs.scheduler import Warn
-from trainstack.targets.slurm.accounting import rows, tres
+from trainstack.targets.slurm.accounting import tres
 from trainstack.targets.slurm.resource_request import gpus_of
 from trainstack.targets.slurm.site import Partition, Site
 
@@ -95,8 +96,11 @@ def _accounting_limit(
 
 def _holders(site: Site, asked: Mapping[str, str], partition: Partition, own_queue: str | None) -> Iterator[_Holder]:
     """In Slurm's order: the partition's QOS, the job's, the user's association, its account and those above that."""
-    user = site.shell.call("user")
-    if not (own := rows(site.shell, "user", user, fields=["DefaultAccount"])):
+    user = site.user
+    # Whatever the account, these two will be needed.
+    _ask_for_qos(site)
+    _ask_for_associations(site, "root")
+    if not (own := site.ask_accounting("user", user, fields=["DefaultAccount"]).result()):
         return
     account = "" if own_queue == "account" else asked.get("account", own[0]["DefaultAccount"])
     chain: list[Row] = []
@@ -114,10 +118,18 @@ def _holders(site: Site, asked: Mapping[str, str], partition: Partition, own_que
     yield from (_Holder(f"account {row['Account']}", row, is_qos=False) for row in chain)
 
 
+def _ask_for_associations(site: Site, account: str) -> Future[list[dict[str, str]]]:
+    fields = ["Cluster", "Account", "User", "Partition", "ParentName", "DefaultQOS", *_FIELDS]
+    return site.ask_accounting("associations", f"accounts={account}", fields=fields)
+
+
+def _ask_for_qos(site: Site) -> Future[list[dict[str, str]]]:
+    return site.ask_accounting("qos", fields=["Name", *_FIELDS, "MaxTRESPU", "MaxTRESPA", "Flags"])
+
+
 def _associations(site: Site, account: str) -> list[dict[str, str]]:
     """Those on the job's cluster. One database may serve several clusters."""
-    fields = ["Cluster", "Account", "User", "Partition", "ParentName", "DefaultQOS", *_FIELDS]
-    found = rows(site.shell, "associations", f"accounts={account}", fields=fields) or []
+    found = _ask_for_associations(site, account).result()
     if not site.cluster and len({row["Cluster"] for row in found}) < 2:
         return found
     name = site.cluster or site.config.get("ClusterName")
@@ -125,7 +137,7 @@ def _associations(site: Site, account: str) -> list[dict[str, str]]:
 
 
 def _qos(site: Site, name: str) -> list[_Holder]:
-    found = rows(site.shell, "qos", name, fields=[*_FIELDS, "MaxTRESPU", "MaxTRESPA", "Flags"]) or []
+    found = [row for row in _ask_for_qos(site).result() if row["Name"].lower() in name.lower().split(",")]
     return [_Holder(f"QOS {name}", row, is_qos=True) for row in found]
 
 

@@ -1,10 +1,11 @@
 """What an sbatch script asks for."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from trainstack.common.records import Record
 from trainstack.common.units import parse_duration
@@ -33,9 +34,15 @@ class SlurmRequest(Record):
     def processes_per_node(self) -> int:
         return int(self.manifest.get("processes_per_node", 1))
 
-    @classmethod
-    def of(cls, job: JobDefinition) -> Self:
-        return cls.load(json.loads(job.request))
+    @staticmethod
+    def of(job: JobDefinition) -> "SlurmRequest":
+        return _parsed(job.request)
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(request: str) -> SlurmRequest:
+    """One submission reads its request half a dozen times."""
+    return SlurmRequest.load(json.loads(request))
 
 
 def script_directives(script: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import IO
 
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.poll import poll_until
 from trainstack.common.records import refuse_newer
 from trainstack.planning.connection import Connection, JournalLocation
 from trainstack.runs.journal import JournalStore
@@ -44,33 +46,34 @@ class SlurmScheduler(Scheduler[Entry]):
         access_keys=("host", "ssh_config", "python", "poll_seconds"),
         continuations=lambda scheduling: int(scheduling.options("slurm").get("continuations", 0)),
     )
+    threads = 4
     cancel_again_seconds = 6.0
     """The controller saves its state up to five seconds after a change, and a crash before that undoes the change."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self.shell = Shell(connection)
-        self._cluster = _clusters.setdefault(self.shell.host, _Cluster(Surveyor(self.shell), Preflight()))
+        known = _clusters.get(self.shell.host)
+        self._cluster = known or _clusters.setdefault(self.shell.host, _Cluster(Surveyor(self.shell), Preflight()))
         self._surveyor = self._cluster.surveyor
         self._surveyor.shell = self.shell  # The way to the login node may have changed in this update.
 
     def prepare(self) -> None:
-        self._surveyor.view()
+        self._surveyor.jobs("")
 
     def origin(self) -> str:
         return self.shell.host
 
     def list_jobs(self, name: str | None) -> list[Job]:
-        view = self._surveyor.view()
+        jobs = self._surveyor.jobs(name)
         if name is None:
-            return [job for jobs in view.jobs.values() for job in jobs]
-        if any(job.native.presumed and not job.id for job in view.jobs.get(name, ())):
+            return jobs
+        if any(job.native.presumed and not job.id for job in jobs):
             self._surveyor.expire_listing()  # Only the controller knows whether `sbatch` got through.
-            view = self._surveyor.view()
-        for key, version in view.newer.items():
+            jobs = self._surveyor.jobs(name)
+        for key, version in self._surveyor.newer.items():
             if key.startswith(f"{name}-"):
                 refuse_newer(version, REGISTRY_FORMAT, f"The note {key}.json on the login node")
-        jobs = list(view.jobs.get(name, ()))
         if cause := next((job.native.no_controller for job in jobs if job.native.no_controller), None):
             raise self.shell.no_answer(cause)
         return jobs
@@ -109,8 +112,10 @@ class SlurmScheduler(Scheduler[Entry]):
     def _dependencies(self, definition: JobDefinition, cluster: str) -> list[Dependency]:
         if not definition.after:
             return []
-        self._surveyor.expire_files()  # Other threads have submitted those runs.
         seen = [(handle, self.look(handle)) for handle in definition.after]
+        if any(each.status.state.unsuccessful for _, each in seen):
+            self._surveyor.expire_files()  # Another process may have submitted that run since the last survey.
+            seen = [(handle, self.look(handle)) for handle in definition.after]
         held = held_back({handle.run: sighting.status for handle, sighting in seen})
         if held and held.state is State.CANCELLED:
             raise TrainstackError(f"Run `{definition.run}` is not submitted: {held.reason}. Mend that run first.")
@@ -123,11 +128,14 @@ class SlurmScheduler(Scheduler[Entry]):
 
     @contextlib.contextmanager
     def lock(self, name: str, ledger: str) -> Iterator[None]:
+        self._await_submission(name)
+        yield
+
+    def _await_submission(self, name: str) -> None:
         """An entry without a job may be that of an `sbatch` which has outlived a killed `up`."""
         if any(not job.id for job in self.list_jobs(name)):
             self.shell.call("await_submission", name=name)
             self._surveyor.expire_listing()
-        yield
 
     def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
         definition = submission.definition
@@ -151,17 +159,16 @@ class SlurmScheduler(Scheduler[Entry]):
 
     def submit(self, submission: Submission, metadata: JobMetadata) -> None:
         definition, handle = submission.definition, submission.handle
+        request, script = SlurmRequest.of(definition), definition.script or ""
         folder, archive = _job_folder(handle), self.archive_of(definition)
-        manifest = {**SlurmRequest.of(definition).manifest, "output": handle.output}
+        manifest = {**request.manifest, "output": handle.output}
         if archive:
             manifest["code"] = manifest["code"] | {"archive": f"{folder}/code.tar.gz"}
         files = {
-            "runtime.zip": runtime_zip(),
-            "job.sbatch": (definition.script or "").encode(),
-            "manifest.json": json.dumps(manifest, indent=1).encode(),
-            "retries": str(metadata.retries).encode(),
+            "job.sbatch": script,
+            "manifest.json": json.dumps(manifest, indent=1),
+            "retries": str(metadata.retries),
         }
-        request, script = SlurmRequest.of(definition), definition.script or ""
         cluster = self._cluster.preflight.options_of(self.shell, script).get("clusters", "")
         dependencies = self._dependencies(definition, cluster)
         ids = [each.id for each in dependencies if each.id]
@@ -183,11 +190,12 @@ class SlurmScheduler(Scheduler[Entry]):
         if STOP_FILE_VARIABLE in script:  # A frozen run may have the script of an earlier release.
             entry["grace"] = manifest["stop_grace_seconds"]
         try:
-            code, printed, errors = self.shell.call(
+            reply = self.shell.call(
                 "submit",
-                key=_entry_key(metadata),
+                number=metadata.submission,
                 entry=entry,
-                files={name: base64.b64encode(content).decode() for name, content in files.items()},
+                files=files,
+                runtime=runtime_zip(),
                 archive=archive or "",
                 secrets=dict(definition.secrets or {}),
                 seen=[job.native.key for job in self.jobs(metadata.name) if job.id and not job.status.state.live],
@@ -198,15 +206,20 @@ class SlurmScheduler(Scheduler[Entry]):
             if any(job.metadata == metadata and job.id for job in self.jobs(metadata.name)):
                 return
             raise
-        if printed and not code:
-            self._surveyor.expire_files()
+        if reply.get("entry"):
+            self._surveyor.take(Entry.load(reply["entry"]))
             return
-        self._surveyor.expire_listing()
-        if code and ids and self._dependencies(definition, cluster) != dependencies:
-            # One of those jobs has ended in the meantime, and Slurm has forgotten it.
-            self.submit(submission, metadata)
-        elif code:
-            raise refusal(errors)
+        if "errors" not in reply:
+            self._surveyor.expire_listing()
+            return
+        self._surveyor.drop(metadata.name, _entry_key(metadata))
+        if ids:
+            self._surveyor.expire_listing()
+            if self._dependencies(definition, cluster) != dependencies:
+                # One of those jobs has ended in the meantime, and Slurm has forgotten it.
+                self.submit(submission, metadata)
+                return
+        raise refusal(reply["errors"])
 
     def update(self, job: Job, submission: Submission, metadata: JobMetadata) -> bool:
         """Slurm lets a user lower a time limit or a priority, but only an administrator raise it."""
@@ -224,30 +237,63 @@ class SlurmScheduler(Scheduler[Entry]):
                 return False
             self.shell.call("write", path=f"{folder}/retries", text=str(metadata.retries))
             self.shell.call("write", path=f"{folder}/job.sbatch", text=script)
-        self.shell.call("note", key=_entry_key(metadata), changes={"marks": metadata.text(), "id": job.id})
-        self._surveyor.expire_files()
+        changes = {"marks": metadata.text(), "id": job.id}
+        if changed := self.shell.call("note", key=_entry_key(metadata), changes=changes):
+            self._surveyor.take(Entry.load(changed))
         return True
 
     def cancel(self, job: Job) -> None:
-        if job.native.files:
-            is_running = job.status.state is State.RUNNING
-            self.shell.call("cancel", key=_entry_key(job.metadata), number=job.id, is_running=is_running)
-        else:
-            self.shell.run("scancel", *on(job.native.cluster), job.id)
-        self._surveyor.expire_listing()
+        self._cancel([job])
+        self._surveyor.list_again([job])
+
+    def _cancel(self, jobs: Sequence[Job]) -> None:
+        """Those that wait go first, so that none starts in the room of another."""
+        for are_running in (False, True):
+            chosen = [job for job in jobs if self.is_waiting(job) != are_running]
+            if told := [{"key": job.native.key, "id": job.id, "cluster": job.native.cluster} for job in chosen]:
+                self.shell.call("cancel", jobs=told, are_running=are_running)
 
     def stop(self, jobs: Sequence[Job]) -> Sequence[Job]:
-        if not any(job.status.state.live for job in jobs):
+        """The jobs may be of any number of runs. They are cancelled together, and one `squeue` looks at them all."""
+        if not (live := [job for job in jobs if job.status.state.live]):
             return jobs
-        self.stop_seconds = type(self).stop_seconds + max(job.native.grace for job in jobs)
-        with self._surveyor.urgently():
-            stopped = super().stop(jobs)
+        seconds = self.stop_seconds + max(job.native.grace for job in live)
+        cancel_at: dict[str, float] = {}
+
+        def have_ended() -> bool:
+            nonlocal live
+            if due := [job for job in live if time.monotonic() >= cancel_at.get(job.id, -math.inf)]:
+                self._cancel(due)
+                cancel_at.update((job.id, time.monotonic() + self.cancel_again_seconds) for job in due)
+            self._surveyor.list_again(live)
+            live = [job for job in self._as_they_are_now(live) if job.status.state.live]
+            return not live
+
+        if not poll_until(have_ended, seconds=seconds, pause=self.poll_seconds, patience=0.2):
+            raise TrainstackError(f"Job {live[0].id} has not stopped after {seconds:g} s. Try again later.")
         self._cluster.last_cancelled = time.monotonic()
-        return stopped
+        return self._as_they_are_now(jobs)
+
+    def stop_all(self, jobs: Sequence[Job]) -> None:
+        live = [job for job in jobs if job.status.state.live]
+        for job in live:
+            self._await_submission(job.metadata.name)
+        self.stop(self._as_they_are_now(live))
+
+    def stop_waiting(self, jobs: Sequence[Job]) -> None:
+        self.stop_all(jobs)
+
+    def _as_they_are_now(self, jobs: Sequence[Job]) -> list[Job]:
+        def identity(job: Job) -> tuple[str, str, int]:
+            return job.metadata.name, job.metadata.ledger, job.metadata.submission
+
+        chosen, names = set(map(identity, jobs)), dict.fromkeys(job.metadata.name for job in jobs)
+        return [job for name in names for job in self.jobs(name) if identity(job) in chosen]
 
     def forget(self, job: Job) -> None:
-        self.shell.call("note", key=_entry_key(job.metadata), changes=None)
-        self._surveyor.expire_files()
+        key = _entry_key(job.metadata)
+        self.shell.call("note", key=key, changes=None)
+        self._surveyor.drop(job.metadata.name, key)
 
     def clear_stack(
         self, stack_id: str, ledger: str, keep: Collection[str], keep_archives: Collection[str] = ()

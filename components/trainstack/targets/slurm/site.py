@@ -2,11 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from trainstack.common.errors import Unreachable
 from trainstack.common.units import parse_duration
+from trainstack.targets.slurm.accounting import rows
 from trainstack.targets.slurm.agent import on
 from trainstack.targets.slurm.shell import Shell
 
@@ -23,6 +25,18 @@ class Partition:
 class Site:
     def __init__(self, shell: Shell, cluster: str) -> None:
         self.shell, self.cluster = shell, cluster
+        self._rows: dict[tuple[str, ...], Future[list[dict[str, str]]]] = {}
+        self._askers = ThreadPoolExecutor(3)
+
+    @functools.cached_property
+    def user(self) -> str:
+        return str(self.shell.call("user"))
+
+    def ask_accounting(self, *words: str, fields: Sequence[str]) -> Future[list[dict[str, str]]]:
+        """What `sacctmgr show` lists. It takes a fifth of a second at best, so several may be asked for at once."""
+        if (key := (*words, *fields)) not in self._rows:
+            self._rows[key] = self._askers.submit(lambda: rows(self.shell, *words, fields=fields) or [])
+        return self._rows[key]
 
     @functools.cached_property
     def partitions(self) -> Mapping[str, Partition]:

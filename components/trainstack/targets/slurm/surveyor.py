@@ -2,14 +2,17 @@
 
 The controller's listing serves for a pause that grows. In between, the runs' own files show when a job has started, how
 far it has got and when it has ended. Only what happens to a job from outside, such as `scancel`, is seen late.
+
+A survey of all jobs costs time for each of them. So what this process does to one job is taken in without a survey, and
+the pause after a survey is never short beside its cost.
 """
 
-import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from trainstack.common.errors import Unreachable
 from trainstack.common.poll import Backoff
@@ -21,105 +24,139 @@ from trainstack.targets.slurm.shell import Shell
 Job = SchedulerJob[Entry]
 _LONGEST_PAUSE_SECONDS = 30
 _LONGEST_PAUSE_FOR_FILES_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class View:
-    jobs: Mapping[str, list[Job]]
-    """By the names of their runs."""
-    newer: Mapping[str, int]
-    """The formats of the entries that a later release wrote, by their keys."""
+_PAUSE_FOR_COST = 15
+"""The pause after a survey is at least this many times as long as the survey took."""
+_MOST_SECONDS_FOR_AN_ENTRY = 0.01
+"""What a survey takes beyond this is put down to a slow connection or controller, and does not lengthen the pause."""
 
 
 class _Needs(threading.local):
-    """What one thread needs of its next view. Other threads are busy with other runs, and may use an older one."""
+    """What one thread needs of its next look. Other threads are busy with other runs, and may use an older survey."""
 
     listed_after = -math.inf
     read_after = -math.inf
-    is_urgent = False
 
 
 class Surveyor:
     """One serves all the threads of a process that use a login node."""
 
     fresh_seconds = 1.0
-    """For how long files that were read, and in an urgent wait the listing, count as current."""
+    """For how long files that were read count as current."""
 
     def __init__(self, shell: Shell, clock: Callable[[], float] = time.monotonic) -> None:
         self.shell, self._clock, self._started = shell, clock, clock()
         self._backoff = Backoff(5, 3, shell.poll_seconds or _LONGEST_PAUSE_SECONDS, clock)
         self._lock, self._needs = threading.Lock(), _Needs()
-        self._listed = self._current = Survey((), (), {})
-        self._view = View({}, {})
+        self._listed: dict[str, Entry] = {}
+        """By their keys, the entries as they were when the controller was last asked about them."""
+        self._runs: defaultdict[str, dict[str, Job]] = defaultdict(dict)
+        """The jobs that have an entry, by the names of their runs and then by their keys."""
+        self._strays: dict[str, list[Job]] = {}
+        self.newer: Mapping[str, int] = {}
+        """The formats of the entries that a later release wrote, by their keys."""
         self._outage: Unreachable | None = None
-        self._listing_began = self._reading_began = self._listing_ended = self._reading_ended = -math.inf
+        self._listing_began = self._reading_began = self._reading_ended = -math.inf
+        self._no_listing_before = self._no_reading_before = -math.inf
 
-    def view(self) -> View:
+    def jobs(self, name: str | None) -> list[Job]:
+        """The jobs of one run, or with None of all."""
         with self._lock:
-            needs, now = self._needs, self._clock()
-            is_urgent = needs.is_urgent and now - self._listing_ended > self.fresh_seconds
-            if self._backoff.due or is_urgent or self._listing_began < needs.listed_after:
-                self._list()
-            elif self._outage:
-                raise Unreachable(str(self._outage))
-            elif self._reading_began < needs.read_after or now - self._reading_ended > self._pause_for_files():
-                self._read()
-            return self._view
+            self._catch_up()
+            names = sorted({*self._runs, *self._strays}) if name is None else [name]
+            return [job for each in names for job in self._jobs_of_run(each)]
 
     def expire_listing(self) -> None:
-        """Makes this thread's next view ask the controller."""
+        """Makes this thread's next look ask the controller."""
         self._needs.listed_after = self._clock()
 
     def expire_files(self) -> None:
-        """Makes this thread's next view read the files again."""
+        """Makes this thread's next look read the files again."""
         self._needs.read_after = self._clock()
 
-    @contextlib.contextmanager
-    def urgently(self) -> Iterator[None]:
-        """For a short wait on what only the controller knows, such as whether a cancelled job has ended."""
-        self._needs.is_urgent = True
-        try:
-            yield
-        finally:
-            self._needs.is_urgent = False
+    def take(self, entry: Entry) -> None:
+        """Takes in an entry that this process has just written."""
+        with self._lock:
+            self._keep([_with_job(entry, self._listed.get(entry.key))])
+
+    def drop(self, name: str, key: str) -> None:
+        """Takes in that this process has just removed an entry."""
+        with self._lock:
+            self._listed.pop(key, None)
+            self._runs[name].pop(key, None)
+
+    def list_again(self, jobs: Sequence[Job]) -> None:
+        """Asks the controller about these jobs now, and reads the files of no others."""
+        if not all(job.native.key for job in jobs):
+            self.expire_listing()
+            return
+        survey = Survey.load(self.shell.call("survey", ask=True, known={}, keys=[job.native.key for job in jobs]))
+        with self._lock:
+            for job in jobs:
+                self._runs[job.metadata.name].pop(job.native.key, None)
+            self._listed |= {entry.key: entry for entry in survey.entries}
+            self._keep(survey.entries)
+        if len(survey.entries) < len(jobs):  # An entry was removed from outside, and its job may be live all the same.
+            self.expire_listing()
+
+    def _jobs_of_run(self, name: str) -> list[Job]:
+        own = [job for _, job in sorted(self._runs.get(name, {}).items())]
+        # A job that is submitted during a listing may be in it, while its entry is not.
+        return own + [stray for stray in self._strays.get(name, ()) if all(stray.id != job.id for job in own)]
+
+    def _catch_up(self) -> None:
+        needs, now = self._needs, self._clock()
+        are_files_old = now - self._reading_ended > self._pause_for_files() and now > self._no_reading_before
+        if (self._backoff.due and now >= self._no_listing_before) or self._listing_began < needs.listed_after:
+            self._list()
+        elif self._outage:
+            raise Unreachable(str(self._outage))
+        elif are_files_old or self._reading_began < needs.read_after:
+            self._read()
 
     def _pause_for_files(self) -> float:
-        """Over ssh each reading starts a login shell, and the longer a wait has gone on, the less it is urgent."""
+        """Over ssh each reading crosses the network, and the longer a wait has gone on, the less it is urgent."""
         patience = min((self._clock() - self._started) / 50, _LONGEST_PAUSE_FOR_FILES_SECONDS)
         return max(self.fresh_seconds, patience) if self.shell.host else self.fresh_seconds
 
     def _list(self) -> None:
         began = self._listing_began = self._clock()
         try:
-            self._listed, self._outage = Survey.load(self.shell.call("survey", ask=True, known={})), None
+            survey, self._outage = Survey.load(self.shell.call("survey", ask=True, known={})), None
         except Unreachable as error:
             self._outage = error
             raise
         finally:
             self._backoff.asked()
-            self._listing_ended = self._clock()
-        self._keep(self._listed, began)
+        self._listed, self._strays = {entry.key: entry for entry in survey.entries}, {}
+        strays = [Entry(_metadata_in(job.comment), job.id, job, cluster=job.cluster) for job in survey.strays]
+        # The controller lists an ended job for minutes after we have removed its entry. It must not count as the run's.
+        for job in _jobs_of(strays):
+            if job.status.state.live:
+                self._strays.setdefault(job.metadata.name, []).append(job)
+        self._replace_all(survey, began)
+        self._no_listing_before = self._no_reading_before
 
     def _read(self) -> None:
         """Reads the files of the jobs that are live, and of entries that are new or have changed."""
-        began, jobs = self._clock(), [job for jobs in self._view.jobs.values() for job in jobs]
+        began, jobs = self._clock(), [job for jobs in self._runs.values() for job in jobs.values()]
         ended = {job.native.key: job.native.stamp for job in jobs if not job.status.state.live}
-        read = Survey.load(self.shell.call("survey", ask=False, known=ended))
-        listed = {entry.key: entry for entry in self._listed.entries}
-        entries = [_with_job(entry, listed.get(entry.key)) for entry in read.entries]
-        unchanged = set(read.unchanged)
-        entries += [entry for entry in self._current.entries if entry.key in unchanged]
-        self._keep(Survey(tuple(entries), self._listed.strays, read.newer), began)
+        survey = Survey.load(self.shell.call("survey", ask=False, known=ended))
+        entries = tuple(_with_job(entry, self._listed.get(entry.key)) for entry in survey.entries)
+        self._replace_all(replace(survey, entries=entries), began)
 
-    def _keep(self, survey: Survey, began: float) -> None:
-        strays = [Entry(_metadata_in(job.comment), job.id, job, cluster=job.cluster) for job in survey.strays]
-        # The controller lists an ended job for minutes after we have removed its entry. It must not count as the run's.
-        live_strays = [job for job in _jobs_of(strays) if job.status.state.live]
-        jobs: dict[str, list[Job]] = {}
-        for job in (*_jobs_of(survey.entries), *live_strays):
-            jobs.setdefault(job.metadata.name, []).append(job)
-        self._current, self._view = survey, View(jobs, survey.newer)
-        self._reading_began, self._reading_ended = began, self._clock()
+    def _replace_all(self, survey: Survey, began: float) -> None:
+        unchanged = set(survey.unchanged)
+        for jobs in self._runs.values():
+            for key in [key for key in jobs if key not in unchanged]:
+                del jobs[key]
+        self._keep(survey.entries)
+        self.newer, self._reading_began, self._reading_ended = survey.newer, began, self._clock()
+        cost = min(self._reading_ended - began, _MOST_SECONDS_FOR_AN_ENTRY * (len(survey.entries) + len(unchanged)))
+        self._no_reading_before = self._reading_ended + _PAUSE_FOR_COST * cost
+
+    def _keep(self, entries: Iterable[Entry]) -> None:
+        for job in _jobs_of(entries):
+            self._runs[job.metadata.name][job.native.key] = job
 
 
 def _jobs_of(entries: Iterable[Entry]) -> Iterator[Job]:
