@@ -15,6 +15,8 @@ from tests.harness.kubernetes_bed import KubeflowBed
 from tests.harness.local_bed import LocalBed
 from tests.harness.slurm_bed import SlurmBed, slurm
 
+_SUPERVISOR = "trainstack.targets.local.supervisor"
+
 
 class Stage(ABC):
     """The disk holds `TRAINSTACK_HOME` as well as the outputs, as it does by default."""
@@ -48,12 +50,12 @@ class LocalStage(Stage):
         super().__init__(LocalBed(folder), os.getpid())
 
     def schedulers(self) -> list[psutil.Process]:
-        return processes.having(processes.marked(self.mark), "trainstack.targets.local.supervisor")
+        return processes.having(processes.marked(self.mark), _SUPERVISOR, "trainstack.targets.local.dispatcher")
 
     def live_jobs(self) -> list[str]:
         """A supervisor forks as it starts, and both halves are in the session that it was given."""
         sessions = {}
-        for process in self.schedulers():
+        for process in processes.having(self.schedulers(), _SUPERVISOR):
             try:
                 sessions[os.getsid(process.pid)] = processes.words(process)[-2]
             except (ProcessLookupError, IndexError):

@@ -25,7 +25,7 @@ class LocalBed(Bed):
         return {(path.parent.name, path.stat().st_mtime_ns) for path in self.spool.glob("jobs/*/request.json")}
 
     def processes(self, word=""):
-        """The processes of this test's jobs. Only they have both TRAINSTACK_JOB and this test's TRAINSTACK_HOME."""
+        """This test's jobs and dispatchers. Only they have both TRAINSTACK_JOB and this test's TRAINSTACK_HOME."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -54,9 +54,18 @@ class LocalBed(Bed):
         finally:
             away.rename(self.spool)
 
-    def close(self):
-        # Suspend them all first, so that none can record that another was killed.
-        for step in (psutil.Process.suspend, psutil.Process.kill):
-            for process in self.processes():
+    def kill(self, word=""):
+        """Kills these processes as if at once. They are suspended first, so that none can react to another's end."""
+        suspended = set()
+        while found := set(self.processes(word)) - suspended:
+            suspended |= found
+            for process in found:
                 with contextlib.suppress(psutil.Error):
-                    step(process)
+                    process.suspend()
+        for process in suspended:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        return suspended
+
+    def close(self):
+        self.kill()

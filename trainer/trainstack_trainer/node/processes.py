@@ -19,9 +19,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_TIMEOUT_SECONDS = 60
 
 
-def become_subreaper() -> None:
+def become_subreaper(adopts: bool = True) -> None:
     """Adopt orphaned descendants, so that `kill_children` also finds daemons. Does nothing off Linux."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_CHILD_SUBREAPER, int(adopts))
 
 
 def die_with_parent() -> None:

@@ -1,4 +1,4 @@
-"""This machine. There is no daemon: each job has a supervisor process, and they agree through files and locks."""
+"""This machine. Each running job has a supervisor process, and while jobs wait, one dispatcher admits them."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any

@@ -1,12 +1,34 @@
-"""Decides whether a waiting job may start. Jobs go by priority, then by age, and none overtakes another."""
+"""Decides which waiting jobs may start. Jobs go by priority, then by age, and none overtakes another."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from trainstack.common.errors import count
 from trainstack.common.units import format_size
-from trainstack.targets.local.spool import JobFolder, Phase, Spool, SpooledJob, SpooledQueue
+from trainstack.targets.local.spool import RealGpu, Spool, SpooledJob, SpooledQueue
 from trainstack_trainer.node import devices
+
+
+class Demand(NamedTuple):
+    """All that admission needs to know of a job, apart from its place. The points of a sweep mostly have the same."""
+
+    queue: str | None
+    sweep: str | None
+    gpus: int
+    cpus: float
+    memory: int
+    emulate_gpus: int
+    gpu_type: str
+    real_gpus: tuple[RealGpu, ...]
+
+    @classmethod
+    def of(cls, job: SpooledJob) -> Self:
+        gpu_type = (job.scheduling.gpu_type or "").lower()
+        return cls(job.queue, job.sweep, job.gpus, job.cpus, job.memory, job.emulate_gpus, gpu_type, job.real_gpus)
 
 
 @dataclass(frozen=True)
@@ -18,97 +40,146 @@ class Grant:
     locks: list[int] = field(default_factory=list)
     """Descriptors that reserve its GPUs for as long as any of its processes holds them."""
 
+    def close(self) -> None:
+        for descriptor in self.locks:
+            os.close(descriptor)
 
-@dataclass(frozen=True)
-class Refusal:
+
+class Refusal(NamedTuple):
     """The job has to wait."""
 
     reason: str
-    ahead: int
-    """How many waiting jobs come before it."""
+    holds_place: bool = True
+    """Whether the jobs behind it have to leave room for it."""
     waits_for_devices: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Limit:
-    """One of a queue's limits."""
+    """One of a queue's limits, and how much of it is spoken for."""
 
     noun: str
     most: float
-    need_of: Callable[[SpooledJob], float]
+    need_of: Callable[[Demand], float]
     show: Callable[[float], str] = "{:g}".format
+    used: float = 0
+    promised: float = 0
 
 
-def admit(spool: Spool, folder: JobFolder) -> Grant | Refusal:
-    """On a grant the job is marked as running, before any other can look."""
-    with spool.lock("admission"):
-        job = folder.require_job()
-        alive = [other for other in spool.folders() if other != folder and other.is_alive()]
-        others = [(found, other.progress()) for other in alive if (found := other.job())]
-        running = [other for other, progress in others if progress.phase is Phase.RUNNING]
-        ahead = [
-            (other, progress)
-            for other, progress in others
-            if progress.phase in (Phase.QUEUED, Phase.SUBMITTING) and _place_in_line(other) < _place_in_line(job)
-        ]
-        if reason := _why_the_queue_holds(spool, job, running, [other for other, _ in ahead]):
-            return Refusal(reason, len(ahead))
-        rivals = [other for other, progress in ahead if progress.waits_for_devices and _compete(other, job)]
-        grant = None if rivals else _take_gpus(spool, job)
-        if grant is None:
-            behind = f", behind {count(len(rivals), 'run')}" if rivals else ", which other runs hold"
-            return Refusal(f"waiting for {count(job.gpus, 'GPU')} of this machine{behind}", len(ahead), True)
-        folder.set_progress(replace(folder.progress(), phase=Phase.RUNNING, reason="", waits_for_devices=False))
-        return grant
+class _QueueTally:
+    def __init__(self, queue: SpooledQueue) -> None:
+        self._key, self._ahead = queue.key, 0
+        self._limits = [_Limit("GPUs", queue.gpus, lambda job: job.gpus)]
+        if queue.cpus is not None:
+            self._limits.append(_Limit("CPUs", queue.cpus, lambda job: job.cpus))
+        if queue.memory is not None:
+            self._limits.append(_Limit("memory", queue.memory, lambda job: job.memory, lambda n: format_size(int(n))))
 
+    def could_fit(self, job: Demand) -> bool:
+        return all(limit.need_of(job) <= limit.most for limit in self._limits)
 
-def _place_in_line(job: SpooledJob) -> tuple[int, float, str]:
-    return -job.priority, job.submitted, job.handle.name
+    def add_running(self, job: Demand) -> None:
+        for limit in self._limits:
+            limit.used += limit.need_of(job)
 
+    def add_waiting(self, job: Demand) -> None:
+        self._ahead += 1
+        for limit in self._limits:
+            limit.promised += limit.need_of(job)
 
-def _limits(queue: SpooledQueue) -> list[_Limit]:
-    limits = [_Limit("GPUs", queue.gpus, lambda job: job.gpus)]
-    if queue.cpus is not None:
-        limits.append(_Limit("CPUs", queue.cpus, lambda job: job.cpus))
-    if queue.memory is not None:
-        limits.append(_Limit("memory", queue.memory, lambda job: job.memory, lambda size: format_size(int(size))))
-    return limits
-
-
-def _why_the_queue_holds(
-    spool: Spool, job: SpooledJob, running: Sequence[SpooledJob], ahead: Sequence[SpooledJob]
-) -> str | None:
-    """Why the job's queue has no room for it yet, or None if it has."""
-    if job.queue is None:
+    def why_it_holds(self, job: Demand) -> str | None:
+        """Why the queue has no room for the job yet, or None if it has."""
+        for limit in self._limits:
+            if (need := limit.need_of(job)) and round(limit.used + limit.promised + need, 3) > limit.most:
+                in_use = f"{limit.show(limit.used)} of {limit.show(limit.most)} are in use"
+                numbers = f"it needs {limit.show(need)}, and {in_use}"
+                behind = f", with {count(self._ahead, 'run')} ahead" if self._ahead else ""
+                return f"waiting for {limit.noun} in queue {self._key}: {numbers}{behind}"
         return None
-    if (queue := spool.queue(job.queue)) is None:
-        return f"waiting for queue {job.queue}, which does not exist"
-    limits = _limits(queue)
-    running = [other for other in running if other.queue == job.queue]
-    ahead = [other for other in ahead if other.queue == job.queue]
-    # A job that no longer fits its queue at all would otherwise hold up the rest for ever.
-    ahead = [other for other in ahead if all(limit.need_of(other) <= limit.most for limit in limits)]
-    for limit in limits:
-        need, used, promised = limit.need_of(job), sum(map(limit.need_of, running)), sum(map(limit.need_of, ahead))
-        if need and round(used + promised + need, 3) > limit.most:
-            numbers = f"it needs {limit.show(need)}, and {limit.show(used)} of {limit.show(limit.most)} are in use"
-            behind = f", with {count(len(ahead), 'run')} ahead" if ahead else ""
-            return f"waiting for {limit.noun} in queue {queue.key}: {numbers}{behind}"
-    return None
 
 
-def _compete(first: SpooledJob, second: SpooledJob) -> bool:
-    """Whether two jobs may want the same devices."""
-    types = {(each.scheduling.gpu_type or "").lower() for each in (first, second)} - {""}
-    same_pool = bool(first.emulate_gpus) == bool(second.emulate_gpus)
-    return bool(second.gpus) and same_pool and (len(types) < 2 or bool(first.emulate_gpus))
+class Round:
+    """One walk along the line, from its head. It reads no job's files. The admission lock must be held."""
+
+    def __init__(self, spool: Spool, running: Iterable[Demand], max_parallel: Mapping[str, int | None]) -> None:
+        self._spool, self._max_parallel = spool, dict(max_parallel)
+        self._queues: dict[str, SpooledQueue | None] = {}
+        self._tallies: dict[str, _QueueTally | None] = {}
+        self._slots: Counter[str | None] = Counter()
+        """For each sweep, the points that run or hold a place in the line."""
+        self._rivals: Counter[tuple[bool, str]] = Counter()
+        """The jobs so far that lack only devices, by whether those are emulated and by their type."""
+        self._lacking: set[Demand] = set()
+        for job in running:
+            self.add_running(job)
+
+    def add_running(self, job: Demand) -> None:
+        self._slots[job.sweep] += 1
+        if tally := self._tally(job):
+            tally.add_running(job)
+
+    def add_waiting(self, job: Demand, waits_for_devices: bool) -> None:
+        if tally := self._tally(job):
+            if not tally.could_fit(job):
+                return  # A job that no longer fits its queue at all would otherwise hold up the rest for ever.
+            tally.add_waiting(job)
+        self._slots[job.sweep] += 1
+        if waits_for_devices:
+            self._rivals[bool(job.emulate_gpus), job.gpu_type] += 1
+
+    def consider(self, job: Demand) -> Grant | Refusal:
+        """Decides about the next job in the line. It counts for those behind it only once it has been added."""
+        if job.sweep and (most := self._max_parallel.get(job.sweep)) and self._slots[job.sweep] >= most:
+            return Refusal(f"waiting for other points of its sweep, whose `max_parallel` is {most}", holds_place=False)
+        if job.queue is not None:
+            if (tally := self._tally(job)) is None:
+                return Refusal(f"waiting for queue {job.queue}, which does not exist", holds_place=False)
+            if reason := tally.why_it_holds(job):
+                return Refusal(reason)
+        if not job.gpus:
+            return Grant()
+        if rivals := self._count_rivals(job):
+            behind = f"behind {count(rivals, 'run')}"
+        elif grant := _take_gpus(self._spool, job):
+            return grant
+        else:
+            behind = "which other runs hold"
+            self._lacking.add(job)
+        return Refusal(f"waiting for {count(job.gpus, 'GPU')} of this machine, {behind}", waits_for_devices=True)
+
+    def is_outdated(self) -> bool:
+        """Whether a queue has changed since, or somebody has let go of GPUs that a job lacked."""
+        if any(self._spool.queue(name) != queue for name, queue in self._queues.items()):
+            return True
+        for job in self._lacking:
+            if grant := _take_gpus(self._spool, job):
+                grant.close()
+                return True
+        return False
+
+    def _tally(self, job: Demand) -> _QueueTally | None:
+        if job.queue is None:
+            return None
+        if job.queue not in self._tallies:
+            queue = self._queues[job.queue] = self._spool.queue(job.queue)
+            self._tallies[job.queue] = _QueueTally(queue) if queue else None
+        return self._tallies[job.queue]
+
+    def _count_rivals(self, job: Demand) -> int:
+        """How many jobs ahead may want the same devices."""
+        return sum(
+            number
+            for (emulated, gpu_type), number in self._rivals.items()
+            if emulated == bool(job.emulate_gpus) and (emulated or not job.gpu_type or gpu_type in ("", job.gpu_type))
+        )
 
 
-def _take_gpus(spool: Spool, job: SpooledJob) -> Grant | None:
-    if not job.gpus:
-        return Grant()
-    real = [] if job.emulate_gpus else devices.real_gpus(job.scheduling.gpu_type)
-    locks = devices.gpu_locks(real)
+def _take_gpus(spool: Spool, job: Demand) -> Grant | None:
+    locks = [Path(gpu.lock) for gpu in job.real_gpus]
+    if locks and not locks[0].parent.is_dir():  # Old files in /tmp may be cleared while a job waits.
+        locks[0].parent.mkdir(parents=True, exist_ok=True)
+        locks[0].parent.chmod(0o1777)
     locks += [spool.lock_path(f"emulated-gpu-{index}") for index in range(job.emulate_gpus)]
-    held = devices.take(locks, job.gpus)
-    return None if held is None else Grant([real[position].selector for position in held if real], list(held.values()))
+    if (held := devices.take(locks, job.gpus)) is None:
+        return None
+    return Grant([job.real_gpus[position].selector for position in held if job.real_gpus], list(held.values()))

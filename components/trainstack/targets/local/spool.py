@@ -2,14 +2,25 @@
 
 queues/NAME.json       a queue's capacity
 snapshots/STACK/       archives of code
+runtimes/DIGEST.zip    the node launcher, of which each job has a hard link
 jobs/NAME/request.json what the job is. The provider writes it, and the supervisor reads it again as it runs
-jobs/NAME/status.json  how it is doing. The supervisor writes it
+jobs/NAME/status.json  how it is doing. Once the job has a supervisor, only that writes it
 jobs/NAME/alive        locked for as long as the supervisor or a node launcher lives
-jobs/NAME/stop         asks the supervisor to stop the job. It is empty, so that a full disk has room for it
+jobs/NAME/stop         withdraws a job that waits, and asks a supervisor to stop its job
+supervised/NAME        says that the job may have a supervisor, so that admission need not look at every job
+changed/NAME           tells the dispatcher to read the job again
+dispatcher.socket      leads to the dispatcher. It is there while jobs wait, even if the dispatcher has been killed
+
+The files `stop` and those in `supervised` and `changed` are empty, so that a full disk has room for them.
+
+Supervisors that earlier releases started read the two JSON files of every job that is alive, and fail on a newer
+format or an unknown state. So keys may be added, but neither of those may change.
 """
 
+import contextlib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -17,7 +28,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainstack.common.errors import Unreachable
-from trainstack.common.files import read_json, write_json
+from trainstack.common.files import read_json, replacing
 from trainstack.common.records import Document, Record, refuse_newer, stored_as
 from trainstack.runs.model import Handle, Scheduling
 from trainstack_trainer.node.locks import is_locked, locked
@@ -49,6 +60,14 @@ class LocalRequest(Record):
         return {"queue": None} | super().dump()
 
 
+@dataclass(frozen=True)
+class RealGpu(Record):
+    selector: str
+    """What names it in CUDA_VISIBLE_DEVICES."""
+    lock: str
+    """The file that all users of this machine lock for it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpooledJob(LocalRequest):
     """A job that has been submitted."""
@@ -59,6 +78,11 @@ class SpooledJob(LocalRequest):
     host: str
     scheduling: Scheduling
     submitted: float
+    sweep: str | None = None
+    limited_since: float = 0
+    """When the job was given its `max_parallel`, or none. The value that was given last holds for the whole sweep."""
+    real_gpus: tuple[RealGpu, ...] = ()
+    """Those that it may be given, as the environment of its submitter shows them."""
 
 
 class Phase(StrEnum):
@@ -85,6 +109,26 @@ class Progress(Record):
     waits_for_devices: bool = field(default=False, metadata=stored_as("for_devices"))
     token: str | None = field(default=None, metadata=stored_as("mark"))
     """A random value in the environment of all the job's processes, by which they can be found."""
+    starting: bool = False
+    """It has been admitted, but its supervisor has yet to take over. Should that die, nothing of the job has run."""
+
+    @staticmethod
+    def new_token(environment: str) -> str:
+        return f"{environment}-{os.urandom(16).hex()}"
+
+    @property
+    def environment(self) -> str | None:
+        """The key of the environment that the job needs. None for a job of an earlier release.
+
+        It is part of the token, which such a release replaces when it submits the job again. Other keys it would keep.
+        """
+        key, dash, _ = (self.token or "").partition("-")
+        return key if dash else None
+
+    def needs_dispatcher(self, is_alive: bool) -> bool:
+        """Whether the job waits without a process of its own."""
+        never_started = self.phase is Phase.RUNNING and self.starting and not is_alive
+        return self.environment is not None and (self.phase is Phase.QUEUED or never_started)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,12 +155,21 @@ def _read(record: type[R], path: Path) -> R | None:
 
 
 def _write(path: Path, record: Record) -> None:
-    write_json(path, record.dump() | {"format": SPOOL_FORMAT})
+    with replacing(path) as stream:
+        stream.write(json.dumps(record.dump() | {"format": SPOOL_FORMAT}).encode())
 
 
 @dataclass(frozen=True)
 class JobFolder:
     path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def log(self) -> Path:
+        return self.path / "supervisor.log"
 
     def job(self) -> SpooledJob | None:
         return _read(SpooledJob, self.path / "request.json")
@@ -160,7 +213,39 @@ class Spool:
         return JobFolder(self.path / "jobs" / name)
 
     def folders(self) -> list[JobFolder]:
-        return [JobFolder(path) for path in self._list("jobs")]
+        return [self.folder(name) for name in sorted(self.names("jobs"))]
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return [name for name in os.listdir(self.path / folder) if not name.startswith(".")]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def mark(self, folder: str, name: str) -> None:
+        """Enters a job in `supervised` or `changed`."""
+        try:
+            (self.path / folder / name).touch()
+        except FileNotFoundError:
+            (self.path / folder).mkdir(exist_ok=True)
+            (self.path / folder / name).touch()
+
+    def unmark(self, folder: str, name: str) -> None:
+        (self.path / folder / name).unlink(missing_ok=True)
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "dispatcher.socket"
+
+    @contextlib.contextmanager
+    def changing(self, names: Iterable[str]) -> Iterator[None]:
+        """No job starts in this block. The dispatcher then reads these jobs again, even if we are killed in it."""
+        with self.lock("admission"):
+            if self.socket.exists():
+                # A full disk must not keep a job from being stopped, and each job is read again before it starts.
+                with contextlib.suppress(OSError):
+                    for name in names:
+                        self.mark("changed", name)
+            yield
 
     def lock(self, name: str) -> AbstractContextManager[int]:
         self.require()
@@ -171,7 +256,8 @@ class Spool:
         return self.path / "locks" / name
 
     def queues(self) -> list[SpooledQueue]:
-        return [queue for path in self._list("queues") if (queue := _read(SpooledQueue, path))]
+        paths = [self.path / "queues" / name for name in sorted(self.names("queues"))]
+        return [queue for path in paths if (queue := _read(SpooledQueue, path))]
 
     def queue(self, name: str) -> SpooledQueue | None:
         """By the scheduler's name, or by the key that it has in its own stack if no other queue has that key."""
@@ -189,7 +275,3 @@ class Spool:
 
     def _queue_path(self, name: str) -> Path:
         return self.path / "queues" / f"{name}.json"
-
-    def _list(self, folder: str) -> list[Path]:
-        names = os.listdir(self.path / folder) if (self.path / folder).is_dir() else []
-        return [self.path / folder / name for name in sorted(names) if not name.startswith(".")]

@@ -1,16 +1,21 @@
-"""The detached process that takes one job through its queue, its tries and its time limit."""
+"""The detached process that takes one job, once it has been admitted, through its tries and its time limit."""
 
+import contextlib
+import json
 import os
 import select
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from trainstack.common.errors import TrainstackError
 from trainstack.runs.status import timed_out
-from trainstack.targets.local.admission import Grant, admit
+from trainstack.targets.local import channel
+from trainstack.targets.local.admission import Grant
+from trainstack.targets.local.environment import Environment, ProcessSettings
 from trainstack.targets.local.gang import Gang
 from trainstack.targets.local.spool import JobFolder, Phase, Spool
 from trainstack_trainer.node.processes import become_subreaper, kill_children
@@ -21,8 +26,10 @@ Ending = tuple[Phase, str]
 
 
 class Supervisor:
-    def __init__(self, spool: Spool, folder: JobFolder, alive: int) -> None:
-        self._spool, self._folder, self._alive = spool, folder, alive
+    def __init__(self, spool: Spool, folder: JobFolder, grant: Grant, alive: int) -> None:
+        self._spool, self._folder, self._grant, self._alive = spool, folder, grant, alive
+        key, secret_names = folder.progress().environment or "", folder.require_job().manifest["secrets"]
+        self._backer = channel.Backer(spool, Environment.of_supervisor(key, secret_names))
         self._signalled = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
@@ -33,12 +40,16 @@ class Supervisor:
 
     def run(self) -> None:
         try:
-            grant = self._wait_for_room()
-            phase, reason = self._train(grant) if grant else self._stop_request() or (Phase.CANCELLED, "")
+            phase, reason = self._stop_request() or self._train()
         except (TrainstackError, OSError) as error:
             kill_children()
             phase, reason = Phase.FAILED, f"the local scheduler could not go on: {error}"
-        self._folder.set_progress(replace(self._folder.progress(), phase=phase, reason=reason))
+        if not self._signalled:  # The machine may be shutting down.
+            self._back_the_dispatcher()
+        self._folder.set_progress(replace(self._folder.progress(), phase=phase, reason=reason, starting=False))
+        self._grant.close()
+        os.close(self._alive)
+        channel.wake(self._spool)
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
@@ -49,30 +60,20 @@ class Supervisor:
             return Phase.CANCELLED, "its supervisor was told to stop"
         return (Phase.WITHDRAWN, "") if self._folder.is_told_to_stop() else None
 
-    def _wait_for_room(self) -> Grant | None:
-        told = None
-        while not self._stop_request():
-            answer = admit(self._spool, self._folder)
-            if isinstance(answer, Grant):
-                return answer
-            if answer != told:
-                waiting = replace(self._folder.progress(), phase=Phase.QUEUED, reason=answer.reason)
-                self._folder.set_progress(replace(waiting, waits_for_devices=answer.waits_for_devices))
-                told = answer
-            _report_started()
-            # Each look reads every job, so those far back in the line look less often.
-            until = time.monotonic() + min(0.2 * (1 + answer.ahead), 20)
-            while time.monotonic() < until and not self._stop_request():
-                time.sleep(0.2)
-        return None
+    def _back_the_dispatcher(self) -> None:
+        """What goes wrong with it must not harm the job, and is tried again at the next look."""
+        with contextlib.suppress(TrainstackError, OSError):
+            if self._backer.is_needed():
+                with _not_adopting():
+                    self._backer.offer()
 
-    def _train(self, grant: Grant) -> Ending:
+    def _train(self) -> Ending:
         """Runs tries until one succeeds or none is left. A retry keeps the job's GPUs and its room in the queue."""
         while True:
             restart = self._folder.progress().tries
-            self._folder.set_progress(replace(self._folder.progress(), tries=restart + 1))
+            self._folder.set_progress(replace(self._folder.progress(), tries=restart + 1, starting=False))
             _report_started()
-            gang = Gang(self._folder, grant, restart, self._alive)
+            gang = Gang(self._folder, self._grant, restart, self._alive)
             interruption = self._watch(gang)
             gang.stop()
             failure = gang.failure()
@@ -98,23 +99,36 @@ class Supervisor:
                 scheduling = job.scheduling if job else scheduling
                 if scheduling.limit_seconds and elapsed >= scheduling.limit_seconds:
                     return Phase.FAILED, timed_out(scheduling.time_limit).reason
+                self._back_the_dispatcher()
             if select.select([self._woken], [], [], _TICK_SECONDS)[0]:
                 os.read(self._woken, 4096)
         return None
 
 
+@contextlib.contextmanager
+def _not_adopting() -> Iterator[None]:
+    """A dispatcher that became our child would be killed with the job's processes."""
+    become_subreaper(False)
+    try:
+        yield
+    finally:
+        become_subreaper()
+
+
 def _report_started() -> None:
-    """Closes our standard output, which tells the provider that the job has its first status."""
+    """Closes our standard output, which tells the provider that the job has started."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
 
 
 def main() -> None:
-    spool, name, alive = Spool(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+    """The dispatcher that gives these arguments may be of an earlier release, so they must keep their meaning."""
+    given, spool, name, alive = json.loads(sys.argv[1]), Spool(Path(sys.argv[2])), sys.argv[3], int(sys.argv[4])
+    ProcessSettings.load(given["settings"]).adopt()
     if os.fork():  # Detach, since Pulumi ends its plugins' children.
         os._exit(0)
     become_subreaper()
-    Supervisor(spool, spool.folder(name), alive).run()
+    Supervisor(spool, spool.folder(name), Grant(given["devices"], given["locks"]), alive).run()
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ class LocalTarget(HostTarget):
 
     def render_job(self, run: RunPlan, scope: Scope) -> RenderedJob:
         emulated = self.emulate_gpus if run.spec.gpu_count else 0
-        return RenderedJob(_job_request(run, emulated).dump(), {"emulate_gpus": emulated} if emulated else {})
+        terms = {"emulate_gpus": emulated, "max_parallel": run.spec.max_parallel}
+        return RenderedJob(_job_request(run, emulated).dump(), {key: value for key, value in terms.items() if value})
 
     def render_queue(self, queue: QueuePlan) -> Document:
         gpu_type, gpus = next(iter(queue.spec.gpus_by_type.items()))
