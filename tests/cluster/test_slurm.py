@@ -266,3 +266,46 @@ def test_a_pipeline_goes_on_without_up_and_follows_a_job_that_is_submitted_anew(
         project.finish(name)
     project.await_state("c", "completed")
     assert [start["name"] for start in project.starts(None)] == ["a", "a", "b", "c"]
+
+
+@pytest.mark.core
+def test_slurm_holds_a_sweep_to_its_max_parallel_which_changes_in_place(project):
+    def deploy(limit):
+        sweep = project.probe("${{ n }}", sweep={"n": list("abcdef")}, after="first", max_parallel=limit)
+        project.write({"first": project.probe("first"), "s": sweep})
+        project.up()
+
+    def running():
+        """The points that run, once Slurm has found the others to be blocked."""
+        eventually(lambda: len(blocked()) == len(project.bed.jobs("PENDING")), "Slurm to start what it can", pause=0.5)
+        return [name[-1] for name, run in project.status().items() if run["state"] == "running"]
+
+    def blocked():
+        listing = slurm("squeue", "--noheader", "--states=PENDING", "--format=%r %Z").splitlines()
+        return [line for line in listing if line.startswith("Dependency") and project.bed.owner in line]
+
+    def finish(*names):
+        for name in names:
+            project.finish(name)
+            project.await_state(f"s/n={name}", "completed")
+
+    deploy(3)
+    assert running() == ["t"]
+    project.finish("first")
+    project.await_starts(None, 4)
+    assert len(started := running()) == 3
+    assert sum("`max_parallel: 3`" in run["reason"] for run in project.status().values()) == 3
+    jobs = project.bed.jobs()
+
+    deploy(1)
+    assert sorted(project.bed.jobs()) == sorted(jobs)
+    finish(*started[:2])
+    assert running() == started[2:]
+    finish(started[2])
+    project.await_starts(None, 5)
+    assert len(running()) == 1
+
+    deploy(None)
+    project.await_starts(None, 7)
+    assert sorted(start["name"] for start in project.starts(None)) == [*"abcdef", "first"]
+    assert set(project.bed.jobs()) < set(jobs)

@@ -63,7 +63,8 @@ def test_a_run_that_is_preempted_with_a_grace_time_saves_and_is_requeued(project
 
 def test_past_a_limit_on_submitted_jobs_the_next_up_goes_on(project):
     project.write({name: project.probe(name, slurm={"qos": "two"}) for name in "abc"})
-    assert "you have as many jobs as it allows (QOSMaxSubmitJobPerUserLimit)" in project.up(ok=False)
+    assert "Slurm allows 2 jobs to wait or run (MaxSubmitJobs of QOS two)" in project.preview()
+    assert "you have as many jobs as it allows (QOSMaxSubmitJobPerUserLimit)" in project.up()
     for name in "abc":
         project.finish(name)
     eventually(lambda: not project.bed.jobs(), "the first jobs to end")

@@ -13,6 +13,7 @@ import fcntl
 import getpass
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -26,11 +27,15 @@ from trainstack_trainer.node import records
 
 REGISTRY_FORMAT = 1
 STOP_FILE_VARIABLE = "TRAINSTACK_STOP_FILE"
+QUEUE_IS_FULL = "sleeping and retrying"
+"""What `sbatch` says when the cluster has as many jobs as it can hold."""
 _STOP_MARGIN_SECONDS = 5
 _IDS_IN_A_COMMAND = 1000
 _LIVE_STATES = ("PENDING", "RUNNING", "CONFIGURING")
 _FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")
 """NODE_FAIL and PREEMPTED are not among them, since an accounting that lags may yet show a requeue."""
+_LANE = re.compile(r"\.\d+of\d+$")
+_SEPARATOR = "\x1f"
 _SILENT = ("Unable to contact slurm", "timed out", "Connection refused", "Problem talking to the database")
 
 
@@ -52,24 +57,40 @@ def run(words: list[str], script: str = "", secrets: dict[str, str] | None = Non
         if not name.startswith(dropped) or name in defaults or name.startswith(let_through)
     }
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             words,
-            input=script,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env=kept | (secrets or {}) | {"SLURM_TIME_FORMAT": "%s"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=300,
             pass_fds=[] if hold is None else [hold],
-            check=False,
         )
     except FileNotFoundError:
         raise NoAnswer(f"there is no `{words[0]}` on {socket.gethostname()}") from None
-    except subprocess.TimeoutExpired:
-        raise NoAnswer(f"`{words[0]}` timed out") from None
-    if done.returncode and any(sign in done.stderr for sign in _SILENT):
-        raise NoAnswer(done.stderr.strip().splitlines()[-1])
-    return done.returncode, done.stdout, done.stderr.strip()
+    with process:
+        printed, errors = (each.decode(errors="replace") for each in _communicate(process, words[0], script.encode()))
+    if process.returncode and any(sign in errors for sign in _SILENT):
+        raise NoAnswer(errors.strip().splitlines()[-1])
+    return process.returncode, printed, errors.strip()
+
+
+def _communicate(process: subprocess.Popen[bytes], command: str, given: bytes | None) -> tuple[bytes, bytes]:
+    """An `sbatch` that finds the cluster full would try again for two minutes, so it is ended."""
+    deadline = time.monotonic() + 300
+    while time.monotonic() < deadline:
+        try:
+            return process.communicate(given, timeout=0.25)
+        except subprocess.TimeoutExpired as waiting:
+            given = None
+            if QUEUE_IS_FULL.encode() in (waiting.stderr or b""):
+                process.kill()
+    process.kill()
+    raise NoAnswer(f"`{command}` timed out")
+
+
+def run_each(commands: list[list[str]]) -> list[str]:
+    """Runs commands in their order, and returns the errors of those that fail."""
+    return [errors for code, _, errors in map(run, commands) if code]
 
 
 def user() -> str:
@@ -130,13 +151,28 @@ def _end_path(key: str) -> Path:
 def _queue(cluster: str, number: str | None = None) -> list[dict[str, str]]:
     """The user's jobs, or the one with this id. The controller looks up a single id without listing the others."""
     words = ["squeue", *on(cluster), "--noheader", "--all", "--states=all", f"--user={user()}"]
-    code, listing, errors = run([*words, *([f"--jobs={number}"] if number else []), "--format=%i|%T|%r|%j|%k"])
+    chosen = [f"--jobs={number}"] if number else []
+    code, listing, errors = run([*words, *chosen, f"--format=%i|%T|%r|%j|%k{_SEPARATOR}%E{_SEPARATOR}%Z"])
     if code and "Invalid job id" not in errors:
         raise NoAnswer(errors)
-    keys = ("id", "state", "reason", "name", "comment")
-    return [
-        dict(zip(keys, line.split("|", 4)), cluster=cluster) for line in listing.splitlines() if line.count("|") >= 4
-    ]
+    jobs = []
+    for line in _lines(listing):
+        fields, _, rest = line.partition(_SEPARATOR)
+        dependency, _, folder = rest.partition(_SEPARATOR)
+        if fields.count("|") >= 4:
+            job = dict(zip(("id", "state", "reason", "name", "comment"), fields.split("|", 4)))
+            jobs.append(_with_own_name(job | {"cluster": cluster, "dependency": dependency}, folder))
+    return jobs
+
+
+def _lines(listing: str) -> list[str]:
+    """A listing's text for each job. A folder's name may hold a line break."""
+    return re.split(r"\n+(?=\d[^|\n]*\|[A-Z])", listing.strip("\n"))
+
+
+def _with_own_name(job: dict[str, str], folder: str) -> dict[str, str]:
+    """A job of a sweep with a limit is named after its lane. Its folder has the name that it would have otherwise."""
+    return job | {"lane": job["name"], "name": os.path.basename(folder)} if _LANE.search(job["name"]) else job
 
 
 def _history(cluster: str, entries: list[dict[str, Any]]) -> list[dict[str, str]]:
@@ -146,12 +182,13 @@ def _history(cluster: str, entries: list[dict[str, Any]]) -> list[dict[str, str]
     listing = ""
     for chosen in choices:
         words = ["sacct", *on(cluster), "-nPX", f"--user={user()}", chosen]
-        code, printed, errors = run([*words, "--format=JobIDRaw,State,Submit,JobName"])
+        code, printed, errors = run([*words, "--format=JobIDRaw,State,Submit,JobName,WorkDir"])
         if code and "disabled" not in errors:
             raise NoAnswer(errors.rpartition("\n")[2])
         listing += f"{printed}\n"
-    keys = ("id", "state", "submitted", "name")
-    jobs = [dict(zip(keys, line.split("|", 3))) for line in listing.splitlines() if line.count("|") >= 3]
+    keys = ("id", "state", "submitted", "name", "folder")
+    rows = [dict(zip(keys, line.split("|", 4))) for line in _lines(listing) if line.count("|") >= 3]
+    jobs = [_with_own_name(row, row.pop("folder", "")) for row in rows]
     # A job that the controller lost in a crash stays open in the accounts for good, and cannot be cancelled.
     return [job for job in jobs if job["state"] not in ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED")]
 
@@ -286,6 +323,15 @@ def read_folder(output: str, fingerprint: str) -> dict[str, Any]:
         return {"error": str(error)}
 
 
+def read_run_names(folders: list[str]) -> dict[str, str]:
+    """For each of these jobs' folders that still has its manifest, the run's name in its stack."""
+    names = {}
+    for folder in folders:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            names[folder] = json.loads(Path(folder, "manifest.json").read_bytes())["run"]
+    return names
+
+
 @contextlib.contextmanager
 def _submitting(name: str) -> Iterator[int]:
     """Holds a run's lock, and gives its descriptor."""
@@ -321,8 +367,7 @@ def submit(
     path = registry / f"{key}.json"
     with _submitting(entry["run"]) as lock:
         has_unseen = any((registry / f"{each}.json").exists() for each in set(keys).difference(seen))
-        live = [job for job in (_queue(entry["cluster"]) if has_unseen else ()) if job["state"] in _LIVE_STATES]
-        if any(job["name"] == entry["name"] and not (folder / f"ended-{job['id']}").exists() for job in live):
+        if has_unseen and _live_id(entry):
             return {}
         entry = {**entry, "time": time.time(), "id": None, "withdrawn": False}
         _write(path, json.dumps(entry).encode())
@@ -332,18 +377,33 @@ def submit(
             note(key, None)
             raise
         comment = f"{entry['comment']} {entry['marks']}".lstrip()
-        given = {"job-name": entry["name"], "chdir": folder, "output": _log(folder), "comment": comment}
+        given = {
+            "job-name": entry["lane"] or entry["name"],
+            "chdir": folder,
+            "output": _log(folder),
+            "comment": comment,
+        }
         words = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in given.items())]
         words += [*on(entry["cluster"]), *entry["flags"]]
         places = {"TRAINSTACK_FILES": str(folder), "TRAINSTACK_OUTPUT": entry["output"]}
-        code, printed, errors = run(words, (folder / "job.sbatch").read_text(), secrets | places, lock)
+        began = time.monotonic()
+        code, printed, errors = run(words, files["job.sbatch"], secrets | places, lock)
         if code:
-            note(key, None)
-            return {"errors": errors}
+            # `sbatch` tries again after a second, and may have got through just before it was ended.
+            printed = _live_id(entry) if QUEUE_IS_FULL in errors and time.monotonic() - began >= 1 else ""
+            if not printed:
+                note(key, None)
+                return {"errors": errors}
         job_id, _, chosen = printed.split()[-1].partition(";")
         entry |= {"id": job_id, "cluster": entry["cluster"] and (chosen or entry["cluster"])}
         _write(path, json.dumps(entry).encode())
     return {"entry": _surveyed(key)}
+
+
+def _live_id(entry: dict[str, Any]) -> str:
+    """The id of a live job of the entry's version of its run, or nothing."""
+    ids = [job["id"] for job in _by_name(_queue(entry["cluster"]))[entry["name"]] if job["state"] in _LIVE_STATES]
+    return next((number for number in ids if not Path(entry["files"], f"ended-{number}").exists()), "")
 
 
 def _write_files(entry: dict[str, Any], files: dict[str, str], runtime: bytes, archive: str) -> None:

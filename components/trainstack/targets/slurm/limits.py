@@ -3,6 +3,7 @@
 `sbatch --test-only` passes a job that alone exceeds one of those, and the job would then wait for ever.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -15,7 +16,7 @@ from trainstack.targets.slurm.accounting import tres
 from trainstack.targets.slurm.resource_request import gpus_of
 from trainstack.targets.slurm.site import Partition, Site
 
-_FIELDS = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall")
+_FIELDS = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall", "MaxSubmitJobs", "GrpSubmitJobs")
 _UNITS = {"K": 2**10, "": 2**20, "M": 2**20, "G": 2**30, "T": 2**40, "P": 2**50}
 Row = Mapping[str, str]
 
@@ -38,6 +39,14 @@ class _Objection:
     limit: str
     fix: str
     is_certain: bool
+
+
+@dataclass(frozen=True)
+class JobLimit:
+    """How many jobs may be pending or running."""
+
+    jobs: int
+    source: str
 
 
 def check_limits(site: Site, asked: Mapping[str, str], own_queue: str | None, warn: Warn) -> None:
@@ -64,6 +73,20 @@ def check_limits(site: Site, asked: Mapping[str, str], own_queue: str | None, wa
     if all(each.is_certain for each in objections) and "," not in site.cluster:
         raise TrainstackError(f"The run needs {first.needed} and could never start: {first.limit}. {first.fix}")
     warn(f"The run needs {first.needed} and may never start: {first.limit}. {first.fix}")
+
+
+def job_limit(site: Site, asked: Mapping[str, str], own_queue: str | None) -> JobLimit | None:
+    """The lowest limit on submitted jobs that is known to apply to a job."""
+    partition, *others = site.chosen_partitions(asked.get("partition"))
+    limits, overridden = [], set()
+    with contextlib.suppress(Unreachable):
+        for holder in () if others or "," in site.cluster else _holders(site, asked, partition, own_queue):
+            fields = {field for field, text in holder.row.items() if "Submit" in field and text.isdigit()} - overridden
+            limits += [JobLimit(int(holder.row[field]), f"{field} of {holder.name}") for field in sorted(fields)]
+            overridden |= {field for field in fields if holder.is_qos or not field.startswith("Grp")}
+    if limits and re.search("limits|safe|all", site.config.get("AccountingStorageEnforce", "")):
+        return min(limits, key=lambda limit: limit.jobs)
+    return None
 
 
 def _partition_time(asked: Mapping[str, str], partition: Partition, is_certain: bool) -> _Objection | None:
@@ -124,7 +147,8 @@ def _ask_for_associations(site: Site, account: str) -> Future[list[dict[str, str
 
 
 def _ask_for_qos(site: Site) -> Future[list[dict[str, str]]]:
-    return site.ask_accounting("qos", fields=["Name", *_FIELDS, "MaxTRESPU", "MaxTRESPA", "Flags"])
+    fields = ["Name", *_FIELDS, "MaxTRESPU", "MaxTRESPA", "MaxSubmitJobsPerAccount", "Flags"]
+    return site.ask_accounting("qos", fields=fields)
 
 
 def _associations(site: Site, account: str) -> list[dict[str, str]]:

@@ -47,6 +47,10 @@ class ListedJob(Record):
     reason: str | None = None
     comment: str = ""
     cluster: str = ""
+    name: str = ""
+    """The id of its run, which is also its name in Slurm unless it is in a lane."""
+    lane: str = ""
+    dependency: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,12 @@ class Entry(Record):
     output: str | None = None
     fingerprint: str | None = None
     queue: str | None = None
+    sweep: str | None = None
+    """Empty for a run that is no sweep's point, and None if an earlier release submitted it."""
+    lane: str = ""
+    """The one that it was submitted to. Its job may have been moved since."""
+    nice: str | None = None
+    """What its script last asked for, if that is known."""
     after: tuple[Dependency, ...] = ()
     cancelled_by_us: bool = field(default=False, metadata=stored_as("withdrawn"))
     folder: FolderContent = field(default=FolderContent(), metadata=stored_as("found"))
@@ -145,6 +155,8 @@ def _as_reported(entry: Entry, metadata: JobMetadata) -> Status:
     if job and state in _WAITING:
         reason = job.reason or state
         words = next((f" ({text})" for sign, text in _IN_WORDS.items() if reason.endswith(sign)), "")
+        if job.lane and reason == "Dependency" and "singleton" in job.dependency:
+            words = f" (its sweep has `max_parallel: {job.lane.rpartition('of')[2]}`)"
         stuck = state in _HELD or bool(_NEVER_STARTS.fullmatch(reason))
         return Status(State.QUEUED, f"job {number} is {state.lower()}: {reason}{words}", stuck=stuck)
     if state == "COMPLETED":

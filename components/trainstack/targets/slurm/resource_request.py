@@ -49,6 +49,13 @@ def script_directives(script: str) -> dict[str, str]:
     return {name: value.strip('"') for name, value in re.findall(r"^#SBATCH --([\w-]+)=?(.*)$", script, re.MULTILINE)}
 
 
+def own_dependency(asked: Mapping[str, str]) -> str:
+    """The user's directive `dependency`. sbatch takes any unambiguous start of an option's name."""
+    return next(
+        (value for name, value in asked.items() if name.startswith("dep") and "dependency".startswith(name)), ""
+    )
+
+
 def gpus_of(asked: Mapping[str, str]) -> tuple[int, str | None]:
     """The most that any of the directives asks for, and the type. There is one task on each node."""
     totals, types = [0], []

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -21,9 +21,10 @@ from trainstack.runs.model import Budget, Handle, JobDefinition, JobMetadata, Su
 from trainstack.runs.scheduler import Abilities, Scheduler, Warn
 from trainstack.runs.status import Cause, State, Status, held_back
 from trainstack.targets.slurm.agent import REGISTRY_FORMAT, STOP_FILE_VARIABLE, on
-from trainstack.targets.slurm.preflight import Preflight, refusal
+from trainstack.targets.slurm.lanes import Lanes, Place
+from trainstack.targets.slurm.preflight import Preflight, no_room, refusal
 from trainstack.targets.slurm.registry import Dependency, Entry, FolderContent
-from trainstack.targets.slurm.resource_request import SlurmRequest, script_directives
+from trainstack.targets.slurm.resource_request import SlurmRequest, own_dependency, script_directives
 from trainstack.targets.slurm.shell import Shell
 from trainstack.targets.slurm.surveyor import Job, Surveyor
 
@@ -34,17 +35,20 @@ class _Cluster:
 
     surveyor: Surveyor
     preflight: Preflight
+    lanes: Lanes
     last_cancelled: float | None = None
 
 
 _clusters: dict[str, _Cluster] = {}
+_CHANGED_IN_PLACE = {"priority", "time_limit", "retries", "max_parallel"}
 
 
 class SlurmScheduler(Scheduler[Entry]):
     abilities = Abilities(
-        needs_restart=lambda before, after: bool(before.differences(after) - {"priority", "time_limit", "retries"}),
+        needs_restart=lambda before, after: bool(before.differences(after) - _CHANGED_IN_PLACE),
         access_keys=("host", "ssh_config", "python", "poll_seconds"),
         continuations=lambda scheduling: int(scheduling.options("slurm").get("continuations", 0)),
+        limits_sweeps=True,
     )
     threads = 4
     cancel_again_seconds = 6.0
@@ -53,8 +57,10 @@ class SlurmScheduler(Scheduler[Entry]):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self.shell = Shell(connection)
-        known = _clusters.get(self.shell.host)
-        self._cluster = known or _clusters.setdefault(self.shell.host, _Cluster(Surveyor(self.shell), Preflight()))
+        if self.shell.host not in _clusters:
+            surveyor = Surveyor(self.shell)
+            _clusters.setdefault(self.shell.host, _Cluster(surveyor, Preflight(), Lanes(surveyor)))
+        self._cluster = _clusters[self.shell.host]
         self._surveyor = self._cluster.surveyor
         self._surveyor.shell = self.shell  # The way to the login node may have changed in this update.
 
@@ -158,6 +164,10 @@ class SlurmScheduler(Scheduler[Entry]):
             self.shell.call("link_archive", archive=archive, folder=_job_folder(definition.handle()))
 
     def submit(self, submission: Submission, metadata: JobMetadata) -> None:
+        with self._cluster.lanes.place(submission.definition) as place:
+            self._submit(submission, metadata, place)
+
+    def _submit(self, submission: Submission, metadata: JobMetadata, place: Place) -> None:
         definition, handle = submission.definition, submission.handle
         request, script = SlurmRequest.of(definition), definition.script or ""
         folder, archive = _job_folder(handle), self.archive_of(definition)
@@ -169,10 +179,11 @@ class SlurmScheduler(Scheduler[Entry]):
             "manifest.json": json.dumps(manifest, indent=1),
             "retries": str(metadata.retries),
         }
-        cluster = self._cluster.preflight.options_of(self.shell, script).get("clusters", "")
+        asked = self._cluster.preflight.options_of(self.shell, script)
+        cluster = asked.get("clusters", "")
         dependencies = self._dependencies(definition, cluster)
         ids = [each.id for each in dependencies if each.id]
-        flags = [f"--dependency=afterok:{':'.join(ids)}", "--kill-on-invalid-dep=yes"] if ids else []
+        flags = _dependency_flags(own_dependency(asked), ids, place)
         entry = {
             "format": REGISTRY_FORMAT,
             "run": handle.name,
@@ -182,6 +193,9 @@ class SlurmScheduler(Scheduler[Entry]):
             "output": handle.output,
             "fingerprint": handle.fingerprint,
             "queue": definition.scheduling.queue,
+            "sweep": definition.sweep or "",
+            "lane": place.lane,
+            "nice": asked.get("nice", "0"),
             "after": [each.dump() for each in dependencies],
             "flags": [*flags, *self._cluster.preflight.flags_for(definition)],
             "cluster": cluster,
@@ -213,11 +227,13 @@ class SlurmScheduler(Scheduler[Entry]):
             self._surveyor.expire_listing()
             return
         self._surveyor.drop(metadata.name, _entry_key(metadata))
+        if error := no_room(reply["errors"]):
+            raise error
         if ids:
             self._surveyor.expire_listing()
             if self._dependencies(definition, cluster) != dependencies:
                 # One of those jobs has ended in the meantime, and Slurm has forgotten it.
-                self.submit(submission, metadata)
+                self._submit(submission, metadata, place)
                 return
         raise refusal(reply["errors"])
 
@@ -226,21 +242,31 @@ class SlurmScheduler(Scheduler[Entry]):
         folder, script = job.native.files, submission.definition.script or ""
         if folder is None:
             return False
-        if metadata.revision != job.metadata.revision:
-            asked, settings = script_directives(script), []
-            if metadata.time_limit != job.metadata.time_limit:
-                settings.append(f"TimeLimit={asked.get('time', 'UNLIMITED')}")
-            if job.status.state is State.QUEUED:
-                settings.append(f"Nice={asked.get('nice', 0)}")
-            command = ["scontrol", *on(job.native.cluster), "update", f"JobId={job.id}"]
-            if settings and self.shell.run(*command, *settings)[0]:
+        asked, changes = script_directives(script), {"marks": metadata.text(), "id": job.id}
+        if metadata.revision == job.metadata.revision:
+            self._note(metadata, changes)
+            return True
+        settings, nice = [], asked.get("nice", "0")
+        if metadata.time_limit != job.metadata.time_limit:
+            settings.append(f"TimeLimit={asked.get('time', 'UNLIMITED')}")
+        if job.status.state is State.QUEUED and nice != job.native.nice:
+            settings.append(f"Nice={nice}")
+            changes["nice"] = nice
+        if settings and self.shell.run("scontrol", *on(job.native.cluster), "update", f"JobId={job.id}", *settings)[0]:
+            self._surveyor.list_again([job])
+            # A job that has ended since it was seen is not submitted again, unless the run now has more to work with.
+            is_live = any(each.status.state.live for each in self._as_they_are_now([job]))
+            if is_live or metadata.budget.exceeds(job.metadata.budget):
                 return False
-            self.shell.call("write", path=f"{folder}/retries", text=str(metadata.retries))
-            self.shell.call("write", path=f"{folder}/job.sbatch", text=script)
-        changes = {"marks": metadata.text(), "id": job.id}
+        self.shell.call("write", path=f"{folder}/retries", text=str(metadata.retries))
+        self.shell.call("write", path=f"{folder}/job.sbatch", text=script)
+        changes["sweep"] = submission.definition.sweep or ""
+        self._cluster.lanes.follow(submission.definition, lambda: self._note(metadata, changes))
+        return True
+
+    def _note(self, metadata: JobMetadata, changes: Mapping[str, str]) -> None:
         if changed := self.shell.call("note", key=_entry_key(metadata), changes=changes):
             self._surveyor.take(Entry.load(changed))
-        return True
 
     def cancel(self, job: Job) -> None:
         self._cancel([job])
@@ -335,6 +361,16 @@ class _LoginNodeStore(JournalStore):
 
     def write(self, name: str, key: str, text: str) -> None:
         self._shell.call("write_journal", stack=self._stack_id, name=name, key=key, text=text)
+
+
+def _dependency_flags(own: str, after: Sequence[str], place: Place) -> list[str]:
+    """An option replaces the script's directive, so it repeats the user's `own`. Slurm cannot add to one with `?`."""
+    terms = [*([f"afterok:{':'.join(after)}"] if after else []), *place.dependencies]
+    if not terms:
+        return []
+    terms = [*(own.split(",") if own and "?" not in own else []), *terms]
+    # A job whose dependency has failed would otherwise wait for ever, and block its lane.
+    return [f"--dependency={','.join(dict.fromkeys(terms))}", "--kill-on-invalid-dep=yes"]
 
 
 def _job_folder(handle: Handle) -> str:

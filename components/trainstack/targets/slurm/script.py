@@ -16,6 +16,8 @@ export TRAINSTACK_OUTPUT=${TRAINSTACK_OUTPUT:-${TRAINSTACK_FILES%/slurm/*}}
 export TRAINSTACK_STOP_FILE=$TRAINSTACK_FILES/stop-$SLURM_JOB_ID
 [[ -f $TRAINSTACK_FILES/manifest.json ]] || { echo "There is no manifest.json in $TRAINSTACK_FILES." >&2; exit 1; }
 unset "${!SRUN_@}"
+# Under `max_parallel` a sweep's jobs share a few names. Programs that name things after their job get the run's id.
+[[ $SLURM_JOB_NAME != *.*of* ]] || export SLURM_JOB_NAME=${TRAINSTACK_FILES##*/}
 
 # The training may clear its output folder, and these files with it. They are put back before each use.
 spare=$(mktemp -d) && for file in "$TRAINSTACK_FILES"/{runtime.zip,manifest.json,job.sbatch,retries,code.tar.gz}; do

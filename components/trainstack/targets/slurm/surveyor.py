@@ -51,6 +51,8 @@ class Surveyor:
         """By their keys, the entries as they were when the controller was last asked about them."""
         self._runs: defaultdict[str, dict[str, Job]] = defaultdict(dict)
         """The jobs that have an entry, by the names of their runs and then by their keys."""
+        self._lanes: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        """The ids of the live ones among those, by their lanes and then by their keys."""
         self._strays: dict[str, list[Job]] = {}
         self.newer: Mapping[str, int] = {}
         """The formats of the entries that a later release wrote, by their keys."""
@@ -64,6 +66,18 @@ class Surveyor:
             self._catch_up()
             names = sorted({*self._runs, *self._strays}) if name is None else [name]
             return [job for each in names for job in self._jobs_of_run(each)]
+
+    def ids_in(self, lane: str) -> list[str]:
+        with self._lock:
+            return list(self._lanes.get(lane, {}).values())
+
+    def count_in(self, lane: str) -> int:
+        with self._lock:
+            return len(self._lanes.get(lane, ()))
+
+    def list_now(self) -> None:
+        with self._lock:
+            self._list()
 
     def expire_listing(self) -> None:
         """Makes this thread's next look ask the controller."""
@@ -82,7 +96,7 @@ class Surveyor:
         """Takes in that this process has just removed an entry."""
         with self._lock:
             self._listed.pop(key, None)
-            self._runs[name].pop(key, None)
+            self._remove(name, key)
 
     def list_again(self, jobs: Sequence[Job]) -> None:
         """Asks the controller about these jobs now, and reads the files of no others."""
@@ -92,7 +106,7 @@ class Surveyor:
         survey = Survey.load(self.shell.call("survey", ask=True, known={}, keys=[job.native.key for job in jobs]))
         with self._lock:
             for job in jobs:
-                self._runs[job.metadata.name].pop(job.native.key, None)
+                self._remove(job.metadata.name, job.native.key)
             self._listed |= {entry.key: entry for entry in survey.entries}
             self._keep(survey.entries)
         if len(survey.entries) < len(jobs):  # An entry was removed from outside, and its job may be live all the same.
@@ -146,9 +160,9 @@ class Surveyor:
 
     def _replace_all(self, survey: Survey, began: float) -> None:
         unchanged = set(survey.unchanged)
-        for jobs in self._runs.values():
+        for name, jobs in self._runs.items():
             for key in [key for key in jobs if key not in unchanged]:
-                del jobs[key]
+                self._remove(name, key)
         self._keep(survey.entries)
         self.newer, self._reading_began, self._reading_ended = survey.newer, began, self._clock()
         cost = min(self._reading_ended - began, _MOST_SECONDS_FOR_AN_ENTRY * (len(survey.entries) + len(unchanged)))
@@ -156,7 +170,14 @@ class Surveyor:
 
     def _keep(self, entries: Iterable[Entry]) -> None:
         for job in _jobs_of(entries):
+            self._remove(job.metadata.name, job.native.key)
             self._runs[job.metadata.name][job.native.key] = job
+            if job.id and job.status.state.live and job.native.job and job.native.job.lane:
+                self._lanes[job.native.job.lane][job.native.key] = job.id
+
+    def _remove(self, name: str, key: str) -> None:
+        if (job := self._runs[name].pop(key, None)) and job.native.job:
+            self._lanes[job.native.job.lane].pop(key, None)
 
 
 def _jobs_of(entries: Iterable[Entry]) -> Iterator[Job]:
@@ -170,7 +191,8 @@ def _with_job(entry: Entry, listed: Entry | None) -> Entry:
     """An entry that was just read, with its job as it was last listed and as its files have moved it on since."""
     is_same = listed is not None and listed.submitted_at == entry.submitted_at and (listed.job or listed.id == entry.id)
     if listed is None or not is_same:
-        listed = replace(entry, job=ListedJob(entry.id or "", "PENDING", "just submitted"), presumed=True)
+        new = ListedJob(entry.id or "", "PENDING", "just submitted", lane=entry.lane)
+        listed = replace(entry, job=new, presumed=True)
     job = listed.job
     if job and entry.id is None:  # The job was found by its comment, and the notes are named after its id.
         entry = replace(entry, exit_code=listed.exit_code, last_lines=listed.last_lines)

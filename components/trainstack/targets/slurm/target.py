@@ -17,7 +17,7 @@ from trainstack.planning.target import HostTarget, RenderedJob, host_path
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.storage import StorageSpec
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
-from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of
+from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of, own_dependency
 from trainstack.targets.slurm.script import directives, script
 
 _REQUEUE_SECONDS = 10
@@ -56,7 +56,9 @@ class SlurmTarget(Cluster, HostTarget):
             told["stop_grace_seconds"] = max(1, chosen.warning_seconds - _REQUEUE_SECONDS)
         own_queue = options(QueueOptions, run.queue.spec.slurm).kind if run.queue and run.in_own_queue else None
         settings = self.model_dump(include=_SCHEDULING_SETTINGS, exclude_defaults=True)
-        scheduling = {"slurm": settings | chosen.model_dump(mode="json", exclude_defaults=True)}
+        scheduling: Document = {"slurm": settings | chosen.model_dump(mode="json", exclude_defaults=True)}
+        if run.spec.max_parallel:
+            scheduling["max_parallel"] = run.spec.max_parallel
         has_other_python = (self.container and run.spec.image) or chosen.modules or "/" in (run.spec.python or "")
         request = SlurmRequest(
             told,
@@ -108,6 +110,11 @@ class SlurmTarget(Cluster, HostTarget):
         if spec.cpus_per_node and "cpus-per-gpu" in header:
             message = "Slurm forbids `cpus-per-gpu` beside `cpus_per_node`. Remove one of the two."
             yield Problem.on_start(("slurm", "directives"), message)
+        if spec.max_parallel and "?" in own_dependency(header):
+            message = (
+                "`max_parallel` needs a dependency of its own, and Slurm cannot add that to one with `?`. Use `,`."
+            )
+            yield Problem(("slurm", "directives"), message)
         if self.gpu_flag != "none" and (asked := gpus_of(header)[0]) < spec.gpu_count:
             yield Problem(
                 ("slurm", "directives"), f"these ask for {asked} of the run's {spec.gpu_count} GPUs. Remove them."
