@@ -10,9 +10,11 @@ from tests.harness.service import SERVICE, apply
 from tests.harness.slurm_controller import CONNECTION, Controller, definition
 from tests.unit.stacks import errors, plan
 from tests.unit.test_slurm_script import program
+from trainstack import targets
 from trainstack.common.errors import TrainstackError
 from trainstack.common.poll import Backoff
 from trainstack.runs.model import Scheduling
+from trainstack.runs.service import RunService
 from trainstack.runs.status import State
 from trainstack.targets.slurm import agent, scheduler, surveyor
 
@@ -224,7 +226,7 @@ def test_a_job_for_which_there_is_no_room_leaves_no_entry(tmp_path, monkeypatch,
     for command in ("squeue", "scontrol", "sacctmgr"):
         program(tmp_path / command, "true")
     program(tmp_path / "sbatch", sbatch)
-    status = apply(point(tmp_path, 0, 1)).status
+    status = RunService(targets.connect, lambda *_: None).apply(None, point(tmp_path, 0, 1)).status
     assert status.state is State.QUEUED and limit in status.reason
     assert scheduler.SlurmScheduler(CONNECTION).list_jobs(None) == []
     assert not list((tmp_path / "home" / "slurm").glob("*.json"))
