@@ -293,7 +293,8 @@ def test_slurm_holds_a_sweep_to_its_max_parallel_which_changes_in_place(project)
     assert running() == ["t"]
     project.finish("first")
     project.await_starts(None, 4)
-    assert len(started := running()) == 3
+    started = running()
+    assert len(started) == 3
     assert sum("`max_parallel: 3`" in run["reason"] for run in project.status().values()) == 3
     jobs = project.bed.jobs()
 

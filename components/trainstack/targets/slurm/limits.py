@@ -78,7 +78,7 @@ def check_limits(site: Site, asked: Mapping[str, str], own_queue: str | None, wa
 def job_limit(site: Site, asked: Mapping[str, str], own_queue: str | None) -> JobLimit | None:
     """The lowest limit on submitted jobs that is known to apply to a job."""
     partition, *others = site.chosen_partitions(asked.get("partition"))
-    limits, overridden = [], set()
+    limits, overridden = [], set[str]()
     with contextlib.suppress(Unreachable):
         for holder in () if others or "," in site.cluster else _holders(site, asked, partition, own_queue):
             fields = {field for field, text in holder.row.items() if "Submit" in field and text.isdigit()} - overridden
