@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from tests.lifecycle.memory import Killed
 from trainstack.common.records import Record, reveal
 from trainstack.provider.engine import Engine, KeptRuns
-from trainstack.provider.handler import Call, Diff, Handler, Recorded
+from trainstack.provider.handler import Call, Diff, Handler, Memory, Recorded
 from trainstack.runs.changes import changes
+from trainstack.runs.ledger import load_runs
 
 NOTHING_KEPT = KeptRuns()
 
@@ -72,14 +73,25 @@ class Command(Engine):
     def __init__(self, state, connect, previewing=False, targets=None, kept=NOTHING_KEPT):
         self.state, self.previewing, self.targets = state, previewing, targets
         self.steps, self._kept = [], kept
-        self._registered = []
-        self._call = Call("", lambda level, message: None, threading.Event(), self, connect)
+        self._registered, self._is_destroy = [], False
+        self._listed = next((load_runs(each.inputs) for each in state if each.urn == "ledger"), {})
+        self._call = Call("", lambda level, message: None, threading.Event(), self, connect, Memory(self))
 
     def is_partial(self):
         return self.targets is not None
 
     def kept_runs(self):
         return self._kept
+
+    def listed_runs(self):
+        return self._listed
+
+    def destroys_everything(self):
+        return self._is_destroy
+
+    def destroy(self):
+        self._is_destroy = True
+        self.delete_the_rest()
 
     def register(self, urn, handler, inputs):
         """Returns the resource's outputs, or None if it is not targeted and not in the state."""
@@ -116,7 +128,7 @@ class Command(Engine):
 
     def delete_the_rest(self):
         """Deletions come last, and a resource goes before those that it depends on."""
-        order = ["object", "run", "snapshot", "ledger"]
+        order = ["teardown", "object", "points", "run", "snapshot", "ledger"]
         for each in sorted(self.state, key=lambda each: order.index(each.urn.partition("/")[0])):
             if (each.awaits_deletion or each.urn not in self._registered) and self._is_targeted(each.urn):
                 if not each.awaits_deletion:

@@ -4,7 +4,7 @@ import functools
 import json
 from dataclasses import dataclass, replace
 
-from trainstack.common.errors import TrainstackError, Unreachable
+from trainstack.common.errors import NoRoom, TrainstackError, Unreachable
 from trainstack.runs.journal import JournalStore
 from trainstack.runs.model import JobDefinition, JobMetadata
 from trainstack.runs.scheduler import Scheduler, SchedulerJob
@@ -35,6 +35,10 @@ class Cluster:
         self.journal = {}
         self.writes = 0
         self.is_down = self.refuses_updates = False
+        self.most_jobs = None
+        """The site's limit on submitted jobs."""
+        self.stopped = []
+        """The state that each job was in when it was stopped."""
         self.kill_in = None
         """How many more starts and ends of calls the command lives to see."""
 
@@ -89,7 +93,7 @@ class MemoryStore(JournalStore):
 class MemoryScheduler(Scheduler):
     """It makes up its own ids, and gives each job a copy of its archive."""
 
-    poll_seconds = 0
+    poll_seconds, threads = 0, 1
 
     def __init__(self, connection, cluster, abilities):
         super().__init__(connection)
@@ -118,6 +122,8 @@ class MemoryScheduler(Scheduler):
     @remote(writes=True)
     def submit(self, submission, metadata):
         assert self.cluster.results.get(submission.handle.output) is not State.COMPLETED, "a completed run trains again"
+        if self.cluster.most_jobs is not None and len(self.cluster.live()) >= self.cluster.most_jobs:
+            raise NoRoom("you have too many jobs.")
         self.cluster.add(str(len(self.cluster.submitted)), metadata, submission.definition)
 
     @remote(writes=True)
@@ -130,6 +136,7 @@ class MemoryScheduler(Scheduler):
 
     @remote(writes=True)
     def cancel(self, job):
+        self.cluster.stopped.append(job.native.status.state)
         job.native.status = INTERRUPTED
 
     @remote(writes=True)
@@ -232,5 +239,6 @@ class DeclarativeScheduler(MemoryScheduler):
     @remote(writes=True)
     def delete_object(self, name):
         for job in [job for job in self.cluster.jobs if job.id == name]:
+            self.cluster.stopped.append(job.status.state)
             job.status = INTERRUPTED if job.status.state.live else job.status
             self.cluster.jobs.remove(job)

@@ -1,5 +1,7 @@
 """A stack file, the edits that a user makes to it, and the resources that the program declares for it.
 
+All its runs are points of one sweep, which is one resource or has a resource for each.
+
 A new run key needs a field of `Run`, its values in `VALUES`, and its place in `definition`.
 """
 
@@ -7,15 +9,19 @@ import json
 from dataclasses import dataclass, field, replace
 
 from tests.lifecycle.engine import ObjectHandler, ObjectInputs
+from trainstack.common.columns import Columns
 from trainstack.common.names import digest
 from trainstack.common.records import UNKNOWN
 from trainstack.planning.connection import Connection
 from trainstack.planning.resource_request import ResourceRequest
 from trainstack.provider.job import DeclarativeRunHandler, JobHandler
 from trainstack.provider.ledger import LedgerHandler
+from trainstack.provider.points import PointsHandler
 from trainstack.provider.snapshot import SnapshotHandler, SnapshotInputs
+from trainstack.provider.teardown import TeardownHandler, TeardownInputs
 from trainstack.runs.ledger import LedgerInputs, LedgerRun, LedgerTarget
 from trainstack.runs.model import JobDefinition, Scheduling
+from trainstack.runs.points import PointsInputs
 
 CONNECTION = Connection({"kind": "memory"})
 STACK = "stack"
@@ -47,13 +53,19 @@ class Run:
 class Program:
     code: int = 0
     runs: dict = field(default_factory=lambda: {"a": Run()})
+    max_parallel: int | None = None
 
     @property
     def archive(self):
         return f"code-{self.code}"
 
     def edited(self, random):
-        name, kind = random.choice(NAMES), random.choice([*VALUES, "code", "code", "add or remove", "rename"])
+        name, kind = (
+            random.choice(NAMES),
+            random.choice([*VALUES, "code", "code", "add or remove", "add or remove", "rename", "limit"]),
+        )
+        if kind == "limit":
+            return replace(self, max_parallel=random.choice((None, 1, 1, 2)))
         if kind == "code":
             return replace(self, code=(self.code + random.choice((1, 2))) % 3)
         runs = dict(self.runs)
@@ -68,40 +80,52 @@ class Program:
             runs[name] = replace(runs[name], **{kind: random.choice(others)})
         return replace(self, runs=runs)
 
-    def definition(self, name, ledger=""):
+    def definition(self, name, ledger="", limits_sweeps=False):
         run = self.runs[name]
         spec = {"code": self.code, "args": run.args}
         fingerprint = digest(spec)[:32]
         terms = {key: getattr(run, key) for key in ("queue", "retries", "time_limit", "suspend")}
+        terms |= {"max_parallel": self.max_parallel} if limits_sweeps and self.max_parallel else {}
         return JobDefinition(
             *(CONNECTION, STACK, name, name, fingerprint, f"/runs/{name}-{fingerprint[:12]}"),
             spec=spec,
             scheduling=Scheduling(terms),
             frozen=run.frozen,
             ledger=ledger,
+            sweep="sweep",
+            max_parallel=self.max_parallel,
             request=json.dumps({"archive": self.archive}),
             secrets={"TOKEN": run.secret},
         )
 
-    def declare(self, command, declarative):
-        listed = {
-            name: LedgerRun(name, "target", ResourceRequest(), False, run.frozen, run.suspend)
-            for name, run in self.runs.items()
-        }
+    def entry(self, name, grouped):
+        run = self.runs[name]
+        entry = LedgerRun(name, "target", ResourceRequest(), False, run.frozen, run.suspend, sweep="sweep")
+        fingerprint = None if run.frozen else self.definition(name).fingerprint
+        return replace(entry, fingerprint=fingerprint, limited=bool(self.max_parallel) or None, grouped=grouped or None)
+
+    def declare(self, command, abilities, grouped):
+        listed = {name: self.entry(name, grouped) for name in self.runs}
         inputs = LedgerInputs({"target": LedgerTarget(CONNECTION, STACK)}, listed)
         ledger = command.register("ledger", LedgerHandler(), inputs).id or UNKNOWN
         if self.runs:
             files = {"./train.py": str(self.code)}
             snapshot = SnapshotInputs(CONNECTION, self.archive, "/code", self.archive, files, STACK, ledger)
             command.register("snapshot", SnapshotHandler(), snapshot)
-        for name, run in self.runs.items():
-            definition = self.definition(name, ledger)
-            if not declarative:
+        definitions = {name: self.definition(name, ledger, abilities.limits_sweeps) for name in self.runs}
+        if grouped and definitions:
+            points = PointsInputs("sweep", Columns(), ledger=ledger).with_definitions(definitions)
+            command.register("points", PointsHandler(), points)
+        for name, run in () if grouped else self.runs.items():
+            definition = definitions[name]
+            if not abilities.declarative:
                 command.register(f"run/{name}", JobHandler(), definition)
                 continue
             definition = replace(definition, kinds=("Job",), secrets=None)  # Its secrets are an object of their own.
             outputs = command.register(f"run/{name}", DeclarativeRunHandler(), definition)
-            if outputs and not run.suspend:
+            if outputs and not (run.suspend or outputs.deferred):
                 (document,) = json.loads(outputs.objects)
                 command.register(f"object/{name}", ObjectHandler(), ObjectInputs(document["name"], document))
+        if abilities.declarative:
+            command.register("teardown", TeardownHandler(), TeardownInputs((CONNECTION,), ledger))
         command.delete_the_rest()

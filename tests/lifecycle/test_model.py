@@ -12,9 +12,9 @@ from tests.lifecycle.memory import MemoryScheduler
 from tests.lifecycle.program import Program, Run
 from tests.lifecycle.world import World
 from trainstack.common.errors import TrainstackError
-from trainstack.provider import ledger, snapshot
+from trainstack.provider import snapshot
 from trainstack.provider.engine import KeptRuns
-from trainstack.runs import lifecycle, scheduler
+from trainstack.runs import lifecycle, scheduler, service
 from trainstack.targets.airflow.scheduler import AirflowScheduler
 from trainstack.targets.kubernetes.scheduler import KubernetesScheduler
 from trainstack.targets.local.scheduler import LocalScheduler
@@ -29,25 +29,33 @@ STEPS = 40
 @pytest.fixture
 def decisions(monkeypatch):
     """Notes each decision. It also replaces threads, whose order no seed fixes, and the packing of real files."""
-    in_order = SimpleNamespace(map=lambda function, items: map(function, sorted(items)))
-    for module in (ledger, scheduler):
+    in_order = SimpleNamespace(
+        map=lambda function, items: map(function, sorted(items) if isinstance(items, set) else items)
+    )
+    for module in (service, scheduler):
         monkeypatch.setattr(module, "ThreadPoolExecutor", lambda _: contextlib.nullcontext(in_order))
     monkeypatch.setattr(snapshot, "pack", lambda *_: None)
-    noted, decide = {}, lifecycle.decide
+    noted, decide, defer = {}, lifecycle.decide, lifecycle.defer
 
     def noting(recorded, observed, wanted, abilities):
         decision = decide(recorded, observed, wanted, abilities)
         noted[wanted.name] = decision.action
         return decision
 
+    def deferring(recorded, decision, wanted):
+        noted[wanted.name] = lifecycle.Action.DEFER
+        return defer(recorded, decision, wanted)
+
     monkeypatch.setattr(lifecycle, "decide", noting)
+    monkeypatch.setattr(lifecycle, "defer", deferring)
     return noted
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_promises_hold(target, seed, decisions):
-    world = World(target.abilities, f"{target.__name__} {seed}", decisions)
+    grouped = seed % 2 == 1 and not target.abilities.declarative
+    world = World(target.abilities, f"{target.__name__} {seed}", decisions, grouped)
     try:
         for _ in range(STEPS):
             world.step()

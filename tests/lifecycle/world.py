@@ -11,21 +11,24 @@ from tests.lifecycle.engine import Command, KilledWhileDeletingObject
 from tests.lifecycle.memory import Cluster, DeclarativeScheduler, Killed, MemoryScheduler
 from tests.lifecycle.program import NAMES, SECRET, Program
 from trainstack.common.errors import Unreachable
+from trainstack.runs.ledger import load_runs
+from trainstack.runs.lifecycle import Action
+from trainstack.runs.model import RecordedJob
 from trainstack.runs.status import State, Status
 
 STEPS = {
     **{"edit": 10, "go_back": 2},
     **{"up": 5, "killed_up": 5, "targeted_up": 1, "refresh": 1, "destroy": 1, "killed_destroy": 1, "outage": 1},
-    **{"start": 2, "complete": 1, "fail": 2, "forget": 1, "vanish": 1, "toggle_updates": 1},
+    **{"start": 2, "complete": 1, "fail": 2, "forget": 1, "vanish": 1, "toggle_updates": 1, "crowded_up": 1},
 }
 
 
 class World:
-    def __init__(self, abilities, seed, decisions):
+    def __init__(self, abilities, seed, decisions, grouped=False):
         """`decisions` is filled from outside with the latest action that was decided for each run."""
         self.abilities, self.random, self.decisions = abilities, Random(seed), decisions
         self.cluster, self.state, self.programs = Cluster(), [], [Program()]
-        self.story = []
+        self.story, self.grouped = [], grouped
         self.frozen_as = {}
         """The fingerprints that frozen runs have to keep."""
         self.ended_badly = {}
@@ -59,17 +62,41 @@ class World:
         assert self.everything() == before, "a preview has changed something"
         live, count = self.cluster.live(), len(self.cluster.submitted)
         done = self.update()
-        assert (done.steps, self.decisions) == (previewed.steps, actions), "`up` differs from its preview"
+        if self.grouped:  # A sweep stops all the jobs that are to restart, and then submits each.
+            self.decisions |= {
+                name: Action.RESTART
+                for name, action in self.decisions.items()
+                if (actions.get(name), action) == (Action.RESTART, Action.SUBMIT)
+            }
+        # After a refresh, Pulumi makes a lost job again without asking us, and so takes room that a preview saw free.
+        is_revived = any(actions.get(job.metadata.name) is Action.KEEP for job in self.cluster.submitted[count:])
+        if is_revived and self.program.max_parallel:
+            return
+        assert (done.steps, self.decisions) == (previewed.steps, actions), (
+            f"{self.decisions} were previewed as {actions}"
+        )
         self.check_actions(actions, live, self.cluster.submitted[count:])
         self.check_wanted()
+        if self.program.max_parallel and not self.abilities.limits_sweeps and self.cluster.submitted[count:]:
+            newcomers = {job.metadata.name for job in self.cluster.live()} - {job.metadata.name for job in live}
+            assert not newcomers or len(self.cluster.live()) <= self.program.max_parallel, "too many points are live"
         writes = self.cluster.writes
         assert (self.update().steps, self.cluster.writes) == ([], writes), "an unchanged stack is not a no-op"
 
     def killed_up(self):
         self.killing(self.update)
 
+    def crowded_up(self):
+        """The site takes one job at a time, and that does not fail the update."""
+        self.cluster.most_jobs = 1
+        self.update()
+        self.cluster.most_jobs = None
+
     def targeted_up(self):
         name = self.random.choice(NAMES)
+        if self.grouped:
+            self.update(targets={"ledger"})
+            return
         others = [job for job in self.cluster.live() if job.metadata.name != name]
         self.story.append(f"    {name}")
         listed = self.in_ledger() - {name}
@@ -83,8 +110,13 @@ class World:
         assert self.cluster.writes == writes, "a refresh has changed the cluster"
 
     def destroy(self):
-        count = len(self.cluster.submitted)
-        self.command().delete_the_rest()
+        count, has_teardown = len(self.cluster.submitted), any(each.urn == "teardown" for each in self.state)
+        is_listed = {job.metadata.name for job in self.cluster.live()} <= self.in_ledger()
+        self.cluster.stopped.clear()
+        self.command().destroy()
+        if is_listed and (has_teardown or not self.abilities.declarative):
+            order = [state for state in self.cluster.stopped if state.live]
+            assert order == sorted(order), "a job could have started in the room of another"
         assert (self.cluster.live(), len(self.cluster.submitted)) == ([], count), "a job is live after `destroy`"
 
     def killed_destroy(self):
@@ -92,7 +124,7 @@ class World:
 
     def outage(self):
         def runs():
-            return [(each.urn, each.outputs.get("status")) for each in self.state if each.urn.startswith("run/")]
+            return [(name, job.status) for name, job in self.recorded_jobs().items()]
 
         before, self.cluster.is_down = runs(), True
         self.update(previewing=True)
@@ -147,7 +179,8 @@ class World:
         """After an `up` that has succeeded."""
         assert {job.metadata.name for job in self.cluster.live()} <= set(self.program.runs), "a removed run is live"
         for name, run in self.program.runs.items():
-            wanted, live = self.in_force(name) if run.frozen else self.program.definition(name), self.cluster.live(name)
+            written = self.program.definition(name, limits_sweeps=self.abilities.limits_sweeps)
+            wanted, live = self.in_force(name) if run.frozen else written, self.cluster.live(name)
             if run.frozen:
                 assert self.frozen_as.setdefault(name, wanted.fingerprint) == wanted.fingerprint, f"{name} has thawed"
             if run.suspend:
@@ -155,7 +188,10 @@ class World:
             elif live:
                 actual = live[0].definition
                 assert (actual.output, actual.request) == (wanted.output, wanted.request), f"{name} is another version"
-                assert actual.scheduling == wanted.scheduling, f"{name} has other scheduling"
+                is_done = self.cluster.results.get(wanted.output) is State.COMPLETED  # Its launcher only finds that.
+                assert is_done or actual.scheduling == wanted.scheduling, f"{name} has other scheduling"
+            elif self.recorded_jobs()[name].deferred:
+                assert len(self.cluster.live()) >= self.program.max_parallel, f"{name} is deferred, and there is room"
             elif self.cluster.results.get(wanted.output) is not State.COMPLETED:
                 own = [job for job in self.cluster.submitted if job.definition.output == wanted.output]
                 assert own and own[-1] is self.ended_badly.get(wanted.output), f"{name} has no job"
@@ -178,7 +214,7 @@ class World:
         for name, run in self.program.runs.items():
             if not (run.frozen or command.previewing):
                 self.frozen_as.pop(name, None)
-        self.program.declare(command, self.abilities.declarative)
+        self.program.declare(command, self.abilities, self.grouped)
         return command
 
     def killing(self, command, moment=None):
@@ -196,11 +232,21 @@ class World:
         return False
 
     def in_force(self, name):
-        (found,) = (each for each in self.state if each.urn == f"run/{name}" and not each.awaits_deletion)
-        return found.recorded().inputs
+        return self.recorded_jobs()[name].definition
+
+    def recorded_jobs(self):
+        found = {}
+        for each in (each for each in self.state if not each.awaits_deletion):
+            recorded = each.recorded()
+            if each.urn.startswith("run/"):
+                found[recorded.inputs.name] = RecordedJob.of(recorded.inputs, recorded.outputs)
+            elif each.urn == "points":
+                definitions = recorded.inputs.definitions
+                found |= {key: RecordedJob.of(definitions[key], job) for key, job in recorded.outputs.jobs().items()}
+        return found
 
     def in_ledger(self):
-        return {name for each in self.state if each.urn == "ledger" for name in each.inputs["runs"]}
+        return {name for each in self.state if each.urn == "ledger" for name in load_runs(each.inputs)}
 
     def any_live_job(self):
         job = self.random.choice(self.cluster.live() or [None])

@@ -23,6 +23,7 @@ from trainstack.planning.target import Target
 from trainstack.runs.status import State, Status
 from trainstack.spec.roles import stand_ins
 from trainstack.spec.run import RunSpec
+from trainstack.spec.sweep import LIMIT_WITHOUT_SWEEP
 
 T = TypeVar("T")
 _REFERENCES = ("queue", "mounts", "after")
@@ -86,6 +87,8 @@ class DeclaredRun(Declaration[RunPlan]):
             spec = validated(RunSpec, arguments.early, ("runs", key))
         if spec.is_sweep:
             report([Problem(("runs", key, "sweep"), "a TrainingRun is one run. Declare this as a Sweep.")])
+        if spec.max_parallel and sweep is None:
+            report([LIMIT_WITHOUT_SWEEP.under("runs", key)])
 
         self.queue: DeclaredQueue | None = (
             self._find("queue", self.deployment.queues, spec.queue) if spec.queue else None
@@ -152,7 +155,9 @@ class DeclaredRun(Declaration[RunPlan]):
             name: self.deployment.sweeps.get(name) or self._find("after", self.deployment.runs, name) for name in names
         }
         named = {name: each.runs if isinstance(each, DeclaredSweep) else [each] for name, each in found.items()}
-        return self.deployment.shared(("upstream", *found.values()), lambda: UpstreamRuns(named))
+        return self.deployment.shared(
+            ("upstream", *found.values()), lambda: UpstreamRuns(named, self.deployment.planner)
+        )
 
     def _choose_target(self, written: Any) -> None:
         used = [each for each in (self.queue, *self.mounts) if each]

@@ -9,15 +9,16 @@ import pulumi
 
 from trainstack.common.records import Document
 from trainstack.planning.plan import After, Upstream
+from trainstack.planning.planner import Planner
 
 if TYPE_CHECKING:
     from trainstack.components.declared import DeclaredRun
 
 
 class UpstreamRuns:
-    def __init__(self, named: "Mapping[str, Sequence[DeclaredRun]]") -> None:
+    def __init__(self, named: "Mapping[str, Sequence[DeclaredRun]]", planner: Planner) -> None:
         """`named` has the runs of each name in `after`."""
-        self.named = named
+        self.named, self._planner = named, planner
         self.runs = list({run.key: run for runs in named.values() for run in runs}.values())
         self.followers: list[DeclaredRun] = []
         """The runs that come after these."""
@@ -37,7 +38,7 @@ class UpstreamRuns:
 
     def _versions(self, real: Mapping[str, Mapping[str, Any]]) -> After:
         return {
-            name: tuple(replace(Upstream.of(run.plan.early), **real.get(run.key, {})) for run in runs)
+            name: self._planner.upstreams(replace(Upstream.of(run.plan.early), **real.get(run.key, {})) for run in runs)
             for name, runs in self.named.items()
         }
 

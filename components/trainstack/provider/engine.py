@@ -159,7 +159,9 @@ def _stack_option(arguments: Sequence[str]) -> list[str]:
 
 def _state_of(resources: Sequence[Document]) -> StackState:
     ledger: Document = next((each["inputs"] for each in resources if each["type"] == "trainstack:index:Ledger"), {})
-    outputs: Document = next((each.get("outputs", {}) for each in resources if each["type"] == "pulumi:pulumi:Stack"), {})
+    outputs: Document = next(
+        (each.get("outputs", {}) for each in resources if each["type"] == "pulumi:pulumi:Stack"), {}
+    )
     return StackState(kept_runs_in(resources), ledger, json.dumps(outputs.get("runs")))
 
 

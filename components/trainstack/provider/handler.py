@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
@@ -11,8 +11,8 @@ from trainstack.common.records import Record
 from trainstack.provider.engine import Engine
 from trainstack.runs.changes import Change, changes
 from trainstack.runs.ledger import LedgerRun
-from trainstack.runs.model import JobDefinition
-from trainstack.runs.room import Room
+from trainstack.runs.model import JobDefinition, JobMetadata
+from trainstack.runs.room import CountsJob, Room
 from trainstack.runs.scheduler import Connect
 from trainstack.runs.service import Log, RunService
 
@@ -31,7 +31,7 @@ class Memory:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock, self._done = engine, threading.Lock(), set[Hashable]()
-        self.room = Room(self._points_beside)
+        self.room = Room(self._counts_toward)
         self.listed_runs: Mapping[str, LedgerRun] | None = None
         """The runs in the program's ledger, which is checked before any of them unless `--target` leaves it out."""
 
@@ -41,10 +41,17 @@ class Memory:
                 work()
                 self._done.add(key)
 
-    def _points_beside(self, point: JobDefinition) -> Collection[str]:
+    def _counts_toward(self, point: JobDefinition) -> CountsJob:
         runs = self._engine.listed_runs() if self.listed_runs is None else self.listed_runs
         sweep = runs[point.name].sweep if point.name in runs else None
-        return {name for name, run in runs.items() if sweep and run.sweep == sweep}
+
+        def counts(job: JobMetadata) -> bool:
+            if sweep is None or (run := runs.get(job.name)) is None or run.sweep != sweep:
+                return False
+            is_outdated = run.suspended or run.fingerprint not in (None, job.fingerprint)
+            return not (is_outdated and self._engine.may_stop(job.name))  # The ledger stops those.
+
+        return counts
 
 
 @dataclass(frozen=True)

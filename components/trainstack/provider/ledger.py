@@ -131,17 +131,21 @@ def _leaving(call: Call, old: LedgerInputs, new: LedgerInputs) -> list[str]:
 
 
 def _outdated_points(old: LedgerInputs, new: LedgerInputs, ledger_id: str) -> list[Stoppable]:
-    """The old versions of the points that become new runs.
+    """The jobs of the points that are suspended or become new runs.
 
     A running one is left to its own resource, which first makes sure that the new one can be submitted. But under
     `max_parallel` it would keep the other points from their turn.
     """
-    return [
-        Stoppable(old.connection_of(name), name, ledger_id, None, run.fingerprint, only_waiting=not run.limited)
-        for name, run in new.runs.items()
-        if run.fingerprint and not run.frozen
-        if (before := old.runs.get(name)) and before.fingerprint != run.fingerprint and not before.kept
-    ]
+    found = []
+    for name, run in new.runs.items():
+        if run.sweep is None or (before := old.runs.get(name)) is None or before.kept:
+            continue
+        stoppable = Stoppable(old.connection_of(name), name, ledger_id, only_waiting=not run.limited)
+        if run.suspended and not before.suspended:
+            found.append(stoppable)
+        elif run.fingerprint not in (None, before.fingerprint):
+            found.append(replace(stoppable, except_fingerprint=run.fingerprint))
+    return found
 
 
 def _kept_by_the_program(ledger: LedgerInputs) -> set[str]:

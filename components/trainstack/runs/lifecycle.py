@@ -321,9 +321,16 @@ def _action(
         return Action.SUBMIT, ""
     if was_suspended or (before != after and _may_resume(status, before, job, after, abilities)):
         return Action.SUBMIT, "it resumes"
+    if abilities.declarative and before != after and recorded and _may_be_unsent(recorded, status):
+        return Action.SUBMIT, "its job is not there, so it is submitted with this change"
     if status.state is State.SUSPENDED:
         return Action.KEEP, ""
     return Action.KEEP, f"it stays {status.state}, {unless} `retries` or `time_limit`"
+
+
+def _may_be_unsent(recorded: RecordedJob, status: Status) -> bool:
+    """An `up` may have been killed before Pulumi created the job. It would now create it with the old scheduling."""
+    return status.state is State.LOST and recorded.status.state is State.QUEUED
 
 
 def _for_a_live_job(

@@ -7,13 +7,17 @@ submitted jobs. A run for which there is no room is *deferred*: it is recorded w
 import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainstack.common.errors import Unreachable
-from trainstack.runs.model import JobDefinition
+from trainstack.runs.model import JobDefinition, JobMetadata
 from trainstack.runs.scheduler import Scheduler
+
+
+CountsJob = Callable[[JobMetadata], bool]
+"""Whether a job counts toward one sweep's limit. One that this update is about to stop does not."""
 
 
 @dataclass
@@ -31,9 +35,8 @@ class _Group:
 class Room:
     """One serves a whole preview or update. What it has seen holds until `look_again`."""
 
-    def __init__(self, points_beside: Callable[[JobDefinition], Collection[str]] = lambda _: ()) -> None:
-        """`points_beside` gives the names of all the points of a point's sweep."""
-        self._points_beside, self._lock = points_beside, threading.Lock()
+    def __init__(self, counts: Callable[[JobDefinition], CountsJob] = lambda _: lambda _: False) -> None:
+        self._counts, self._lock = counts, threading.Lock()
         self._groups: dict[str, _Group] = {}
 
     def take(self, scheduler: Scheduler[Any], wanted: JobDefinition) -> str | None:
@@ -83,9 +86,9 @@ class Room:
     def _holders(self, scheduler: Scheduler[Any], wanted: JobDefinition) -> set[str]:
         group = self._group(wanted)
         if group.live is None:
-            points = self._points_beside(wanted)
+            counts = self._counts(wanted)
             try:
-                jobs = [job for job in scheduler.list_jobs(None) if job.metadata.name in points]
+                jobs = [job for job in scheduler.list_jobs(None) if counts(job.metadata)]
             except Unreachable:
                 if group.looked_at > -math.inf:
                     raise
