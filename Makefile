@@ -86,11 +86,12 @@ lint: setup
 
 # A missed target fails the command, but only after every benchmark has run.
 bench: setup
-	status=0; for name in preview policies sweeps local_launch overhead token_memory training; do \
+	status=0; for name in preview policies sweeps large_sweeps local_launch overhead token_memory training; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 bench-cluster: setup
-	tests/testbed/slurm/run.sh $(BIN)/python -m benchmarks.sweeps slurm
+	tests/testbed/slurm/run.sh $(BIN)/python -m benchmarks.large_sweeps slurm
+	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.large_sweeps kubeflow
 	tests/testbed/kubernetes/run.sh $(BIN)/python -m benchmarks.kubeflow_launch
 
 soak: setup

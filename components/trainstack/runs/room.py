@@ -15,7 +15,6 @@ from trainstack.common.errors import Unreachable
 from trainstack.runs.model import JobDefinition, JobMetadata
 from trainstack.runs.scheduler import Scheduler
 
-
 CountsJob = Callable[[JobMetadata], bool]
 """Whether a job counts toward one sweep's limit. One that this update is about to stop does not."""
 
