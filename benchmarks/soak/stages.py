@@ -50,7 +50,7 @@ class LocalStage(Stage):
         super().__init__(LocalBed(folder), os.getpid())
 
     def schedulers(self) -> list[psutil.Process]:
-        return processes.having(processes.marked(self.mark), _SUPERVISOR, "trainstack.targets.local.dispatcher")
+        return processes.having(processes.marked(self.mark), _SUPERVISOR, "local.dispatcher", "local/standby.py")
 
     def live_jobs(self) -> list[str]:
         """A supervisor forks as it starts, and both halves are in the session that it was given."""

@@ -24,14 +24,14 @@ class LocalBed(Bed):
     def submissions(self):
         return {(path.parent.name, path.stat().st_mtime_ns) for path in self.spool.glob("jobs/*/request.json")}
 
-    def processes(self, word=""):
+    def processes(self, *words):
         """This test's jobs and dispatchers. Only they have both TRAINSTACK_JOB and this test's TRAINSTACK_HOME."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 environment = process.environ()
                 ours = "TRAINSTACK_JOB" in environment and environment["TRAINSTACK_HOME"].startswith(f"{self.folder}/")
-                if ours and word in " ".join(process.cmdline()):
+                if ours and any(word in " ".join(process.cmdline()) for word in words or [""]):
                     found.append(process)
         return found
 
@@ -54,10 +54,10 @@ class LocalBed(Bed):
         finally:
             away.rename(self.spool)
 
-    def kill(self, word=""):
+    def kill(self, *words):
         """Kills these processes as if at once. They are suspended first, so that none can react to another's end."""
         suspended = set()
-        while found := set(self.processes(word)) - suspended:
+        while found := set(self.processes(*words)) - suspended:
             suspended |= found
             for process in found:
                 with contextlib.suppress(psutil.Error):

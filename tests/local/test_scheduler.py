@@ -30,13 +30,16 @@ class Machine:
     def __init__(self, bed):
         self.bed, self.watch = bed, Project(bed.folder, {}, bed)
 
-    def submit(self, name, stack="s", queues=None, emulate=4, secrets=None, previous=None, **keys):
+    def submit(self, name, stack="s", queues=None, emulate=4, secrets=None, previous=None, of_sweep=None, **keys):
         run = {"script": str(PROBE), "launcher": "direct", "args": [str(self.bed.shared), name], **keys}
+        run = {key: value for key, value in run.items() if value is not None}
+        run |= {"sweep": {"n": [1]}, "env": {"N": "${{ n }}"}} if of_sweep else {}
         config = {"target": {"emulate_gpus": emulate}, "queues": queues or {}, "runs": {name: run}}
         planned = plan_stack(config, Planner(Scope("p", stack, self.bed.folder)), parse_target)
         assert planned.problems == []
         target = planned.target
-        definition = definition_of(target, planned.runs[name], self.bed.folder, ledger="ledger", secrets=secrets)
+        (plan,) = planned.runs.values()
+        definition = definition_of(target, plan, self.bed.folder, ledger="ledger", secrets=secrets, sweep=of_sweep)
         self.scheduler = connect(definition.connection)
         self.scheduler.prepare()
         for queue in planned.queues.values():

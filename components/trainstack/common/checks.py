@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
 
 from trainstack.common.errors import TrainstackError, missing_extra
 
@@ -22,6 +21,8 @@ class Check:
 
 def libraries(what: str, extra: str, *distributions: str) -> str:
     """The versions of libraries that must be installed. They are not imported, which can take seconds."""
+    from importlib import metadata  # It takes 2 MB, and each local job's supervisor imports this module.
+
     try:
         return ", ".join(f"{name} {metadata.version(name)}" for name in distributions)
     except metadata.PackageNotFoundError:

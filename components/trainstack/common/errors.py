@@ -1,6 +1,5 @@
 """Errors that are shown to the user as they are, without a traceback."""
 
-import difflib
 import json
 import re
 import unicodedata
@@ -90,6 +89,8 @@ def format_path(path: Location) -> str:
 
 def suggest(word: str, known: Iterable[str], noun: str) -> str:
     """The nearest known word as a question, or else all of them."""
+    import difflib  # A local job's supervisor imports this module, and has to stay small.
+
     choices = sorted(known)
     if alike := [choice for choice in choices if word != choice and _folded(choice) == _folded(word)]:
         looks_the_same = unicodedata.normalize("NFC", word) == unicodedata.normalize("NFC", alike[0])

@@ -1,6 +1,5 @@
 """Names for schedulers and folders, derived from any text. Changing a rule here replaces users' runs."""
 
-import hashlib
 import json
 import re
 import unicodedata
@@ -14,6 +13,8 @@ PLACEHOLDER = f"/{PLACEHOLDER_NAME}"
 
 
 def digest(value: Any) -> str:
+    import hashlib  # It loads OpenSSL, which a local job's supervisor does without.
+
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 

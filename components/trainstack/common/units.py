@@ -1,7 +1,10 @@
 """Durations and sizes, from and to the text that people write."""
 
 import re
-from decimal import Decimal
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from decimal import Decimal
 
 _SECONDS = {
     name: seconds
@@ -20,6 +23,12 @@ _DURATION_FIX = "Write it with units, such as 90m, 12h, 1h30m or 1-12:00:00."
 _SIZE_FIX = "Write it with a unit, such as 512Mi, 64Gi or 64 GB."
 
 
+def _exact(amount: str) -> "Decimal":
+    from decimal import Decimal  # A local job's supervisor imports this module, and has to stay small.
+
+    return Decimal(amount)
+
+
 def parse_duration(text: str) -> int:
     """A duration in seconds, from text such as `1h30m` or Slurm's `[days-]hours:minutes:seconds`."""
     text = text.strip().lower()
@@ -32,7 +41,7 @@ def parse_duration(text: str) -> int:
         parts = zip(clock.split(":"), (3600, 60, 1), strict=False)
         seconds = int(days or 0) * 86400 + sum(int(amount) * unit for amount, unit in parts)
     elif re.fullmatch(f"(?:{_AMOUNT})+", text) and all(unit in _SECONDS for _, unit in re.findall(_AMOUNT, text)):
-        seconds = round(sum(Decimal(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text)))
+        seconds = round(sum(_exact(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text)))
     else:
         raise ValueError(f"this is not a duration. {_DURATION_FIX}")
     if not 1 <= seconds <= 3650 * 86400:
@@ -56,7 +65,7 @@ def parse_size(text: str) -> int:
     if text.strip().endswith("m"):
         raise ValueError(f"`m` means a thousandth of a byte in Kubernetes and a megabyte elsewhere. {_SIZE_FIX}")
     amount, prefix, binary = found.groups()
-    size = int(Decimal(amount) * (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
+    size = int(_exact(amount) * (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
     if size < 1:
         raise ValueError("a size must be more than zero. For no limit, leave the key out.")
     if size >= 2**63:

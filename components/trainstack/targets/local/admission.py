@@ -12,6 +12,9 @@ from trainstack.common.units import format_size
 from trainstack.targets.local.spool import RealGpu, Spool, SpooledJob, SpooledQueue
 from trainstack_trainer.node import devices
 
+AHEAD = "{runs}"
+"""Stands in a reason for the number of jobs ahead, so that thousands of jobs can share one text."""
+
 
 class Demand(NamedTuple):
     """All that admission needs to know of a job, apart from its place. The points of a sweep mostly have the same."""
@@ -49,6 +52,7 @@ class Refusal(NamedTuple):
     """The job has to wait."""
 
     reason: str
+    ahead: int = 0
     holds_place: bool = True
     """Whether the jobs behind it have to leave room for it."""
     waits_for_devices: bool = False
@@ -87,14 +91,13 @@ class _QueueTally:
         for limit in self._limits:
             limit.promised += limit.need_of(job)
 
-    def why_it_holds(self, job: Demand) -> str | None:
+    def why_it_holds(self, job: Demand) -> Refusal | None:
         """Why the queue has no room for the job yet, or None if it has."""
         for limit in self._limits:
             if (need := limit.need_of(job)) and round(limit.used + limit.promised + need, 3) > limit.most:
                 in_use = f"{limit.show(limit.used)} of {limit.show(limit.most)} are in use"
-                numbers = f"it needs {limit.show(need)}, and {in_use}"
-                behind = f", with {count(self._ahead, 'run')} ahead" if self._ahead else ""
-                return f"waiting for {limit.noun} in queue {self._key}: {numbers}{behind}"
+                reason = f"waiting for {limit.noun} in queue {self._key}: it needs {limit.show(need)}, and {in_use}"
+                return Refusal(f"{reason}, with {AHEAD} ahead" if self._ahead else reason, self._ahead)
         return None
 
 
@@ -134,18 +137,20 @@ class Round:
         if job.queue is not None:
             if (tally := self._tally(job)) is None:
                 return Refusal(f"waiting for queue {job.queue}, which does not exist", holds_place=False)
-            if reason := tally.why_it_holds(job):
-                return Refusal(reason)
+            if refusal := tally.why_it_holds(job):
+                return refusal
         if not job.gpus:
             return Grant()
         if rivals := self._count_rivals(job):
-            behind = f"behind {count(rivals, 'run')}"
+            behind = f"behind {AHEAD}"
         elif grant := _take_gpus(self._spool, job):
             return grant
         else:
             behind = "which other runs hold"
             self._lacking.add(job)
-        return Refusal(f"waiting for {count(job.gpus, 'GPU')} of this machine, {behind}", waits_for_devices=True)
+        return Refusal(
+            f"waiting for {count(job.gpus, 'GPU')} of this machine, {behind}", rivals, waits_for_devices=True
+        )
 
     def is_outdated(self) -> bool:
         """Whether a queue has changed since, or somebody has let go of GPUs that a job lacked."""

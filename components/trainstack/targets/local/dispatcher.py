@@ -1,21 +1,24 @@
 """The detached process that admits a spool's waiting jobs, and lives only while there are any.
 
-All that it alone knows is the jobs' environments. A standby has a copy of those, and takes over if it is killed.
+All that it alone knows is the jobs' environments. A standby has a copy of those, and starts another
+dispatcher if this one is killed.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import select
-import signal
 import socket
+import stat
+import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainstack.common.errors import TrainstackError
 from trainstack.common.poll import OUTAGE_SECONDS
-from trainstack.common.records import Document
 from trainstack.targets.local import channel
 from trainstack.targets.local.environment import Environment
 from trainstack.targets.local.line import Line
@@ -32,15 +35,61 @@ _OFFER_SECONDS = 5.0
 _PEER_SECONDS = 5.0
 
 
-class Dispatcher:
-    def __init__(self, spool: Spool, lock: int, listener: socket.socket) -> None:
-        self._spool, self._lock, self._listener = spool, lock, listener
-        self._environments: dict[str, Environment] = {}
-        self._standby: tuple[int, socket.socket] | None = None
-        self._has_had_offer = False
-        self._begin()
+class Standby:
+    """Our end of `standby.py`. The environments are changed only through it, so that it always has them all."""
 
-    def _begin(self) -> None:
+    def __init__(self, arguments: Sequence[str], descriptors: Sequence[int]) -> None:
+        self._arguments, self._descriptors = arguments, descriptors
+        self.environments: dict[str, Environment] = {}
+        self._connection: socket.socket | None = None
+        if stat.S_ISSOCK(os.fstat(0).st_mode):  # It has started us, in place of a dispatcher that was killed.
+            self._connection = socket.socket(fileno=os.dup(0))
+            with contextlib.suppress(OSError, ValueError, IndexError), self._connection.makefile("rb") as lines:
+                for line in itertools.takewhile(lambda line: line != b"end\n", lines):
+                    environment = Environment.load(json.loads(line.split(maxsplit=2)[2]))
+                    self.environments[environment.key] = environment
+
+    def ensure(self) -> list[socket.socket]:
+        """Starts one if there is none. Returns what becomes readable when it dies."""
+        if self._connection and select.select([self._connection], [], [], 0)[0]:
+            self._connection.close()
+            self._connection = None
+        if self._connection is None:
+            with contextlib.suppress(OSError, subprocess.SubprocessError):  # The next call tries again.
+                self._start()
+        return [self._connection] if self._connection else []
+
+    def keep(self, environment: Environment) -> None:
+        self.environments[environment.key] = environment
+        self._tell(f"keep {environment.key} {json.dumps(environment.dump())}")
+
+    def drop(self, key: str) -> None:
+        del self.environments[key]
+        self._tell(f"drop {key}")
+
+    def end(self) -> None:
+        self._tell("end")
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("standby.py")), *self._arguments]
+            subprocess.run(program, stdin=theirs.fileno(), pass_fds=self._descriptors, process_group=0, check=True)
+            self._connection = ours.dup()
+        for environment in list(self.environments.values()):
+            self.keep(environment)
+
+    def _tell(self, line: str) -> None:
+        if self._connection:
+            with contextlib.suppress(ConnectionError):
+                self._connection.sendall(f"{line}\n".encode())
+
+
+class Dispatcher:
+    def __init__(self, spool: Spool, lock: int, listener: socket.socket, standby: Standby) -> None:
+        self._spool, self._lock, self._listener, self._standby = spool, lock, listener, standby
+        self._environments = standby.environments
+        self._has_had_offer = bool(self._environments)
         self._line: Line | None = None
         self._began = self._spool_seen_at = self._due_at = time.monotonic()
         self._rested_at = 0.0
@@ -48,20 +97,15 @@ class Dispatcher:
         self._is_done = False
 
     def run(self) -> None:
-        try:
-            while not self._is_done:
-                if self._standby is None:
-                    self._fork_standby()
-                standby = [self._standby[1]] if self._standby else []
-                ready = select.select([self._listener, *standby], [], [], max(0, self._due_at - time.monotonic()))[0]
-                if standby and standby[0] in ready:
-                    self._end_standby()
-                elif ready:
-                    self._answer()
-                if not self._is_done and time.monotonic() >= self._due_at:
-                    self._look()
-        finally:
-            self._end_standby()  # It would only meet the same error, or find nothing to do.
+        self._standby.ensure()
+        self._look()
+        while not self._is_done:
+            watched = [self._listener, *self._standby.ensure()]
+            ready = select.select(watched, [], [], max(0, self._due_at - time.monotonic()))[0]
+            if ready == [self._listener]:  # A standby that has died is replaced first.
+                self._answer()
+            if not self._is_done and time.monotonic() >= self._due_at:
+                self._look()
 
     # Questions
 
@@ -84,13 +128,12 @@ class Dispatcher:
         if environment not in self._environments:
             return None
         entry = self._line.waiting.get(name) if self._line else None
-        return self._trouble or (entry and entry.reason) or "waiting for its turn"
+        return self._trouble or (entry and entry.why()) or "waiting for its turn"
 
     def _keep(self, environment: Environment) -> None:
         self._has_had_offer = True
         if environment.key not in self._environments:
-            self._environments[environment.key] = environment
-            self._tell_standby({"keep": environment.dump()})
+            self._standby.keep(environment)
             if self._line:
                 self._line.unsettle()
 
@@ -118,10 +161,8 @@ class Dispatcher:
         self._line.admit(self._environments)
         if (waiting := len(self._line.waiting)) > _SHORT_LINE:
             self._rested_at = time.monotonic() + waiting * _PAUSE_SECONDS_PER_JOB
-        if unused := list(self._environments.keys() - self._line.environments()):
-            for key in unused:
-                del self._environments[key]
-            self._tell_standby({"drop": unused})
+        for key in self._environments.keys() - self._line.environments():
+            self._standby.drop(key)
         if not self._environments:
             self._spool.socket.unlink(missing_ok=True)
             self._is_done = True
@@ -144,60 +185,17 @@ class Dispatcher:
         self._is_done = is_deleted or time.monotonic() - self._spool_seen_at > OUTAGE_SECONDS
         return False
 
-    # The standby
-
-    def _fork_standby(self) -> None:
-        """The child stays in here until it has taken over, and has a standby of its own."""
-        while self._standby is None:
-            ours, theirs = socket.socketpair()
-            try:
-                pid = os.fork()
-            except OSError:  # Out of memory or of processes. It is tried again after the next look.
-                ours.close()
-                theirs.close()
-                return
-            (theirs if pid else ours).close()
-            if pid:
-                ours.settimeout(_PEER_SECONDS)
-                self._standby = pid, ours
-            else:
-                self._stand_by(theirs)
-
-    def _stand_by(self, connection: socket.socket) -> None:
-        """Returns when the dispatcher has died."""
-        os.setsid()
-        if self._line:
-            self._line.hide_all()
-        self._line = None
-        with contextlib.suppress(OSError, ValueError), connection, connection.makefile("rb") as messages:
-            for message in map(json.loads, messages):
-                if "keep" in message:
-                    self._keep(Environment.load(message["keep"]))
-                for key in message.get("drop", ()):
-                    del self._environments[key]
-        self._begin()
-
-    def _tell_standby(self, message: Document) -> None:
-        if self._standby:
-            try:
-                channel.send(self._standby[1], message)
-            except OSError:
-                self._end_standby()
-
-    def _end_standby(self) -> None:
-        """It is our own child, so its id cannot have been reused."""
-        if self._standby:
-            (pid, connection), self._standby = self._standby, None
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-            connection.close()
-
 
 def main() -> None:
+    """The arguments are the spool, and the descriptors of its lock and its socket. A standby passes them on."""
     spool, lock, listener = Spool(Path(sys.argv[1])), int(sys.argv[2]), socket.socket(fileno=int(sys.argv[3]))
     if os.fork():  # Detach, since Pulumi ends its plugins' children.
         os._exit(0)
-    Dispatcher(spool, lock, listener).run()
+    standby = Standby(sys.argv[1:], [lock, listener.fileno()])
+    try:
+        Dispatcher(spool, lock, listener, standby).run()
+    finally:
+        standby.end()  # After an error too, which the next dispatcher would only meet again.
 
 
 if __name__ == "__main__":

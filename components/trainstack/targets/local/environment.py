@@ -7,7 +7,6 @@ import resource
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
 from pathlib import Path
 from typing import Self
 
@@ -66,6 +65,8 @@ class Environment:
 
     @classmethod
     def of_submitter(cls, secrets: Mapping[str, str]) -> "Environment":
+        from hashlib import blake2b  # It loads OpenSSL, which the supervisors and the dispatcher do without.
+
         variables = {name: value for name, value in os.environ.items() if not name.startswith(("PULUMI_", "GRPC_"))}
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), variables.get("PATH", os.defpath)])
         made = cls._of_this_process("", variables, secrets)

@@ -12,11 +12,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from operator import attrgetter
 from pathlib import Path
 
-from trainstack.common.errors import TrainstackError
+from trainstack.common.errors import TrainstackError, count
 from trainstack.targets.local import processes
-from trainstack.targets.local.admission import Demand, Grant, Refusal, Round
+from trainstack.targets.local.admission import AHEAD, Demand, Grant, Refusal, Round
 from trainstack.targets.local.environment import Environment
 from trainstack.targets.local.spool import JobFolder, Phase, Progress, Spool, SpooledJob
 from trainstack_trainer.node.locks import try_lock
@@ -38,16 +39,18 @@ class Standing(Enum):
 
 @dataclass(slots=True)
 class Entry:
-    place: tuple[int, float, str]
+    name: str
+    priority: int
+    submitted: float
     demand: Demand
     standing: Standing
     environment: str | None
     waits_for_devices: bool
     reason: str = field(default="", compare=False)
+    ahead: int = field(default=0, compare=False)
 
-    @property
-    def name(self) -> str:
-        return self.place[2]
+    def why(self) -> str:
+        return self.reason.replace(AHEAD, count(self.ahead, "run"))
 
 
 class Line:
@@ -61,8 +64,10 @@ class Line:
         self._round: Round | None = None
         """The last one, unless a job has changed since."""
         self._starts: Counter[str] = Counter()
+        """How many supervisors each job has been given that have not taken over."""
         self._children: list[subprocess.Popen[bytes]] = []
         self._shown: dict[str, int] = {}
+        """The locks on `alive` that we hold for waiting jobs. See `_show`."""
 
     def read_all(self) -> None:
         for name in self._spool.names("jobs"):
@@ -116,7 +121,7 @@ class Line:
         self._round = None
         walk, order = self.begin_round()
         heads: dict[Demand, Entry] = {}
-        has_started = False
+        is_final = True
         for entry in order:
             if entry.standing is Standing.ADMITS_ITSELF:
                 walk.add_waiting(entry.demand, entry.waits_for_devices)
@@ -124,25 +129,29 @@ class Line:
             elif environment := environments.get(entry.environment or ""):
                 answer = walk.consider(entry.demand)
                 if isinstance(answer, Grant):
-                    has_started = True
                     with contextlib.closing(answer):
-                        if self._start(entry, answer, environment):
-                            walk.add_running(entry.demand)
+                        has_started = self._start(entry, answer, environment)
+                    if has_started:
+                        walk.add_running(entry.demand)
+                    # A start makes the numbers in the reasons of the jobs ahead out of date.
+                    is_final = is_final and has_started and not heads
                 else:
                     self._refuse(entry, answer, walk, heads)
-        # After a start, the numbers in the reasons of the jobs ahead of it are out of date.
-        self._round = None if has_started else walk
+        self._round = walk if is_final else None
 
     def begin_round(self) -> tuple[Round, list[Entry]]:
         """A round in which the running jobs are counted, and the others in their order."""
         self._find_earlier_supervisors()
-        self.hide_all()
+        self._hide_all()
         others = [entry for entry in self.supervised.values() if entry.standing is Standing.ADMITS_ITSELF]
         running = [entry.demand for entry in self.supervised.values() if entry.standing is not Standing.ADMITS_ITSELF]
         walk = Round(self._spool, running, {sweep: most for sweep, (_, most) in self._limits.items()})
-        return walk, sorted([*self.waiting.values(), *others], key=lambda entry: entry.place)
+        order = sorted([*self.waiting.values(), *others], key=attrgetter("name"))
+        order.sort(key=attrgetter("submitted"))  # One key at a time takes no memory for each job.
+        order.sort(key=attrgetter("priority"), reverse=True)
+        return walk, order
 
-    def hide_all(self) -> None:
+    def _hide_all(self) -> None:
         for name in list(self._shown):
             self._hide(name)
 
@@ -162,7 +171,9 @@ class Line:
         self._note_limit(job)
         demand, key = Demand.of(job), progress.environment
         return Entry(
-            (-job.priority, job.submitted, folder.name),
+            folder.name,
+            job.priority,
+            job.submitted,
             self._demands.setdefault(demand, demand),
             standing,
             key and sys.intern(key),
@@ -175,7 +186,7 @@ class Line:
             self._round = None
 
     def _refuse(self, entry: Entry, refusal: Refusal, walk: Round, heads: dict[Demand, Entry]) -> None:
-        entry.reason = refusal.reason
+        entry.reason, entry.ahead = sys.intern(refusal.reason), refusal.ahead
         if refusal.holds_place:
             walk.add_waiting(entry.demand, refusal.waits_for_devices)
             if entry.demand not in heads:
@@ -187,17 +198,17 @@ class Line:
         self.read(name)
         if self.waiting.get(name) is not entry:
             return False
-        if self._starts[name] >= _MOST_STARTS:
-            reason = f"its supervisor does not start, and `pulumi up` tries again. See {folder.log}"
-            nobodys = Progress.new_token(os.urandom(12).hex())
-            folder.set_progress(Progress(Phase.QUEUED, reason, folder.progress().tries, token=nobodys))
-            del self._starts[name]
-        else:
-            if child := processes.start(self._spool, folder, grant, environment):
-                self._children.append(child)
+        child = processes.start(self._spool, folder, grant, environment) if self._starts[name] < _MOST_STARTS else None
+        if child:
+            self._children.append(child)
             self._starts[name] += 1
+        else:
+            reason = f"its supervisor does not start, and `pulumi up` tries again. See {folder.log}"
+            nobodys = Progress.new_token(os.urandom(12).hex())  # With that environment it has no place in the line.
+            folder.set_progress(Progress(Phase.QUEUED, reason, folder.progress().tries, token=nobodys))
+            self._starts.pop(name, None)
         self.read(name)
-        return name in self._starts
+        return child is not None
 
     def _find_earlier_supervisors(self) -> None:
         """Earlier releases enter nothing in `supervised`, and another project may still use one."""

@@ -1,6 +1,7 @@
 """Starts and stops a job's supervisor. No process id is stored, so none can be signalled after it was reused."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from trainstack.targets.local.spool import JobFolder, Phase, Spool
 from trainstack_trainer.node.locks import locked
 
 _STOP_SECONDS = 50  # The nodes' grace, and the supervisor's own on top of it.
+_PASSING_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def start(
@@ -28,6 +30,7 @@ def start(
     """
     progress = job.progress()
     given = {"devices": grant.devices, "locks": grant.locks, "settings": json.loads(environment.settings)}
+    given["secret_names"] = list(environment.secrets)
     program = [environment.python, "-m", "trainstack.targets.local.supervisor", json.dumps(given)]
     with locked(job.path / "alive") as alive, job.log.open("ab") as log:
         spool.mark("supervised", job.name)
@@ -44,6 +47,8 @@ def start(
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
+                raise
             log.write(f"The supervisor cannot be started: {error}\n".encode())
             return None
 

@@ -215,11 +215,9 @@ class Spool:
     def folders(self) -> list[JobFolder]:
         return [self.folder(name) for name in sorted(self.names("jobs"))]
 
-    def names(self, folder: str) -> list[str]:
-        try:
-            return [name for name in os.listdir(self.path / folder) if not name.startswith(".")]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+    def names(self, folder: str) -> Iterator[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path / folder) as entries:
+            yield from (entry.name for entry in entries if not entry.name.startswith("."))
 
     def mark(self, folder: str, name: str) -> None:
         """Enters a job in `supervised` or `changed`."""

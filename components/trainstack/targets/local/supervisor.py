@@ -26,9 +26,9 @@ Ending = tuple[Phase, str]
 
 
 class Supervisor:
-    def __init__(self, spool: Spool, folder: JobFolder, grant: Grant, alive: int) -> None:
+    def __init__(self, spool: Spool, folder: JobFolder, grant: Grant, alive: int, secret_names: list[str]) -> None:
         self._spool, self._folder, self._grant, self._alive = spool, folder, grant, alive
-        key, secret_names = folder.progress().environment or "", folder.require_job().manifest["secrets"]
+        key = folder.progress().environment or ""
         self._backer = channel.Backer(spool, Environment.of_supervisor(key, secret_names))
         self._signalled = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -128,7 +128,8 @@ def main() -> None:
     if os.fork():  # Detach, since Pulumi ends its plugins' children.
         os._exit(0)
     become_subreaper()
-    Supervisor(spool, spool.folder(name), Grant(given["devices"], given["locks"]), alive).run()
+    grant = Grant(given["devices"], given["locks"])
+    Supervisor(spool, spool.folder(name), grant, alive, given["secret_names"]).run()
 
 
 if __name__ == "__main__":
