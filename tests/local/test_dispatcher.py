@@ -1,5 +1,6 @@
 """Runs that wait on the local scheduler, with a real dispatcher. They are plain shell commands, which start quickly."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -57,10 +58,12 @@ class Runs:
         eventually(lambda: self.status(job).reason == reason, reason, pause=0.02)
 
     def await_one(self, word, other_than=()):
-        """A process forks as it starts, so there may be two for a moment."""
+        """Each is started as the leader of a group, and detaches by a fork."""
 
         def found():
-            return len(found := self.bed.processes(word)) == 1 and found[0] not in other_than and found[0]
+            with contextlib.suppress(ProcessLookupError):
+                detached = [each for each in self.bed.processes(word) if os.getpgid(each.pid) != each.pid]
+                return len(detached) == 1 and detached[0] not in other_than and detached[0]
 
         return eventually(found, word, pause=0.02)
 
@@ -290,6 +293,12 @@ def test_a_line_that_moves_neither_reads_nor_writes_the_files_of_the_jobs_behind
     key = runs.spool.folder(next(name for name in runs.spool.names("jobs") if "-d-" in name)).progress().environment
     assert channel.why_waiting(runs.spool, folder.name, key) == "waiting for 1 GPU of this machine, behind 1 run"
     assert not folder.path.exists()
+
+
+def test_the_processes_that_stay_load_no_large_library():
+    program = f"import sys, trainstack.targets.{SUPERVISOR}, trainstack.targets.{DISPATCHER}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"pydantic", "yaml", "pulumi", "hashlib", "importlib.metadata", "decimal", "difflib"} & set(loaded)
 
 
 @pytest.fixture(scope="module")

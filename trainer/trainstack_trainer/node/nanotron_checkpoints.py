@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import pickletools
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +54,9 @@ def is_qwen2(checkpoint: Path) -> bool:
 
 def share_of_peak_rate(checkpoint: Path) -> float | None:
     """The saved learning rate over the peak rate. It is None if that cannot be read, or differs between parameters."""
+    import pickletools  # These two cost memory that most runs do not need.
+    import zipfile
+
     rates: dict[str, set[float]] = {"_last_lr": set(), "base_lrs": set()}
     try:
         with zipfile.ZipFile(min((checkpoint / "lr_scheduler").glob("*.pt"))) as archive:
