@@ -94,3 +94,24 @@ def test_gates_without_a_slot_open_in_any_order_and_wait_sees_their_runs(project
     assert project.starts("ea,b")[0]["args"] == [project.starts("ta,b")[0]["output"]] and not project.starts("e1")
     os.killpg(up.pid, signal.SIGINT)
     assert up.wait(60) != 0
+
+
+def test_a_large_sweep_is_one_resource_whose_preview_fits_a_screen(project):
+    def write(values, **keys):
+        run = project.probe("${{ n }}", sweep={"n": values}, gpus=1, queue="q", image="python:latest", **keys)
+        project.write({"s": run}, queues={"q": {"gpus": 1}})
+
+    write(list(range(40)), protect=True)
+    (project.path / "limits.json").write_text("{}")
+    printed = project.up("--policy-pack", "policy", "--policy-pack-config", "limits.json", ok=False)
+    assert printed.count("floats") == 1 and project.bed.objects() == []
+    project.up()
+    assert len(project.resources()) < 10 and len(project.outputs()["runs"]) == 40
+    assert project.await_starts(None)[0]["name"] == "0" and len(project.bed.processes()) < 8
+
+    write(list(range(1, 41)), protect=True)
+    assert "would replace or delete `s/n=0`" in project.up(ok=False) and project.is_alive("0")
+    write(list(range(42)), retries=1)
+    printed = project.preview()
+    assert "2 points to add: `s/n=40`, `s/n=41`" in printed and "and 37 more: retries: 0 => 1" in printed
+    assert len([line for line in printed.splitlines() if not line.startswith("@")]) < 40, printed

@@ -100,3 +100,37 @@ def test_todays_code_takes_over_a_stack_of_the_release(project, bed, release, tm
     assert not project.is_alive("frozen") and not project.is_alive("successor") and project.resources() == []
     left = bed.objects()
     assert len(left) <= 1 and all(map(bed.is_code_archive, left)), "only the frozen run's code may outlive `destroy`"
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.targets("local", "slurm", "kubeflow")
+def test_the_releases_sweeps_go_on_and_grow_although_protected_or_frozen(project, release):
+    def write(seeds, *args, **keys):
+        sweeps = {
+            "protected": project.probe("p${{ seed }}", sweep={"seed": seeds}, protect=True, **keys),
+            "frozen": project.probe("f${{ seed }}", *args, sweep={"seed": [1]}, frozen=True),
+        }
+        project.write(sweeps)
+
+    todays = dict(project.environment)
+    project.environment |= python_path(*release)
+    project.create(reuse=False)
+    write([1, 2])
+    project.up()
+    project.await_starts(None, 3)
+
+    project.environment = todays
+    write([1, 2], "changed")
+    project.assert_no_changes()
+    write([1, 2, 3], "changed", max_parallel=2)
+    project.up()
+    project.await_reason("protected/seed=3", "max_parallel")
+    project.finish("p1")
+    project.await_state("protected/seed=1", "completed")
+    project.up()
+    project.await_starts("p3")
+    assert [(event["name"], event["event"]) for event in project.events()[3:]] == [
+        ("p1", "finished"),
+        ("p3", "started"),
+    ]
+    assert not any(each["type"].endswith(":Points") for each in project.resources())

@@ -44,14 +44,13 @@ class Run:
     """Its values in that sweep."""
     queue: str | None = None
     """The key of its queue in the stack."""
-    after: Sequence["Run"] = ()
+    after: "Awaited | None" = None
     """The runs for which `pulumi up` holds it back."""
     deferred: str | None = None
     """Why the last `up` had no room for its job."""
-    _last_look: tuple[float, Status] = field(default=(-math.inf, _NOT_SUBMITTED), compare=False)
 
     def status(self) -> Status:
-        held = held_back({run.handle.run: run.recent_status() for run in self.after})
+        held = self.after.held_back() if self.after else None
         if not self.handle.fingerprint:
             return held or _NOT_SUBMITTED
         seen = status_of(connect(self.handle.connection), self.handle, self.recorded, self.deferred)
@@ -60,12 +59,20 @@ class Run:
         is_due = (self.awaits_object and seen.state is State.LOST) or (self.after and seen.needs_new_job)
         return held or (_NOT_SUBMITTED if is_due else seen)
 
-    def recent_status(self) -> Status:
-        """A status that is at most a second old, since each point of a sweep asks about the same runs."""
-        if time.monotonic() - self._last_look[0] > 1:
-            status = self.status()
-            self._last_look = time.monotonic(), status
-        return self._last_look[1]
+
+@dataclass
+class Awaited:
+    """The runs before a gate. All the points behind it share this, and so one look."""
+
+    runs: Sequence[Run]
+    _held: Status | None = field(default=None, compare=False)
+    _valid_until: float = field(default=-math.inf, compare=False)
+
+    def held_back(self) -> Status | None:
+        if (began := time.monotonic()) > self._valid_until:
+            self._held = held_back({run.handle.run: run.status() for run in self.runs})
+            self._valid_until = time.monotonic() + max(1, time.monotonic() - began)
+        return self._held
 
 
 def pulumi(*arguments: str, needs_project: bool = True) -> str:
@@ -167,9 +174,12 @@ def _add_from_ledger(runs: dict[str, Run], ledger: LedgerInputs) -> None:
             run.sweep, run.point, run.queue = entry.sweep, json.loads(entry.point or "{}"), entry.queue
             for alias in filter(None, [key, run.sweep]):
                 named.setdefault(alias, []).append(run)
+    gates: dict[tuple[str, ...], Awaited] = {}
     for entry in ledger.runs.values():
         if entry.after is not None and not entry.frozen:
-            runs[entry.run].after = [run for name in entry.after for run in named.get(name, [])]
+            if entry.after not in gates:
+                gates[entry.after] = Awaited([run for name in entry.after for run in named.get(name, [])])
+            runs[entry.run].after = gates[entry.after]
 
 
 def choose(runs: dict[str, T], name: str | None) -> dict[str, T]:

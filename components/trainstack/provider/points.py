@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 from trainstack.common.errors import TrainstackError, count
+from trainstack.common.table import MAX_LISTED_POINTS
 from trainstack.provider.backlog import await_room
 from trainstack.provider.handler import LEFT_OUT, Call, Diff, Handler, Recorded
 from trainstack.provider.teardown import stop_waiting_jobs
 from trainstack.runs.changes import Change, changes
 from trainstack.runs.digest import named
+from trainstack.runs.lifecycle import Action
 from trainstack.runs.model import JobOutputs, RecordedJob
 from trainstack.runs.points import PointsInputs, PointsOutputs
 from trainstack.runs.service import Level
@@ -107,8 +109,14 @@ def _is_retained(call: Call, recorded: RecordedPoints | None) -> bool:
 
 
 def _tell_keys(call: Call, plan: SweepPlan) -> None:
-    groups = {"new": plan.new, "removed": plan.removed}
-    if lines := [f"{count(len(keys), f'{word} point')}: {named(keys)}" for word, keys in groups.items() if keys]:
+    updated = [key for key, decision in plan.changed.items() if decision.action is not Action.REPLACE]
+    groups = {"add": plan.new, "remove": plan.removed, "replace": plan.replaced, "update": updated}
+    lines = [
+        f"{count(len(keys), 'point')} to {verb}: {named(keys, MAX_LISTED_POINTS)}"
+        for verb, keys in groups.items()
+        if keys
+    ]
+    if lines:
         call.log(Level.INFO, "\n".join(lines))
 
 

@@ -4,16 +4,12 @@ from collections.abc import Collection, Sequence
 
 from trainstack.runs.service import Level, Log
 
-_MOST_NAMES = 12
-_MOST_NAME_CHARACTERS = 500
-_MOST_SENTENCES = 6
+_MOST_SENTENCES = 4
 
 
-def named(keys: Sequence[str]) -> str:
-    """The first few keys, and the number of the others."""
-    shown = list(keys[:_MOST_NAMES])
-    while len(shown) > 1 and sum(map(len, shown)) > _MOST_NAME_CHARACTERS:
-        shown.pop()
+def named(keys: Sequence[str], most: int = 3) -> str:
+    """The keys if they are few, and else the first ones and the number of the others."""
+    shown = keys if len(keys) <= most + 1 else keys[:most]
     more = f" and {len(keys) - len(shown):,} more" if len(keys) > len(shown) else ""
     return ", ".join(f"`{key}`" for key in shown) + more
 
@@ -44,6 +40,6 @@ class Digest:
             groups = sorted(points.items(), key=lambda group: -len(group[1]))
             lines = [f"{named(its_keys)}: {message}" for message, its_keys in groups[:_MOST_SENTENCES]]
             if others := list(dict.fromkeys(key for _, its_keys in groups[_MOST_SENTENCES:] for key in its_keys)):
-                lines.append(f"The like holds for {named(others)}.")
+                lines.append(f"Not shown: what is said of {named(others)}.")
             if lines:
                 self._log(wanted, "\n".join(lines))
