@@ -88,6 +88,16 @@ def test_weights_that_the_last_update_spoils_fail_the_run_and_are_not_saved(fold
     assert not (folder.path / "checkpoints").exists()
 
 
+@pytest.mark.parametrize(("workload", "last_remedy"), [("mlp", "raise accumulation"), ("llama", "parallel.tp")])
+def test_running_out_of_memory_names_only_the_workloads_own_remedies(folder, monkeypatch, workload, last_remedy):
+    def step(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB.")
+
+    monkeypatch.setattr("trainstack_trainer.learner.Learner.step", step)
+    with pytest.raises(TrainerError, match=f"{last_remedy}. PyTorch says: CUDA out of memory. Tried to allocate 2 GiB"):
+        folder.train({"workload": workload})
+
+
 def test_folders_are_read_in_order_without_hidden_files(tmp_path):
     for name in ["b.txt", "a/z.txt", ".git/index", "c.txt"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -15,7 +15,7 @@ import torch
 from trainstack_trainer.checkpoints import Checkpoints
 from trainstack_trainer.errors import TrainerError
 from trainstack_trainer.learner import Learner
-from trainstack_trainer.options import Options
+from trainstack_trainer.options import LlamaOptions, Options
 from trainstack_trainer.progress import Progress
 from trainstack_trainer.ranks import Ranks, choose_device, count_replicas, join_ranks
 from trainstack_trainer.run import Run, StopRequest
@@ -33,7 +33,18 @@ def train(options: Options, run: Run, stop: StopRequest) -> bool:
     if device.type == "cpu":
         keep_freed_memory()
     with join_ranks(device, options.peer_timeout_seconds) as ranks:
-        return Loop(workload, run, ranks).run(stop)
+        try:
+            return Loop(workload, run, ranks).run(stop)
+        except torch.OutOfMemoryError as error:
+            raise TrainerError(_out_of_memory(options, ranks, error)) from None
+
+
+def _out_of_memory(options: Options, ranks: Ranks, error: Exception) -> str:
+    """PyTorch's own message is kept, since it tells how much is held by this process, and how much by others."""
+    remedy = "lower micro_batch and raise accumulation"
+    if isinstance(options, LlamaOptions):
+        remedy += ", or save memory with dtype: bfloat16, recompute, or on several GPUs parallel.zero or parallel.tp"
+    return f"rank {ranks.rank} ran out of memory; {remedy}. PyTorch says: {' '.join(str(error).split())}"
 
 
 class Loop:
