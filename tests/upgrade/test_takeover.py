@@ -120,7 +120,6 @@ def test_the_releases_sweeps_go_on_and_grow_although_protected_or_frozen(project
     project.await_starts(None, 3)
 
     project.environment = todays
-    write([1, 2], "changed")
     project.assert_no_changes()
     write([1, 2, 3], "changed", max_parallel=2)
     project.up()

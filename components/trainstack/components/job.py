@@ -1,5 +1,6 @@
 """Declares the resource that stands for a run, with the snapshot of its code."""
 
+import asyncio
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,9 +54,9 @@ class Snapshot:
         )
 
 
-def declare_job(run: "DeclaredRun") -> JobResource:
-    """For a target whose jobs our provider submits."""
-    inputs: Document = {"secrets": run.secrets, "needs_job": needs_jobs([run])}
+def declare_job(run: "DeclaredRun", turn: "asyncio.Future[None] | None" = None) -> JobResource:
+    """For a target whose jobs our provider submits. It is not registered before `turn` is done."""
+    inputs: Document = {"secrets": run.secrets, "needs_job": needs_jobs([run]), "turn": turn}
     if (snapshot := declare_snapshot(run)) is None:
         return declare_run_resource(run, "Job", inputs)
     if run.target.early.carries_archive:

@@ -6,7 +6,7 @@ scheduler cannot. A `Hold` comes before a gate, and stops the outdated jobs of t
 
 import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pulumi
 
@@ -90,9 +90,18 @@ def _declare_separately(runs: Sequence[DeclaredRun]) -> None:
         from trainstack.components import kubernetes
 
         kubernetes.declare_runs(declarative)
+    # The jobs of a deployed sweep must be told its `max_parallel` before a new point is submitted beside them.
+    limited = [run for run in runs if run.sweep and run.plan.early.spec.max_parallel and run.gate is None]
+    earlier = {run for run in limited if run.key in run.deployment.deployed.separate_points}
+    turn = asyncio.ensure_future(_registered(earlier)) if earlier else None
     for run in runs:
         if not run.target.early.declarative:
-            run.job = run.submit_resource = declare_job(run)
+            run.job = run.submit_resource = declare_job(run, None if run in earlier else turn)
+
+
+async def _registered(runs: Collection[DeclaredRun]) -> None:
+    for run in runs:
+        await sdk.value_of(run.job.urn)
 
 
 def _declare_wait(name: str, runs: Sequence[DeclaredRun], slots: "_Slots") -> WaitResource:

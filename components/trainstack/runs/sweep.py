@@ -140,7 +140,10 @@ class SweepService:
 
 def _due(recorded: Recorded, wanted: Definitions, plan: SweepPlan) -> tuple[Definitions, Recorded]:
     """The points that need work, and the records of those that stay the same run. A replacement starts afresh."""
-    due = {key: definition for key, definition in wanted.items() if key not in recorded or key in plan.changed}
+    keys = [key for key in wanted if key not in recorded or key in plan.changed]
+    # Live jobs are given a new `max_parallel` before any other is submitted beside them.
+    keys.sort(key=lambda key: key not in plan.changed or plan.changed[key].action is not Action.UPDATE)
+    due = {key: wanted[key] for key in keys}
     return due, {key: recorded[key] for key, decision in plan.changed.items() if decision.action is not Action.REPLACE}
 
 
