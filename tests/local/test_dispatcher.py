@@ -310,10 +310,10 @@ def hand_to_the_release(runs, job, release):
     """Gives a waiting job to a real supervisor of the release, as if that had submitted it."""
     folder = runs.spool.folder(job.handle.name)
     runs.machine.scheduler.stop(runs.machine.scheduler.jobs(folder.name))
-    (folder.path / "stop").unlink()
     request = json.loads((folder.path / "request.json").read_text())
     new_keys = ("sweep", "limited_since", "real_gpus")
-    with runs.spool.changing([]):
+    with runs.spool.changing([folder.name]):
+        (folder.path / "stop").unlink()
         (folder.path / "request.json").write_text(json.dumps({k: v for k, v in request.items() if k not in new_keys}))
         folder.set_progress(Progress(token="0" * 32))
     with locked(folder.path / "alive") as alive:
