@@ -94,7 +94,9 @@ def declare_run_resource(
     if run.upstream.runs and run.is_chained:
         inputs["after"] = run.upstream.handles
     token = f"{run.target.early.kind}:{type_name}"
-    return JobResource(token, run.key, inputs, run.options(*run.prerequisites, *after, custom_timeouts=run.custom_timeouts))
+    return JobResource(
+        token, run.key, inputs, run.options(*run.prerequisites, *after, custom_timeouts=run.custom_timeouts)
+    )
 
 
 def definition_of(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinition:
