@@ -98,14 +98,15 @@ class Program:
             secrets={"TOKEN": run.secret},
         )
 
-    def entry(self, name, grouped):
+    def entry(self, name, grouped, limits_sweeps):
         run = self.runs[name]
         entry = LedgerRun(name, "target", ResourceRequest(), False, run.frozen, run.suspend, sweep="sweep")
         fingerprint = None if run.frozen else self.definition(name).fingerprint
-        return replace(entry, fingerprint=fingerprint, limited=bool(self.max_parallel) or None, grouped=grouped or None)
+        limited = bool(self.max_parallel) and not (grouped or limits_sweeps)
+        return replace(entry, fingerprint=fingerprint, limited=limited or None, grouped=grouped or None)
 
     def declare(self, command, abilities, grouped):
-        listed = {name: self.entry(name, grouped) for name in self.runs}
+        listed = {name: self.entry(name, grouped, abilities.limits_sweeps) for name in self.runs}
         inputs = LedgerInputs({"target": LedgerTarget(CONNECTION, STACK)}, listed)
         ledger = command.register("ledger", LedgerHandler(), inputs).id or UNKNOWN
         if self.runs:

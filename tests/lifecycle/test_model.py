@@ -159,3 +159,33 @@ def test_a_version_that_failed_to_start_is_not_what_a_frozen_run_comes_back_as(d
     world.programs.append(Program(1, {"a": Run(frozen=True)}))
     world.update()
     assert [job.definition.fingerprint for job in world.cluster.live()] == [frozen.definition("a").fingerprint]
+
+
+def test_a_point_that_is_refused_does_not_keep_the_others_from_being_submitted(decisions, monkeypatch):
+    def stage(self, submission, metadata):
+        if metadata.name == "a":
+            raise TrainstackError("It comes after a run that failed.")
+
+    world = World(SlurmScheduler.abilities, 0, decisions, grouped=True)
+    world.programs.append(Program(runs=dict.fromkeys("abc", Run())))
+    with monkeypatch.context() as patched, pytest.raises(TrainstackError, match=r"^Run `a`: It comes after"):
+        patched.setattr(MemoryScheduler, "stage", stage)
+        world.update()
+    assert [job.metadata.name for job in world.cluster.live()] == ["b", "c"]
+    world.up()
+    assert len(world.cluster.submitted) == 3
+
+
+def test_no_running_point_is_stopped_for_a_version_that_the_scheduler_refuses(decisions, monkeypatch):
+    def refuse(*_):
+        raise TrainstackError("There is no such partition.")
+
+    world = World(SlurmScheduler.abilities, 0, decisions, grouped=True)
+    world.programs.append(Program(max_parallel=1))
+    world.up()
+    world.start()
+    world.programs.append(Program(code=1, max_parallel=1))
+    monkeypatch.setattr(MemoryScheduler, "dry_run", refuse)
+    with pytest.raises(TrainstackError, match="no such partition"):
+        world.update()
+    assert world.cluster.live("a")

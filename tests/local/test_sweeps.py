@@ -115,3 +115,25 @@ def test_a_large_sweep_is_one_resource_whose_preview_fits_a_screen(project):
     printed = project.preview()
     assert "2 points to add: `s/n=40`, `s/n=41`" in printed and "and 37 more: retries: 0 => 1" in printed
     assert len([line for line in printed.splitlines() if not line.startswith("@")]) < 40, printed
+
+
+def test_one_points_result_can_be_used_while_another_runs(project):
+    program = f"""
+import pulumi
+from trainstack import Sweep, TrainingRun
+
+keys = {project.probe("${{ n }}")!r}
+points = Sweep("s", sweep={{"n": ["done", "slow"]}}, **keys).runs
+pulumi.export("slow", points["s/n=slow"].state)
+"""
+    user = 'TrainingRun("user", command=["echo", points["s/n={}"].metrics.apply(str)])'
+    project.finish("done")
+    project.write()
+    project.write_program(program)
+    project.up()
+    project.await_state("s/n=done", "completed")
+    project.refresh()
+    project.write_program(program + user.format("slow"))
+    assert "result of run `s/n=slow`, which has not completed" in project.preview(ok=False)
+    project.write_program(program + user.format("done"))
+    project.preview()

@@ -18,6 +18,12 @@ def test_documents_keep_their_values_their_types_and_their_order(documents):
     assert json.dumps(Columns.load(Columns.of(documents).dump()).documents()) == json.dumps(documents)
 
 
+def test_a_long_table_is_compressed():
+    documents = {f"n={n}": {"args": ["--name", f"naïve {n}"]} for n in range(1000)}
+    table = Columns.of(documents)
+    assert table.documents() == documents and len(table.rows) < 10_000 and table.summary.startswith("1000 points")
+
+
 def test_what_the_documents_share_is_stored_once():
     table = Columns.of({f"n={n}": {"script": "long text", "args": ["--n", n]} for n in range(3)})
     assert (table.shared, table.rows) == (

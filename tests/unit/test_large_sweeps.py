@@ -63,7 +63,7 @@ def test_every_point_can_be_asked_for_and_a_small_sweep_is_listed(trainstack):
     assert len(json.loads("".join(trainstack(MIXED, "status", "--json")[1]))) == 318
     assert trainstack(MIXED, "status", "a/n=7")[1][1].split()[:2] == ["a/n=7", "completed"]
     assert len(trainstack([[DONE]] * 8, "status", "a")[1]) == 1 + 8
-    assert trainstack([[DONE]] * 9, "status", "a")[1][0] == "a: 9 of 9 points not shown: 9 completed"
+    assert trainstack([[DONE]] * 9, "status", "a")[1][0] == "a: 9 points: 9 completed"
     assert len(trainstack([[DONE]] * 9, "status", "a", "--watch", "--all")[1]) == 9
 
 

@@ -188,6 +188,17 @@ def test_a_first_component_inside_apply_is_refused_and_does_not_hang(failing_tas
         run(program)
 
 
+def test_a_marker_is_among_an_outputs_resources_and_reaches_the_engine_as_its_whole():
+    async def program():
+        whole = Thing("whole")
+        marked = (marker := sdk.Marker(whole)).output().apply(lambda _: 1)
+        assert marker in await sdk.resources_of(marked)
+        Thing("user", size=marked)
+
+    requests = {request.name: request for request in run(program)}
+    assert "" not in requests and [urn.rpartition("::")[2] for urn in requests["user"].dependencies] == ["whole"]
+
+
 def test_no_other_module_uses_a_private_part_of_the_sdk():
     private = {"future", "is_known", "resources"}  # Methods of an Output that are not documented.
 

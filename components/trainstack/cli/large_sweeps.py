@@ -79,7 +79,8 @@ def fold(runs: Sequence[T], running: int = _MOST_RUNNING) -> tuple[list[T], list
         chosen += [point for point in points if point.state is State.QUEUED and not point.stuck][:1]
         shown.update(point.name for point in chosen)
         if others := [point for point in points if point.name not in shown]:
-            lines.append(f"{name}: {len(others):,} of {len(points):,} points not shown: {tally(others)}")
+            which = f"{len(others):,} of {len(points):,} points not shown" if chosen else f"{len(points):,} points"
+            lines.append(f"{name}: {which}: {tally(others)}")
     return [run for run in runs if run.name in shown], lines
 
 

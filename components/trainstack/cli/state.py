@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from trainstack.common.errors import TrainstackError, suggest
 from trainstack.common.files import find_project_file, require_project_file
 from trainstack.common.records import Document, refuse_newer
-from trainstack.runs.ledger import LedgerInputs
+from trainstack.runs.ledger import LedgerInputs, LedgerRun
 from trainstack.runs.model import POINTS_FORMAT, STATE_FORMAT, Handle, JobDefinition, JobOutputs, Scheduling
 from trainstack.runs.points import PointsInputs, PointsOutputs
 from trainstack.runs.service import status_of
@@ -48,6 +48,11 @@ class Run:
     """The runs for which `pulumi up` holds it back."""
     deferred: str | None = None
     """Why the last `up` had no room for its job."""
+
+    @property
+    def awaits_up(self) -> bool:
+        """Whether an `up` may give it another job than the one that the handle names."""
+        return bool(self.after or self.awaits_object or self.deferred or not self.handle.fingerprint)
 
     def status(self) -> Status:
         held = self.after.held_back() if self.after else None
@@ -162,12 +167,12 @@ def _add_from_ledger(runs: dict[str, Run], ledger: LedgerInputs) -> None:
     named: dict[str, list[Run]] = {}
     for name, entry in ledger.runs.items():
         key, connection = entry.run, ledger.connection_of(name)
-        # An `up` that is still at work, or was killed, may have submitted it.
-        # The state has a sweep's new points only once all of them have been submitted.
-        is_outdated = entry.grouped and key in runs and entry.fingerprint not in (None, runs[key].handle.fingerprint)
-        if (key not in runs or is_outdated) and (found := connect(connection).find(name)):
-            is_new = key not in runs or found.fingerprint == entry.fingerprint
-            runs[key] = Run(replace(found, run=key)) if is_new else runs[key]
+        # An `up` that is still at work, has failed or was killed may have submitted it, or a new version of it.
+        recorded = runs.get(key)
+        if (recorded is None or _may_be_outdated(recorded, entry)) and (found := connect(connection).find(name)):
+            is_wanted = entry.fingerprint in (None, found.fingerprint)
+            if recorded is None or (is_wanted and found.fingerprint != recorded.handle.fingerprint):
+                runs[key] = Run(replace(found, run=key))
         if key not in runs and (entry.after is not None or entry.grouped):
             runs[key] = Run(Handle(connection, name, key, "", "", entry.nodes or 1, entry.resources.gpus))
         if run := runs.get(key):
@@ -180,6 +185,17 @@ def _add_from_ledger(runs: dict[str, Run], ledger: LedgerInputs) -> None:
             if entry.after not in gates:
                 gates[entry.after] = Awaited([run for name in entry.after for run in named.get(name, [])])
             runs[entry.run].after = gates[entry.after]
+
+
+def _may_be_outdated(recorded: Run, entry: LedgerRun) -> bool:
+    """The state has a sweep's new versions only once all of them have been submitted."""
+    if not entry.grouped or entry.frozen:
+        return False
+    if (
+        entry.fingerprint is None
+    ):  # Only the job can tell, and one without a job may have left that of an older version.
+        return not (recorded.deferred or recorded.handle.suspended)
+    return entry.fingerprint != recorded.handle.fingerprint
 
 
 def choose(runs: dict[str, T], name: str | None) -> dict[str, T]:

@@ -15,9 +15,11 @@ from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer
 from trainstack.common.records import Document
 from trainstack.common.table import printable, table
 from trainstack.common.units import parse_duration
-from trainstack.runs.status import State, Status
+from trainstack.runs.status import Cause, State, Status
 from trainstack.targets import connect
 
+_DEFERRED_SECONDS = 60
+"""An `up` that stays looks for room at least twice in this time."""
 _NO_RUNS = "The stack has no runs. `pulumi up` submits them."
 _NAMED_IN_ERRORS = 3
 
@@ -68,7 +70,7 @@ def logs(arguments: Namespace) -> None:
     run, *others = choose(deployed_runs(arguments.stack), arguments.run).values()
     if others:
         raise TrainstackError(f"`{arguments.run}` is a sweep. Name one of its runs, such as `{run.handle.run}`.")
-    if not (handle := run.handle).fingerprint:
+    if not (handle := run.handle).fingerprint or (run.deferred and run.status().cause is Cause.DEFERRED):
         raise TrainstackError(f"Run `{handle.run}` has no log yet. It is {run.status().summary()}.")
     if not 0 <= arguments.node < handle.nodes:
         nodes = count(handle.nodes, "node")
@@ -137,12 +139,12 @@ def _await_ends(arguments: Namespace, deadline: float) -> list[_Seen]:
     pending: dict[str, Run] | None = None
     seen: dict[str, _Seen] = {}
     changes = _Changes()
-    outage, told = OutageTimer(OUTAGE_SECONDS), ""
+    outage, told, active_at = OutageTimer(OUTAGE_SECONDS), "", time.monotonic()
     while True:
         try:
             if pending is None and not (pending := choose(deployed_runs(arguments.stack), arguments.run)):
                 raise TrainstackError(_NO_RUNS)
-            if seen and any(run.after or run.awaits_object for run in pending.values()):  # `up` may have submitted it.
+            if seen and any(run.awaits_up for run in pending.values()):  # `up` may have submitted it.
                 pending |= {name: run for name, run in deployed_runs(arguments.stack).items() if name in pending}
             for name, run in pending.items():
                 seen[name] = _Seen.now(name, run)
@@ -161,6 +163,11 @@ def _await_ends(arguments: Namespace, deadline: float) -> list[_Seen]:
             pending, told = {name: run for name, run in pending.items() if seen[name].state.live}, ""
             if not pending:
                 return list(seen.values())
+            if any(seen[name].status.cause is not Cause.DEFERRED for name in pending):
+                active_at = time.monotonic()
+            elif time.monotonic() - active_at > _DEFERRED_SECONDS:
+                left = _still_going(list(seen.values()))
+                raise TrainstackError(f"No job is live, and these are left for `pulumi up` to submit: {left}. Run it.")
             if time.monotonic() > deadline:
                 raise TrainstackError(
                     f"Gave up after {arguments.timeout}. Still going: {_still_going(list(seen.values()))}."

@@ -1,15 +1,20 @@
 """Stores many documents that are much alike, such as the points of a sweep, as one template and a table.
 
-The three parts are JSON texts. Pulumi copies a text far faster than a tree of values, keeps its order and its numbers
-exactly, and still shows a change in it key by key.
+The parts are JSON texts, since Pulumi copies a text far faster than a tree of values, and keeps its order and its
+numbers exactly.
 """
 
+import base64
+import hashlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from trainstack.common.errors import count
 from trainstack.common.records import Document, Record
+from trainstack.common.table import MAX_LISTED_POINTS
 
 _Path = Sequence[str | int]
 
@@ -21,7 +26,10 @@ class Columns(Record):
     columns: str = "[]"
     """The paths at which they differ."""
     rows: str = "{}"
-    """For each document's key, its values at those paths."""
+    """For each document's key, its values at those paths. A long table is compressed with zlib and given as base64,
+    which keeps the state small, and `--diff` from printing a line for each value."""
+    summary: str = ""
+    """Their number and a digest. This is what is compared, since zlib's output differs between machines."""
 
     @classmethod
     def of(cls, documents: Mapping[str, Document]) -> Self:
@@ -30,12 +38,17 @@ class Columns(Record):
         rows = {key: [column[index] for _, column in columns] for index, key in enumerate(documents)}
         paths = [path for path, _ in columns]
         shared = _filled(values[0], paths, [None] * len(paths)) if values else None
-        return cls(*(json.dumps(each, ensure_ascii=False, separators=(",", ":")) for each in (shared, paths, rows)))
+        texts = [json.dumps(each, separators=(",", ":")) for each in (shared, paths, rows)]
+        summary = f"{count(len(rows), 'point')} ({hashlib.sha256(''.join(texts).encode()).hexdigest()[:16]})"
+        if len(rows) > MAX_LISTED_POINTS:
+            texts[2] = base64.b64encode(zlib.compress(texts[2].encode())).decode()
+        return cls(texts[0], texts[1], texts[2], summary)
 
     def documents(self) -> dict[str, Document]:
         """In their first order. They share the parts in which they do not differ, so they must not be changed."""
         shared, paths = json.loads(self.shared), json.loads(self.columns)
-        return {key: _filled(shared, paths, row) for key, row in json.loads(self.rows).items()}
+        rows = json.loads(self.rows if self.rows.startswith("{") else zlib.decompress(base64.b64decode(self.rows)))
+        return {key: _filled(shared, paths, row) for key, row in rows.items()}
 
 
 def _differences(values: Sequence[Any], path: _Path) -> Iterator[tuple[_Path, Sequence[Any]]]:

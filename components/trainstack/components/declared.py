@@ -221,9 +221,8 @@ class DeclaredRun(Declaration[RunPlan]):
 
         async def find() -> str | None:
             resources = await sdk.resources_of(arguments)
-            for run in list(self.deployment.runs_with_results):
-                if run.plan.early.spec.wait == "completed" or not {run.component, run.job} <= resources:
-                    continue
+            marked = self.deployment.provisional_results
+            for run in sorted((marked[each] for each in resources if each in marked), key=lambda run: run.key):
                 status = await sdk.value_of(run.status)
                 if status is None or status["state"] != State.COMPLETED:
                     cause = f"it uses a result of run `{run.key}`, which has not completed"
@@ -273,8 +272,7 @@ class DeclaredRun(Declaration[RunPlan]):
 
     @cached_property
     def status(self) -> pulumi.Output[Document]:
-        """It depends on the component as well as on the job, which is how a run that uses it can be told."""
-        self.deployment.runs_with_results.append(self)
+        """Unless it is sure to be final, it depends on a marker, which is how a run that uses it can be told."""
         if self.deployment.is_mocked and not self.deployment.mocks_results:
             unknown: Any = pulumi.UNKNOWN
             status = self.identity.apply(lambda _: unknown)
@@ -286,7 +284,9 @@ class DeclaredRun(Declaration[RunPlan]):
             status = pulumi.Output.all(self.wait.status_of, self.identity).apply(lambda known: known[0](known[1]["id"]))
         if self.plan.early.spec.wait == "completed":
             return status
-        return pulumi.Output.all(status, self.component.urn).apply(lambda known: known[0])
+        marker = sdk.Marker(self.job)
+        self.deployment.provisional_results[marker] = self
+        return pulumi.Output.all(status, self.component.urn, marker.output()).apply(lambda known: known[0])
 
 
 def _mocked_handle(plan: RunPlan) -> Document:

@@ -89,8 +89,8 @@ class Deployment:
         self.runs: dict[str, DeclaredRun] = {}
         """With the points of sweeps."""
         self.sweeps: dict[str, DeclaredSweep] = {}
-        self.runs_with_results: list[DeclaredRun] = []
-        """Those whose status has been made an Output, which another run may be given."""
+        self.provisional_results: dict[pulumi.Resource, DeclaredRun] = {}
+        """The runs whose status is an Output that may not be final, by the marker on which that Output depends."""
         self._ledger: Ledger | None = None
         self._shared: dict[Hashable, Any] = {}
 

@@ -126,6 +126,7 @@ def definition_of(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefin
 
 def enter_in_ledger(run: "DeclaredRun", definition: JobDefinition, grouped: bool = False) -> None:
     spec = run.plan.early.spec
+    is_ours_to_limit = bool(definition.max_parallel) and not definition.scheduling.max_parallel
     is_settled = run.sources is None and not (spec.frozen or run.ignored_keys or run.plan.early.blocker)
     run.deployment.ledger.runs[definition.name] = LedgerRun(
         run=run.key,
@@ -140,7 +141,7 @@ def enter_in_ledger(run: "DeclaredRun", definition: JobDefinition, grouped: bool
         after=tuple(run.upstream.named) if run.gate else None,
         nodes=spec.node_count if run.gate or grouped else None,
         fingerprint=definition.fingerprint if run.sweep and is_settled else None,
-        limited=bool(definition.max_parallel) or None,
+        limited=(is_ours_to_limit and not grouped) or None,
         grouped=grouped or None,
     )
 

@@ -74,7 +74,9 @@ def _why_separate(points: Sequence[DeclaredRun]) -> str | None:
         return "its jobs are Kubernetes objects"
     if any(run.target_key != first.target_key for run in points):
         return "they are on several targets"
-    if len({run.gate for run in points if not run.plan.early.spec.suspend}) > 1:
+    # One that waits for a single point is taken for the first of many, so that gaining a point changes no resource.
+    follows_points = any(run.upstream.names_a_point and not run.is_chained for run in points)
+    if follows_points or len({run.gate for run in points if not run.plan.early.spec.suspend}) > 1:
         return "they wait for different runs"
     if deployment.is_mocked:
         return "a unit test may look at each" if deployment.mocks_results else None

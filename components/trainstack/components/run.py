@@ -12,13 +12,14 @@ from trainstack.components import sdk
 from trainstack.components.declaration import Component, given_keys
 from trainstack.components.declared import DeclaredRun, DeclaredSweep
 from trainstack.components.deployment import Deployment
+from trainstack.components.late import split
 from trainstack.components.pipeline import declare_runs
 from trainstack.components.problems import report
 from trainstack.planning.sizing import llama_run
 from trainstack.planning.target import Target
 from trainstack.spec.base import snake_case
 from trainstack.spec.run import RunSpec
-from trainstack.spec.sweep import Point, expand, filled
+from trainstack.spec.sweep import SWEEP_KEYS, Point, expand, filled
 
 if TYPE_CHECKING:
     from trainstack.components.arguments import RunArgs, SweepArgs, TargetArgs
@@ -107,6 +108,7 @@ class Sweep(Component):
     ) -> None:
         given, deployment = given_keys(spec, keys), Deployment.current()
         deployment.check_name("runs", name)
+        split({key: value for key, value in given.items() if key in SWEEP_KEYS}, {}, ("runs", name))  # No Outputs.
         points, problems = expand(name, given, len(deployment.runs))
         report([problem.under("runs", name) for problem in problems])
         # Without a target, each point goes where its queue or its mounts are.
@@ -132,10 +134,9 @@ class Sweep(Component):
         self._declared, self.runs = sweep, {run.key: Run(run) for run in runs}
         _declare(self, "Sweep", name, runs, opts)
         deployment.sweeps[name] = sweep
-        if len(runs) > MAX_LISTED_POINTS and deployed.outputs is not None:
-            # Pulumi would print seven lines for each point that changes, and the sweep names those in a few.
-            exports = {key: value for key, value in deployed.run_outputs.items() if key.startswith(f"{name}/")}
-        else:
+        # A preview would print seven lines for each point that changes, so it is given a large sweep's old entries.
+        exports = {key: value for key, value in deployed.run_outputs.items() if key.startswith(f"{name}/")}
+        if deployed.outputs is None or max(len(runs), len(exports)) <= MAX_LISTED_POINTS:
             exports = {run.key: pulumi.Output.from_input(_exported(run)) for run in runs}
         for key, value in exports.items():
             deployment.export("runs", key, value)

@@ -46,6 +46,22 @@ async def resources_of(output: pulumi.Output[Any]) -> set[pulumi.Resource]:
     return await output.resources()
 
 
+class Marker(pulumi.CustomResource):
+    """Stands for a part of a resource among an Output's dependencies. The engine sees only that resource's URN."""
+
+    def __init__(self, whole: pulumi.Resource) -> None:
+        super().__init__("", "", {}, None, dependency=True)
+        self.__dict__["urn"] = whole.urn
+
+    def output(self) -> pulumi.Output[None]:
+        """An Output that has no value, and depends on this."""
+
+        async def given(value: T) -> T:
+            return value
+
+        return pulumi.Output({self}, given(None), given(True))
+
+
 def when_program_ends(callback: Callable[[BaseException | None, bool], None]) -> None:
     """Calls back with the exception that ended the program, if any, and with whether it surely ran to its end.
 

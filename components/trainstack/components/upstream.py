@@ -24,6 +24,7 @@ class UpstreamRuns:
         """The runs that come after these."""
         self.awaits_values: bool = any(run.awaits_values for run in self.runs)
         self.target_keys = {run.target_key for run in self.runs}
+        self.names_a_point = any(runs[0].sweep and runs[0].key == name for name, runs in named.items())
         self.as_planned = self._versions({})
         self._really: tuple[object, After] = None, {}
         for run in self.runs:

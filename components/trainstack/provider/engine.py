@@ -70,6 +70,10 @@ class Engine(ABC):
     def destroys_everything(self) -> bool:
         """Whether the command is a `destroy` that leaves nothing but what Pulumi retains."""
 
+    def shows_details(self) -> bool:
+        """Whether the user has asked for the whole diff."""
+        return False
+
     def may_stop(self, name: str) -> bool:
         """Whether the engine is sure to delete or replace the job of a run that the program has removed or changed."""
         kept = None if self.is_partial() else self.kept_runs()
@@ -103,6 +107,9 @@ class PulumiProcess(Engine):
         spares_some = self.is_partial() or any(word.startswith("--exclude") for word in self.arguments)
         spares_some = spares_some or bool(os.environ.get("PULUMI_OPTION_EXCLUDE_PROTECTED"))
         return bool(commands) and commands <= _DESTROYING_COMMANDS and not spares_some
+
+    def shows_details(self) -> bool:
+        return "--diff" in self.arguments
 
     def makes_a_plan(self) -> bool:
         """Whether `up` will be held to what the preview shows, which is an experimental feature of Pulumi."""

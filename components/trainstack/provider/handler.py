@@ -49,7 +49,7 @@ class Memory:
             if sweep is None or (run := runs.get(job.name)) is None or run.sweep != sweep:
                 return False
             is_outdated = run.suspended or run.fingerprint not in (None, job.fingerprint)
-            return not (is_outdated and self._engine.may_stop(job.name))  # The ledger stops those.
+            return not (is_outdated and self._engine.may_stop(job.name))  # This update stops those first.
 
         return counts
 

@@ -49,10 +49,13 @@ class LedgerHandler(Handler[LedgerInputs, LedgerOutputs]):
         if len(keys) == 1:
             call.log(Level.WARNING, f"run {named(keys)} is live and will be stopped. Its folder is kept.")
         elif keys:
-            call.log(Level.WARNING, f"runs {named(keys)} are live and will be stopped. Their folders are kept.")
+            call.log(
+                Level.WARNING, f"runs {named(keys)} are queued or running and will be stopped. Their folders are kept."
+            )
         found = changes(old, new, ("names", "queues", "runs", "sites", "sweeps"))
         # An earlier release listed no fingerprints, and an upgrade alone must change nothing.
-        return Diff([change for change in found if change.path[2:] != ("fingerprint",) or change.old])
+        found = [change for change in found if change.path[2:] != ("fingerprint",) or change.old]
+        return Diff([change for change in found if change.path[0] != "sweeps" or change.path[2:] in ((), ("summary",))])
 
     def resource_id(self, new: LedgerInputs) -> str:
         return "ledger"
@@ -133,8 +136,8 @@ def _leaving(call: Call, old: LedgerInputs, new: LedgerInputs) -> list[str]:
 def _outdated_points(old: LedgerInputs, new: LedgerInputs, ledger_id: str) -> list[Stoppable]:
     """The jobs of the points that are suspended or become new runs.
 
-    A running one is left to its own resource, which first makes sure that the new one can be submitted. But under
-    `max_parallel` it would keep the other points from their turn.
+    A running one is left to its own resource, which first makes sure that the new one can be submitted. But where
+    each point has its own and waits for room, it would keep the other points from their turn.
     """
     found = []
     for name, run in new.runs.items():

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from trainstack.common.errors import TrainstackError, count
+from trainstack.common.limits import MAX_RUNS
 from trainstack.common.table import MAX_LISTED_POINTS
 from trainstack.provider.backlog import await_room
 from trainstack.provider.handler import LEFT_OUT, Call, Diff, Handler, Recorded
 from trainstack.provider.teardown import stop_waiting_jobs
-from trainstack.runs.changes import Change, changes
+from trainstack.runs.changes import Change
 from trainstack.runs.digest import named
 from trainstack.runs.lifecycle import Action
 from trainstack.runs.model import JobOutputs, RecordedJob
@@ -32,12 +33,12 @@ class PointsHandler(Handler[PointsInputs, PointsOutputs]):
         jobs = _jobs(recorded)
         plan = _service(call).plan(jobs, new.definitions, tell=True)
         _refuse_if_protected(call, recorded, plan)
-        _tell_keys(call, plan)
+        _tell_keys(call, plan, jobs)
         if not plan:
             _tell_deferred(call, {key: job.outputs for key, job in jobs.items()}, previewing=False)
             return Diff()
-        # Pulumi calls for an update only if some input is said to differ.
-        return Diff(changes(recorded.inputs, new, ["points"]) or [Change(("sweep",), new.sweep, new.sweep)])
+        # Pulumi calls for an update only if some input is said to differ. The table itself would tell a reader little.
+        return Diff([Change(("points", "summary"), recorded.inputs.points.summary, new.points.summary)])
 
     def resource_id(self, new: PointsInputs) -> str:
         return "points"
@@ -46,7 +47,7 @@ class PointsHandler(Handler[PointsInputs, PointsOutputs]):
         service, jobs = _service(call), _jobs(recorded)
         plan = service.plan(jobs, new.definitions)
         if recorded is None:  # Otherwise `diff` has told it.
-            _tell_keys(call, plan)
+            _tell_keys(call, plan, jobs)
         outputs = service.preview(jobs, new.definitions, plan)
         if not new.needs_jobs:
             _tell_deferred(call, outputs, previewing=True)
@@ -108,14 +109,13 @@ def _is_retained(call: Call, recorded: RecordedPoints | None) -> bool:
     return _any_name(recorded) in kept.retained if kept else recorded.inputs.retained
 
 
-def _tell_keys(call: Call, plan: SweepPlan) -> None:
-    updated = [key for key, decision in plan.changed.items() if decision.action is not Action.REPLACE]
-    groups = {"add": plan.new, "remove": plan.removed, "replace": plan.replaced, "update": updated}
-    lines = [
-        f"{count(len(keys), 'point')} to {verb}: {named(keys, MAX_LISTED_POINTS)}"
-        for verb, keys in groups.items()
-        if keys
-    ]
+def _tell_keys(call: Call, plan: SweepPlan, jobs: Mapping[str, RecordedJob]) -> None:
+    staying = [key for key, decision in plan.changed.items() if decision.action is not Action.REPLACE]
+    due = [key for key in staying if jobs[key].deferred and plan.changed[key].action.submits]
+    updated = [key for key in staying if not (jobs[key].deferred and plan.changed[key].action.submits)]
+    most = MAX_RUNS if call.engine.shows_details() else MAX_LISTED_POINTS
+    groups = {"add": plan.new, "remove": plan.removed, "replace": plan.replaced, "update": updated, "submit": due}
+    lines = [f"{count(len(keys), 'point')} to {verb}: {named(keys, most)}" for verb, keys in groups.items() if keys]
     if lines:
         call.log(Level.INFO, "\n".join(lines))
 

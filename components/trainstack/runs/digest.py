@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+from trainstack.common.errors import count
+from trainstack.common.table import MAX_LISTED_POINTS
 from trainstack.runs.service import Level, Log
 
-_MOST_SENTENCES = 4
+_MOST_SENTENCES = 3
 
 
 def named(keys: Sequence[str], most: int = 3) -> str:
@@ -38,8 +40,9 @@ class Digest:
                     if level is wanted:
                         points.setdefault(message, []).append(key)
             groups = sorted(points.items(), key=lambda group: -len(group[1]))
-            lines = [f"{named(its_keys)}: {message}" for message, its_keys in groups[:_MOST_SENTENCES]]
-            if others := list(dict.fromkeys(key for _, its_keys in groups[_MOST_SENTENCES:] for key in its_keys)):
-                lines.append(f"Not shown: what is said of {named(others)}.")
+            shown = len(groups) if len(groups) <= MAX_LISTED_POINTS else _MOST_SENTENCES
+            lines = [f"{named(its_keys)}: {message}" for message, its_keys in groups[:shown]]
+            if others := {key for _, its_keys in groups[shown:] for key in its_keys}:
+                lines.append(f"Left out: the lines of {count(len(others), 'more point')}.")
             if lines:
                 self._log(wanted, "\n".join(lines))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from trainstack.common.columns import Columns
+from trainstack.common.names import digest, slug
 from trainstack.common.records import Document, Record, stored_as
 from trainstack.planning.connection import Connection
 from trainstack.planning.resource_request import Capacity, ResourceRequest
@@ -43,7 +44,7 @@ class LedgerRun(Record):
     fingerprint: str | None = None
     """For a point: the version that is sure to take the place of any other, if the program knows that."""
     limited: bool | None = None
-    """Whether it is a point of a sweep with `max_parallel`."""
+    """Whether it is a point with resources of its own, in a sweep whose `max_parallel` is left to `up`."""
     grouped: bool | None = None
     """Whether it is part of a `Points` resource, and has no resource of its own."""
 
@@ -93,12 +94,14 @@ def dump_runs(runs: Mapping[str, LedgerRun]) -> Document:
     alone = {name: run.dump() for name, run in runs.items() if not run.grouped}
     if not sweeps:
         return {"runs": alone, "format": STATE_FORMAT}
-    return {"runs": alone, "sweeps": [Columns.of(rows).dump() for rows in sweeps.values()], "format": POINTS_FORMAT}
+    # A key is never the user's own text, since Pulumi hides one that starts with two underscores from the policies.
+    tables = {f"{slug(key, 26)}-{digest(key)[:8]}": Columns.of(rows).dump() for key, rows in sweeps.items()}
+    return {"runs": alone, "sweeps": tables, "format": POINTS_FORMAT}
 
 
 def load_runs(stored: Mapping[str, Any]) -> dict[str, LedgerRun]:
     rows = dict(stored.get("runs") or {})
-    for table in stored.get("sweeps") or ():
+    for table in (stored.get("sweeps") or {}).values():
         rows |= Columns.load(table).documents()
     return {name: LedgerRun.load(row) for name, row in rows.items()}
 

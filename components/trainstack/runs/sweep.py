@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from trainstack.common.errors import TrainstackError
-from trainstack.runs.digest import Digest
+from trainstack.common.errors import Denied, TrainstackError, Unreachable
+from trainstack.runs.digest import Digest, named
 from trainstack.runs.lifecycle import Action, Decision
 from trainstack.runs.model import JobDefinition, JobOutputs, RecordedJob
 from trainstack.runs.room import Room
@@ -20,6 +20,8 @@ from trainstack.runs.scheduler import Connect
 from trainstack.runs.service import Level, Log, RunService
 
 T = TypeVar("T")
+_MOST_IN_VAIN = 50
+"""If so many points fail before any succeeds, the cause is taken to be one that all of them share."""
 Definitions = Mapping[str, JobDefinition]
 Recorded = Mapping[str, RecordedJob]
 """Both are by the keys of the points' runs."""
@@ -101,22 +103,27 @@ class SweepService:
     def _for_each(
         self, points: Definitions, work: Callable[[RunService, str], T], in_turn: bool = False, tell: bool = True
     ) -> dict[str, T]:
-        """The work's result for each point, in their order. After an error no further point is begun.
+        """The work's result for each point, in their order. One point's error is raised when the others are done.
 
         With `in_turn`, no more points are at work than there is room for, so that the room goes to the first ones.
         """
         digest, keys, results = Digest(self._log), list(points), dict[str, T]()
         failures: list[tuple[str, TrainstackError]] = []
 
+        is_hopeless = False
+
         def attempt(key: str) -> None:
-            if not (failures or self._cancelled.is_set()):
+            nonlocal is_hopeless
+            if not (is_hopeless or self._cancelled.is_set()):
                 try:
                     results[key] = work(RunService(self._connect, digest.log_of(key), self._room), key)
                 except TrainstackError as error:
                     failures.append((key, error))
+                    if isinstance(error, Unreachable | Denied) or (len(failures) >= _MOST_IN_VAIN and not results):
+                        is_hopeless = True
 
         begun = 0
-        while begun < len(keys) and not failures:
+        while begun < len(keys) and not is_hopeless:
             scheduler = self._connect((first := points[keys[begun]]).connection)
             free = self._room.free(scheduler, first) if in_turn else 0
             batch = keys[begun : begun + int(min(free or len(keys), len(keys)))]
@@ -128,14 +135,21 @@ class SweepService:
                     list(pool.map(attempt, batch))
             begun += len(batch)
         digest.tell(keys, [Level.INFO, Level.WARNING] if tell else [])
-        for key, error in failures:
-            error.args = (f"Run `{key}`: {error}",) if f"`{key}`" not in str(error) else error.args
-            raise error
+        if failures:
+            raise _first_error(failures)
         if len(results) < len(keys):
             raise TrainstackError(
                 f"Stopped after {len(results):,} of {len(keys):,} points. Run the command again to go on."
             )
         return {key: results[key] for key in keys}
+
+
+def _first_error(failures: Sequence[tuple[str, TrainstackError]]) -> TrainstackError:
+    """It is made to name its point, and the others that failed."""
+    (key, error), *others = failures
+    message = str(error) if f"`{key}`" in str(error) else f"Run `{key}`: {error}"
+    error.args = (f"{message} It also failed for {named([key for key, _ in others])}." if others else message,)
+    return error
 
 
 def _due(recorded: Recorded, wanted: Definitions, plan: SweepPlan) -> tuple[Definitions, Recorded]:
