@@ -270,8 +270,10 @@ def test_a_pipeline_goes_on_without_up_and_follows_a_job_that_is_submitted_anew(
 
 @pytest.mark.core
 def test_slurm_holds_a_sweep_to_its_max_parallel_which_changes_in_place(project):
+    points = list("abcdefg")
+
     def deploy(limit):
-        sweep = project.probe("${{ n }}", sweep={"n": list("abcdef")}, after="first", max_parallel=limit)
+        sweep = project.probe("${{ n }}", sweep={"n": points}, after="first", max_parallel=limit)
         project.write({"first": project.probe("first"), "s": sweep})
         project.up()
 
@@ -295,11 +297,17 @@ def test_slurm_holds_a_sweep_to_its_max_parallel_which_changes_in_place(project)
     project.await_starts(None, 4)
     started = running()
     assert len(started) == 3
-    assert sum("`max_parallel: 3`" in run["reason"] for run in project.status().values()) == 3
+    assert sum("`max_parallel: 3`" in run["reason"] for run in project.status().values()) == 4
     jobs = project.bed.jobs()
 
     deploy(1)
     assert sorted(project.bed.jobs()) == sorted(jobs)
+    assert running() == started
+    waiting = {name[-1]: run["reason"] for name, run in project.status().items() if run["state"] == "queued"}
+    assert len(waiting) == 4 and all("`max_parallel: 1`" in reason for reason in waiting.values())
+    points.remove(min(waiting, key=lambda name: int(waiting[name].split()[1])))  # Its job is the next in the lane.
+    deploy(1)
+    assert running() == started
     finish(*started[:2])
     assert running() == started[2:]
     finish(started[2])
@@ -308,5 +316,5 @@ def test_slurm_holds_a_sweep_to_its_max_parallel_which_changes_in_place(project)
 
     deploy(None)
     project.await_starts(None, 7)
-    assert sorted(start["name"] for start in project.starts(None)) == [*"abcdef", "first"]
+    assert sorted(start["name"] for start in project.starts(None)) == sorted([*points, "first"])
     assert set(project.bed.jobs()) < set(jobs)

@@ -29,7 +29,7 @@ class Singletons(Controller):
     def __init__(self):
         super().__init__()
         self.first_state, self.room, self.updates_left, self.refusal = "PENDING", 100, None, ""
-        self.folders, self.dependencies = {}, {}
+        self.folders, self.dependencies, self.terms_set = {}, {}, 0
 
     def run(self, words, script="", secrets=None, hold=None):
         if words[:2] == ["scontrol", "update"]:
@@ -56,6 +56,7 @@ class Singletons(Controller):
             return 1, "", "Job is no longer pending execution"
         if "Dependency" in settings:
             self.dependencies[number] = settings["Dependency"].split(",")
+            self.terms_set += len(self.dependencies[number])
         return 0, "", ""
 
     def squeue(self, *_):
@@ -63,7 +64,7 @@ class Singletons(Controller):
         return "\n".join("|".join([number, *job]) + tails[number] for number, job in self.jobs.items())
 
     def schedule(self):
-        """Like Slurm, it drops a dependency for good once that is fulfilled."""
+        """Like Slurm, it drops a dependency for good once that is fulfilled, `singleton` included."""
         for number in self.in_state("PENDING"):
             self.dependencies[number] = [term for term in self.dependencies[number] if self.blocks(term, number)]
             self.jobs[number][1] = "Dependency" if self.dependencies[number] else "Resources"
@@ -132,13 +133,13 @@ def test_a_new_point_takes_the_place_of_one_that_has_left(controller, tmp_path):
     ("before", "after", "running"),
     [
         (2, 4, [4, 4, 4, 4, 3, 2, 1]),
-        (4, 2, [4, 3, 2, 1, 2, 2, 1]),
+        (4, 2, [4, 3, 2, 2, 2, 2, 1]),
         (4, 1, [4, 3, 2, 1, 1, 1, 1]),
-        (None, 2, [5, 4, 3, 2, 1, 2, 1]),
+        (None, 2, [5, 4, 3, 2, 2, 2, 1]),
         (2, None, [5, 5, 5, 4, 3, 2, 1]),
     ],
 )
-def test_a_limit_changes_in_place_and_no_job_starts_beyond_it(controller, tmp_path, before, after, running):
+def test_a_limit_changes_in_place_and_holds_if_jobs_end_in_order(controller, tmp_path, before, after, running):
     controller.room = 5
     jobs = up([apply(point(tmp_path, number, before)) for number in range(7)], after)
     assert len(controller.jobs) == 7 and all(state.live for state in states(jobs))
@@ -150,7 +151,37 @@ def test_a_point_that_is_added_with_a_lower_limit_waits_for_the_jobs_beyond_it(c
         apply(point(tmp_path, number, 3))
     apply(point(tmp_path, 3, 2))
     controller.finish("40")
-    assert controller.drain() == [2, 1, 1]
+    assert controller.in_state("PENDING") == ["43"]
+    assert controller.drain() == [2, 2, 1]
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (3, 2), (None, 2)])
+def test_a_changed_limit_holds_when_waiting_points_are_removed(controller, tmp_path, before, after):
+    controller.room = 2
+    jobs = up([apply(point(tmp_path, number, before)) for number in range(8)], after)
+    controller.room = 100
+    for job in jobs[2:4]:
+        SERVICE.delete(job)
+    assert states(jobs[:2] + jobs[4:]) == [State.RUNNING] * 2 + [State.QUEUED] * 4
+    assert all("`max_parallel: 2`" in SERVICE.refresh(job).status.reason for job in jobs[4:])
+    assert controller.drain() == [2, 2, 2, 2, 2, 1]
+
+
+def test_after_a_limit_is_lowered_a_point_waits_for_all_that_run_in_its_lane(controller, tmp_path):
+    jobs = up([apply(point(tmp_path, number, 4)) for number in range(8)], 2)
+    SERVICE.delete(jobs[4])
+    controller.finish("42")
+    assert controller.in_state("RUNNING") == ["40", "41", "43"]
+    controller.finish("40")
+    assert controller.in_state("RUNNING") == ["41", "43", "46"]
+    assert controller.drain() == [3, 2, 2, 2, 1]
+
+
+def test_lowering_a_limit_takes_a_few_dependencies_for_each_job(controller, tmp_path):
+    up([apply(point(tmp_path, number, 12)) for number in range(24)], 2)
+    assert 0 < controller.terms_set <= 2 * 24
+    apply(point(tmp_path, 24, 2))
+    assert all(controller.dependencies[number] == ["singleton"] for number in controller.in_state("PENDING"))
 
 
 def test_jobs_that_were_submitted_without_a_note_of_their_sweep_get_its_limit_at_once(controller, tmp_path):
@@ -175,6 +206,20 @@ def test_after_a_kill_in_the_change_of_a_limit_the_next_up_sets_its_own(controll
     controller.room = 100
     controller.schedule()
     assert len(controller.jobs) == 6 and max(controller.drain()) == (then or 6)
+
+
+@pytest.mark.parametrize("updates", range(8))
+@pytest.mark.parametrize(("before", "killed", "then"), [(1, 2, 2), (2, 1, 2), (None, 2, 2), (None, 2, None)])
+def test_a_kill_at_any_step_starts_no_job_and_leaves_no_trace(controller, tmp_path, before, killed, then, updates):
+    controller.room = 2
+    jobs = [apply(point(tmp_path, number, before)) for number in range(5)]
+    controller.room, controller.updates_left = 100 if before else 2, updates
+    with pytest.raises(Killed):
+        up(jobs, killed)
+    assert len(controller.in_state("RUNNING")) <= 2
+    controller.updates_left = None
+    up(jobs, then)
+    assert [controller.dependencies[n] for n in controller.in_state("PENDING")] == [["singleton"] if then else []] * 3
 
 
 def test_a_site_that_forbids_the_change_gets_no_job_restarted(controller, tmp_path):

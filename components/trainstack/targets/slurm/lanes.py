@@ -18,8 +18,8 @@ from trainstack.targets.slurm.agent import on
 from trainstack.targets.slurm.registry import ListedJob
 from trainstack.targets.slurm.surveyor import Job, Surveyor
 
-_SURPLUS = 0
-"""The number of the lane for running jobs beyond a limit that was lowered. No job starts while it has any."""
+_PARKED = 0
+"""The number of the lane in which jobs that had none wait to be moved. It marks them, in case `up` is killed."""
 _PENDING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING")
 _HAS_ENDED = re.compile("already (finished|completing)|Invalid job id")
 _HAS_STARTED = "no longer pending"
@@ -56,10 +56,9 @@ class Lanes:
             if self._limits.get(sweep) != limit:
                 self._arrange(sweep, definition)
             lane = self._least_loaded(sweep, limit)
-            surplus = [f"afterany:{number}" for number in self._surveyor.ids_in(_lane(sweep, _SURPLUS, limit))]
             self._arriving[lane] += 1
         try:
-            yield Place(lane, (*surplus, "singleton"))
+            yield Place(lane, ("singleton",))
         finally:
             with self._lock:
                 self._arriving[lane] -= 1
@@ -101,7 +100,7 @@ class Lanes:
 
     def _arrange(self, sweep: str, definition: JobDefinition) -> None:
         limit = definition.scheduling.max_parallel
-        if not all(_fits(job, limit) for job in self._members(sweep, definition)):
+        if not _are_arranged(self._members(sweep, definition), limit):
             self._limits.pop(sweep, None)
             # A job that starts in the meantime does so under the old limit, and another round makes up for that.
             for _ in range(_ROUNDS):
@@ -155,27 +154,41 @@ def _listed(job: Job) -> ListedJob:
 
 
 def _fits(job: Job, limit: int | None) -> bool:
-    return _listed(job).lane.endswith(f"of{limit}") if limit else not _listed(job).lane
+    lane = _listed(job).lane
+    return lane.endswith(f"of{limit}") and not lane.endswith(f".{_PARKED}of{limit}") if limit else not lane
+
+
+def _are_arranged(jobs: Sequence[Job], limit: int | None) -> bool:
+    """Jobs in lanes that depend on one another by their ids are left from a move that did not finish."""
+    guards = {f"afterany:{job.id}" for job in jobs}
+    is_guarded = any(guards.intersection(_dependencies(job)) for job in jobs if _listed(job).lane)
+    return not is_guarded and all(_fits(job, limit) for job in jobs)
 
 
 def _into_lanes(jobs: Sequence[Job], sweep: str, limit: int) -> list[list[str]]:
     """The settings for `scontrol update`, for jobs that are given oldest first. Their order lets no job slip through.
 
-    A job that leaves a lane frees those behind it, so the newest move first and the running ones last. Their new lanes
-    are still empty at that time, so each job also depends on the one that will be before it.
+    Slurm drops `singleton` for good once it is met, so a job must enter its lane after those that it is to wait for.
+    But a job that leaves a lane frees those behind it. So each waiting job first gets a guard, which is a dependency on
+    what will be just before it, and loses it as it moves. Running jobs beyond the limit share the lanes.
     """
     running = [job for job in jobs if _listed(job).state not in _PENDING]
-    waiting = [job for job in jobs if _listed(job).state in _PENDING]
-    line, ids, changes = running[:limit] + waiting, {job.id for job in jobs}, []
+    line = running + [job for job in jobs if _listed(job).state in _PENDING]
+    ids, guards, moves = {job.id for job in jobs}, [], []
+
+    def settings(job: Job, lane: str, before: Sequence[Job] = ()) -> list[str]:
+        terms = [*_other_dependencies(job, ids), *(f"afterany:{each.id}" for each in before), "singleton"]
+        dependency = [f"Dependency={','.join(terms)}"] if _listed(job).state in _PENDING else []
+        return [f"JobId={job.id}", f"JobName={lane}", *dependency]
+
     for position, job in enumerate(line):
-        settings = [f"JobId={job.id}", f"JobName={_lane(sweep, position % limit + 1, limit)}"]
-        if _listed(job).state in _PENDING:
-            before = [*running[limit:], *([line[position - limit]] if position >= limit else [])]
-            terms = [*_other_dependencies(job, ids), *(f"afterany:{each.id}" for each in before), "singleton"]
-            settings.append(f"Dependency={','.join(terms)}")
-        changes.append(settings)
-    surplus = [[f"JobId={job.id}", f"JobName={_lane(sweep, _SURPLUS, limit)}"] for job in running[limit:]]
-    return changes[::-1] + surplus
+        moves.append(settings(job, _lane(sweep, position % limit + 1, limit)))
+        if position >= max(limit, len(running)):
+            is_next = position - limit < len(running)
+            before = running[position % limit :: limit] if is_next else [line[position - limit]]
+            guards.append(settings(job, _listed(job).lane or _lane(sweep, _PARKED, limit), before))
+    # The first of each lane has no guard. These move newest first, so that none starts before it has moved.
+    return guards + moves[:limit][::-1] + moves[limit:]
 
 
 def _out_of_lanes(jobs: Sequence[Job]) -> list[list[str]]:
@@ -187,7 +200,11 @@ def _out_of_lanes(jobs: Sequence[Job]) -> list[list[str]]:
     return changes
 
 
+def _dependencies(job: Job) -> list[str]:
+    return re.sub(r"\(\w+\)", "", _listed(job).dependency).split(",")
+
+
 def _other_dependencies(job: Job, ids: set[str]) -> list[str]:
     """What a job still waits for, apart from its turn among the jobs with these ids."""
-    terms = re.sub(r"\(\w+\)", "", _listed(job).dependency).split(",")
+    terms = _dependencies(job)
     return [term for term in terms if term not in ("", "singleton") and term.removeprefix("afterany:") not in ids]

@@ -51,8 +51,8 @@ class Surveyor:
         """By their keys, the entries as they were when the controller was last asked about them."""
         self._runs: defaultdict[str, dict[str, Job]] = defaultdict(dict)
         """The jobs that have an entry, by the names of their runs and then by their keys."""
-        self._lanes: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        """The ids of the live ones among those, by their lanes and then by their keys."""
+        self._lanes: defaultdict[str, set[str]] = defaultdict(set)
+        """The keys of the live ones among those, by their lanes."""
         self._strays: dict[str, list[Job]] = {}
         self.newer: Mapping[str, int] = {}
         """The formats of the entries that a later release wrote, by their keys."""
@@ -66,10 +66,6 @@ class Surveyor:
             self._catch_up()
             names = sorted({*self._runs, *self._strays}) if name is None else [name]
             return [job for each in names for job in self._jobs_of_run(each)]
-
-    def ids_in(self, lane: str) -> list[str]:
-        with self._lock:
-            return list(self._lanes.get(lane, {}).values())
 
     def count_in(self, lane: str) -> int:
         with self._lock:
@@ -173,11 +169,11 @@ class Surveyor:
             self._remove(job.metadata.name, job.native.key)
             self._runs[job.metadata.name][job.native.key] = job
             if job.id and job.status.state.live and job.native.job and job.native.job.lane:
-                self._lanes[job.native.job.lane][job.native.key] = job.id
+                self._lanes[job.native.job.lane].add(job.native.key)
 
     def _remove(self, name: str, key: str) -> None:
         if (job := self._runs[name].pop(key, None)) and job.native.job:
-            self._lanes[job.native.job.lane].pop(key, None)
+            self._lanes[job.native.job.lane].discard(key)
 
 
 def _jobs_of(entries: Iterable[Entry]) -> Iterator[Job]:
