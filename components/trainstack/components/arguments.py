@@ -23,9 +23,11 @@ from trainstack.spec.keys import (
     KubernetesRunKeys,
     KubernetesStorageKeys,
     LlamaKeys,
+    MetricsKeys,
     MlpKeys,
     NanotronKeys,
     NodesKeys,
+    ResumeKeys,
     SampleKeys,
     SlurmQueueKeys,
     SlurmRunKeys,
@@ -83,6 +85,8 @@ class RunArgs(TypedDict, total=False):
     """Options of `launcher: accelerate`."""
     code: str | PathLike[str] | None
     """A folder of which a snapshot is shipped, and in which the run starts."""
+    links: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """Symbolic links in `code` that stay links to where they point."""
     workdir: OrOutput[str | PathLike[str]] | None
     """Instead of `code`: a folder that is already on the nodes."""
     image: OrOutput[str | PathLike[str]] | None
@@ -130,6 +134,12 @@ class RunArgs(TypedDict, total=False):
     """
     retries: int | None
     """How often the whole run is restarted after a failure."""
+    resume: ResumeKeys | None
+    """Arguments that are added when the run has a checkpoint."""
+    stop_grace: str | timedelta | None
+    """How long the workers have to save after SIGTERM. Default: 30s."""
+    metrics: MetricsKeys | None
+    """Patterns that find metrics in the log, and which metric is to be best."""
     wait: Literal["submitted", "running", "completed"] | None
     """What `pulumi up` waits for: `submitted`, `running` or `completed`."""
     output: OrOutput[str | PathLike[str]] | None
@@ -192,6 +202,8 @@ class SweepArgs(TypedDict, total=False):
     """Options of `launcher: accelerate`."""
     code: str | PathLike[str] | None
     """A folder of which a snapshot is shipped, and in which the run starts."""
+    links: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """Symbolic links in `code` that stay links to where they point."""
     workdir: OrOutput[str | PathLike[str]] | None
     """Instead of `code`: a folder that is already on the nodes."""
     image: OrOutput[str | PathLike[str]] | None
@@ -240,6 +252,12 @@ class SweepArgs(TypedDict, total=False):
     """
     retries: int | str | None
     """How often the whole run is restarted after a failure."""
+    resume: ResumeKeys[str] | str | None
+    """Arguments that are added when the run has a checkpoint."""
+    stop_grace: str | timedelta | None
+    """How long the workers have to save after SIGTERM. Default: 30s."""
+    metrics: MetricsKeys[str] | str | None
+    """Patterns that find metrics in the log, and which metric is to be best."""
     wait: Literal["submitted", "running", "completed"] | str | None
     """What `pulumi up` waits for: `submitted`, `running` or `completed`."""
     output: OrOutput[str | PathLike[str]] | None

@@ -49,6 +49,8 @@ def manifest(
     }
     if spec.trainer:
         document["peer_timeout_seconds"] = spec.trainer.peer_timeout.total_seconds()
+    if spec.metrics.patterns:
+        document["metric_patterns"] = list(spec.metrics.patterns)
     if spec.started_by == "accelerate":
         precision = spec.accelerate.mixed_precision
         document["accelerate"] = {"config": plan.run_files.accelerate_config, "mixed_precision": precision}

@@ -39,6 +39,8 @@ class ManifestDocument(TypedDict):
     """Only for a built-in workload."""
     accelerate: NotRequired[dict[str, Any]]
     """Only with `launcher: accelerate`."""
+    metric_patterns: NotRequired[list[str]]
+    """Only with `metrics.patterns`."""
     limits: NotRequired[dict[str, Any]]
     """`seconds` and `retries`. A target adds them if its scheduler cannot enforce them, so that the launcher does."""
     relay_metrics: NotRequired[bool]

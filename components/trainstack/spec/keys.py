@@ -309,6 +309,26 @@ class AccelerateKeys(TypedDict, Generic[Extra], total=False):
     """`no`, `fp16`, `bf16` or `fp8`. Default: that of `config_file`, else `no`."""
 
 
+class ResumeKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.resume.Resume`."""
+
+    if_exists: ReadOnly[Required[str | PathLike[str] | Extra]]
+    """A glob that matches the script's checkpoints."""
+    args: ReadOnly[Required[Sequence[str | float | PathLike[str] | Extra] | str | Extra]]
+    """Arguments that are added when it matches."""
+
+
+class MetricsKeys(TypedDict, Generic[Extra], total=False):
+    """The keys of `trainstack.spec.metrics.Metrics`."""
+
+    patterns: ReadOnly[Sequence[str | PathLike[str] | Extra] | str | PathLike[str] | Extra | None]
+    """Regular expressions for lines of the log. Their named groups are metrics."""
+    minimize: ReadOnly[str | PathLike[str] | Extra | None]
+    """The metric whose lowest value makes a sweep's best point."""
+    maximize: ReadOnly[str | PathLike[str] | Extra | None]
+    """Instead of `minimize`: the highest value is the best."""
+
+
 class SlurmRunKeys(TypedDict, Generic[Extra], total=False):
     """The keys of `trainstack.targets.slurm.options.RunOptions`."""
 
@@ -649,6 +669,8 @@ class RunKeys(TypedDict, total=False):
     """Options of `launcher: accelerate`."""
     code: str | PathLike[str] | None
     """A folder of which a snapshot is shipped, and in which the run starts."""
+    links: Sequence[str | PathLike[str]] | str | PathLike[str] | None
+    """Symbolic links in `code` that stay links to where they point."""
     workdir: str | PathLike[str] | None
     """Instead of `code`: a folder that is already on the nodes."""
     image: str | PathLike[str] | None
@@ -693,6 +715,12 @@ class RunKeys(TypedDict, total=False):
     """
     retries: int | None
     """How often the whole run is restarted after a failure."""
+    resume: ResumeKeys | None
+    """Arguments that are added when the run has a checkpoint."""
+    stop_grace: str | timedelta | None
+    """How long the workers have to save after SIGTERM. Default: 30s."""
+    metrics: MetricsKeys | None
+    """Patterns that find metrics in the log, and which metric is to be best."""
     wait: Literal["submitted", "running", "completed"] | None
     """What `pulumi up` waits for: `submitted`, `running` or `completed`."""
     output: str | PathLike[str] | None

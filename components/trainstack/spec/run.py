@@ -11,7 +11,9 @@ from trainstack.common.limits import MAX_NODES, MAX_PER_NODE
 from trainstack.common.names import PLACEHOLDER
 from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model
+from trainstack.spec.metrics import Metrics
 from trainstack.spec.nanotron import Nanotron
+from trainstack.spec.resume import Resume
 from trainstack.spec.roles import (
     DERIVED,
     IDENTITY,
@@ -135,6 +137,9 @@ class RunSpec(Model):
     code: Annotated[Name | None, IDENTITY, DERIVED, TEXT, NO_PLACEHOLDERS] = Field(
         None, description="A folder of which a snapshot is shipped, and in which the run starts."
     )
+    links: Annotated[Names, IDENTITY, TEXT, NO_PLACEHOLDERS] = Field(
+        (), description="Symbolic links in `code` that stay links to where they point."
+    )
     workdir: Annotated[Name | None, IDENTITY, TEXT, NO_PLACEHOLDERS, Late(PLACEHOLDER)] = Field(
         None, description="Instead of `code`: a folder that is already on the nodes."
     )
@@ -194,6 +199,15 @@ class RunSpec(Model):
     )
     retries: Annotated[Count, SCHEDULING] = Field(
         0, description="How often the whole run is restarted after a failure."
+    )
+    resume: Annotated[Resume | None, NEITHER] = Field(
+        None, description="Arguments that are added when the run has a checkpoint."
+    )
+    stop_grace: Annotated[Duration | None, NEITHER] = Field(
+        None, description="How long the workers have to save after SIGTERM. Default: 30s."
+    )
+    metrics: Annotated[Metrics, NEITHER] = Field(
+        default_factory=Metrics, description="Patterns that find metrics in the log, and which metric is to be best."
     )
     wait: Annotated[Literal["submitted", "running", "completed"], NEITHER] = Field(
         "submitted", description="What `pulumi up` waits for: `submitted`, `running` or `completed`."

@@ -36,6 +36,7 @@ class Manifest:
     packages: Sequence[str] = ()
     stop_grace_seconds: float = 30
     peer_timeout_seconds: float = 900
+    metric_patterns: Sequence[str] = ()
     limits: Mapping[str, Any] | None = None
     relay_metrics: bool = False
 

@@ -65,6 +65,11 @@ def metrics_path(output: str) -> Path:
     return Path(output, "metrics.jsonl")
 
 
+def collected_path(output: str, fingerprint: str, node: int) -> Path:
+    """The metrics that a node's launcher has found in its workers' log and files."""
+    return Path(output, "records", fingerprint, f"metrics-{node}.jsonl")
+
+
 def record_path(output: str, fingerprint: str, node: int) -> Path:
     return Path(output, "records", fingerprint, f"node-{node}.json")
 
