@@ -44,6 +44,7 @@ def definition_of(target, run, root=Path("/"), **more):
         nodes=run.spec.node_count,
         gpus=run.spec.gpu_count,
         scheduling=Scheduling({**run.scheduling(), **rendered.scheduling}),
+        next_job=run.next_job() or None,
         request=json.dumps(rendered.request),
         script=rendered.script,
         **more,

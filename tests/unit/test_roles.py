@@ -10,7 +10,7 @@ from trainstack.common.names import PLACEHOLDER, Scope
 from trainstack.planning import identity, plan
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
-from trainstack.spec.roles import IDENTITY, NEITHER, SCHEDULING, Role, stand_ins
+from trainstack.spec.roles import IDENTITY, NEITHER, NEXT_JOB, SCHEDULING, Role, stand_ins
 from trainstack.targets import parse_target
 
 STACK = {
@@ -61,7 +61,7 @@ CHANGES = {
     "retries": ({}, 2),
     "resume": ({}, {"if_exists": "ckpt.pt", "args": "--resume"}),
     "stop_grace": ({}, "2m"),
-    "metrics": ({}, {"maximize": "accuracy"}),
+    "metrics": ({}, {"patterns": "loss (?P<loss>[0-9.]+)"}),
     "wait": ({}, "completed"),
     "output": ({}, "out"),
     "attempt": ({}, 2),
@@ -90,8 +90,8 @@ def planned(root, keys):
 
 @pytest.mark.parametrize("key", RunSpec.model_fields)
 def test_every_key_declares_a_role(key):
-    allowed = ({IDENTITY}, {SCHEDULING}, {IDENTITY, SCHEDULING}, {NEITHER})
-    assert roles(key) in allowed, f"annotate `{key}` with IDENTITY, SCHEDULING or NEITHER"
+    allowed = ({IDENTITY}, {SCHEDULING}, {IDENTITY, SCHEDULING}, {NEXT_JOB}, {NEITHER})
+    assert roles(key) in allowed, f"annotate `{key}` with IDENTITY, SCHEDULING, NEXT_JOB or NEITHER"
 
 
 @pytest.mark.parametrize("key", RunSpec.model_fields)
@@ -105,6 +105,7 @@ def test_a_change_of_a_key_does_what_its_role_says(key, tmp_path):
     before, after = planned(tmp_path, keys), planned(tmp_path, keys | {key: value})
     assert (before.fingerprint != after.fingerprint) == (IDENTITY in roles(key))
     assert (before.scheduling() != after.scheduling()) == (SCHEDULING in roles(key))
+    assert (before.next_job() != after.next_job()) == (NEXT_JOB in roles(key))
 
 
 def test_a_new_plain_key_needs_only_its_field_and_restarts_nothing(monkeypatch):

@@ -135,9 +135,9 @@ class RunArgs(TypedDict, total=False):
     retries: int | None
     """How often the whole run is restarted after a failure."""
     resume: ResumeKeys | None
-    """Arguments that are added when the run has a checkpoint."""
+    """Arguments that are added when the run [has a checkpoint](resuming.md)."""
     stop_grace: str | timedelta | None
-    """How long the workers have to save after SIGTERM. Default: 30s."""
+    """How long the workers have to [save after SIGTERM](resuming.md#stop_grace). Default: 30s."""
     metrics: MetricsKeys | None
     """Patterns that find metrics in the log, and which metric is to be best."""
     wait: Literal["submitted", "running", "completed"] | None
@@ -253,9 +253,9 @@ class SweepArgs(TypedDict, total=False):
     retries: int | str | None
     """How often the whole run is restarted after a failure."""
     resume: ResumeKeys[str] | str | None
-    """Arguments that are added when the run has a checkpoint."""
+    """Arguments that are added when the run [has a checkpoint](resuming.md)."""
     stop_grace: str | timedelta | None
-    """How long the workers have to save after SIGTERM. Default: 30s."""
+    """How long the workers have to [save after SIGTERM](resuming.md#stop_grace). Default: 30s."""
     metrics: MetricsKeys[str] | str | None
     """Patterns that find metrics in the log, and which metric is to be best."""
     wait: Literal["submitted", "running", "completed"] | str | None

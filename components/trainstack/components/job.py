@@ -112,6 +112,7 @@ def definition_of(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefin
         gpus=plan.spec.gpu_count,
         spec=computation(plan.spec, plan.run_files, plan.storage, versions(plan.after)),
         scheduling=Scheduling({**plan.scheduling(), **rendered.scheduling}),
+        next_job=plan.next_job() or None,
         output_as_written=plan.spec.output or "",
         frozen=plan.spec.frozen,
         sweep=run.deployment.planner.scope.name(target.owner, run.sweep) if run.sweep else None,

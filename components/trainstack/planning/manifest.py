@@ -1,5 +1,6 @@
 """Builds the manifest for the node launcher. Targets differ only in their variables and the code's location."""
 
+import glob
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,6 @@ from trainstack.planning.nanotron.config import environment, lookup, nanotron_co
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.template import Known, escape, names, substitute
 
-STOP_GRACE_SECONDS = 30
 OWN_VARIABLES = {key: f"TRAINSTACK_{key.upper()}" for key in ("node_rank", "master_addr", "master_port", "restart")}
 """The manifest's `variables` on targets where trainstack, and not the scheduler, assigns the nodes' ranks."""
 
@@ -44,13 +44,17 @@ def manifest(
         "python": plan.paths.get(spec.python or "", spec.python),
         "setup": list(spec.setup),
         "packages": list(spec.packages),
-        "stop_grace_seconds": STOP_GRACE_SECONDS,
+        "stop_grace_seconds": plan.grace_seconds,
         "variables": dict(variables),
     }
     if spec.trainer:
         document["peer_timeout_seconds"] = spec.trainer.peer_timeout.total_seconds()
     if spec.metrics.patterns:
         document["metric_patterns"] = list(spec.metrics.patterns)
+    if spec.resume:
+        folders = {name: glob.escape(value) for name, value in known.items() if isinstance(value, str)}
+        if_exists = substitute(spec.resume.if_exists, folders)
+        document["resume"] = {"if_exists": if_exists, "args": substitute(spec.resume.args, known)}
     if spec.started_by == "accelerate":
         precision = spec.accelerate.mixed_precision
         document["accelerate"] = {"config": plan.run_files.accelerate_config, "mixed_precision": precision}

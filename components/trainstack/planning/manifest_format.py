@@ -7,6 +7,8 @@ the provider can use it.
 from typing import Any, NotRequired, TypedDict
 
 FORMAT = 1
+STOP_GRACE_SECONDS = 30
+"""The default of `stop_grace`."""
 
 
 class ManifestDocument(TypedDict):
@@ -41,6 +43,8 @@ class ManifestDocument(TypedDict):
     """Only with `launcher: accelerate`."""
     metric_patterns: NotRequired[list[str]]
     """Only with `metrics.patterns`."""
+    resume: NotRequired[dict[str, Any]]
+    """Only with `resume`: its `if_exists` and its `args`."""
     limits: NotRequired[dict[str, Any]]
     """`seconds` and `retries`. A target adds them if its scheduler cannot enforce them, so that the launcher does."""
     relay_metrics: NotRequired[bool]

@@ -8,8 +8,9 @@ from typing import Any
 from trainstack.archives.run_files import RunFiles
 from trainstack.common.names import digest, job_id
 from trainstack.common.units import format_size
+from trainstack.planning.manifest_format import STOP_GRACE_SECONDS
 from trainstack.spec.queue import QueueSpec
-from trainstack.spec.roles import DERIVED, SCHEDULING, keys_with
+from trainstack.spec.roles import DERIVED, NEXT_JOB, SCHEDULING, keys_with
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
 
@@ -113,6 +114,10 @@ class RunPlan:
         return int(self.spec.time_limit.total_seconds()) if self.spec.time_limit else None
 
     @property
+    def grace_seconds(self) -> int:
+        return int(self.spec.stop_grace.total_seconds()) if self.spec.stop_grace else STOP_GRACE_SECONDS
+
+    @property
     def snapshot_name(self) -> str:
         """The file name of the run's snapshot, or "" if it has no code.
 
@@ -138,6 +143,12 @@ class RunPlan:
             if isinstance(self.spec.priority, str)
             else self.spec.priority
         )
+
+    def next_job(self) -> dict[str, Any]:
+        """The keys that a job takes when it is submitted and keeps from then on, without those at their defaults."""
+        keys, at_once = set(keys_with(RunSpec, NEXT_JOB)), {"metrics": {"minimize", "maximize"}}
+        terms = self.spec.model_dump(mode="json", include=keys, exclude=at_once, exclude_defaults=True)
+        return {key: value for key, value in terms.items() if value != {}}
 
     def scheduling(self) -> dict[str, Any]:
         """How the run is scheduled, under the user's own key names.

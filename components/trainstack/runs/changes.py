@@ -48,15 +48,16 @@ class Change:
 def changes(old: Record, new: Record, keys: Iterable[str]) -> list[Change]:
     """The differences under these stored keys."""
     before, after = old.dump(), new.dump()
-    return [change for key in keys for change in _between((key,), before.get(key), after.get(key))]
+    return [change for key in keys for change in between((key,), before.get(key), after.get(key))]
 
 
-def _between(path: tuple[str, ...], old: Any, new: Any) -> Iterator[Change]:
+def between(path: tuple[str, ...], old: Any, new: Any) -> Iterator[Change]:
+    """The differences between two stored values, which are at `path`."""
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict) and all(map(_addressable, old | new)):
         for key in sorted(old | new):
-            yield from _between((*path, key), old.get(key), new.get(key))
+            yield from between((*path, key), old.get(key), new.get(key))
     else:
         yield Change(path, old, new)
 

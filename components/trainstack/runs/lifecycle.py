@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 
 from trainstack.common.errors import TrainstackError
 from trainstack.common.records import UNKNOWN
-from trainstack.runs.changes import Change, changes
+from trainstack.runs.changes import Change, between, changes
 from trainstack.runs.journal import NOT_CHOSEN, JournalEntry
 from trainstack.runs.model import Handle, InlineArchive, JobDefinition, JobMetadata, RecordedJob, Scheduling
 from trainstack.runs.scheduler import Abilities
@@ -78,6 +78,14 @@ def identity_changes(old: JobDefinition, new: JobDefinition, abilities: Abilitie
     return changes(old, new, (*_IDENTITY, "site") if moved else _IDENTITY)
 
 
+def _same_run_changes(old: JobDefinition, new: JobDefinition) -> list[Change]:
+    return changes(old, new, _SAME_RUN) + _next_job_changes(old, new)
+
+
+def _next_job_changes(old: JobDefinition, new: JobDefinition) -> list[Change]:
+    return list(between(("next_job",), old.next_job or {}, new.next_job or {}))
+
+
 def _stay_frozen(wanted: JobDefinition, earlier: JobDefinition, abilities: Abilities) -> Resolution:
     """A frozen run follows only `suspend`, its sweep's `max_parallel`, and changes in how its scheduler is reached."""
     if earlier.kinds != wanted.kinds:
@@ -101,6 +109,7 @@ def _stay_frozen(wanted: JobDefinition, earlier: JobDefinition, abilities: Abili
         ignored_keys=(),
     )
     found = changes(held, wanted, ("spec", "scheduling")) or identity_changes(held, wanted, abilities)
+    found += _next_job_changes(held, wanted)
     if keys := sorted({_term(change) for change in found if change.new != UNKNOWN}):
         return Resolution(held, note=f"{_STAYS_FROZEN}, although this has changed: {', '.join(keys)}")
     return Resolution(held)
@@ -212,7 +221,7 @@ def decide(
 
 def defer(recorded: RecordedJob | None, decision: Decision, wanted: JobDefinition) -> Decision:
     """What becomes of a decision to submit, if there is no room. A run that was deferred before may need no update."""
-    is_as_before = recorded and recorded.deferred and not changes(recorded.definition, wanted, _SAME_RUN)
+    is_as_before = recorded and recorded.deferred and not _same_run_changes(recorded.definition, wanted)
     if is_as_before and not wanted.needs_job:
         return Decision(Action.DEFER)
     return replace(decision, action=Action.DEFER)
@@ -234,7 +243,7 @@ def _replacement(
         warnings.append(f"the old run is {observed.status.state} and {fate}. Its output folder is kept.")
     if old.output == wanted.output:
         warnings.append(f"its `output` is still {wanted.output}, where it will find the old run's files.")
-    found = told + changes(old, wanted, ("output", "scheduling", "script"))
+    found = told + changes(old, wanted, ("output", "scheduling", "script")) + _next_job_changes(old, wanted)
     return Decision(Action.REPLACE, sentence, tuple(warnings), tuple(found))
 
 
@@ -243,7 +252,9 @@ def _for_the_same_run(
 ) -> Decision:
     status = current_status(recorded, observed)
     action, outcome = _action(recorded, observed, status, wanted, abilities)
-    found = changes(recorded.definition, wanted, _SAME_RUN) if recorded else []
+    found = _same_run_changes(recorded.definition, wanted) if recorded else []
+    if not (action.submits or (status and status.state is State.COMPLETED)):
+        outcome = _with_next_job_note(outcome, found)
     if found:
         described = "; ".join(change.describe() for change in found)
         sentence = f"{described}. {outcome[0].upper()}{outcome[1:]}" if outcome else described
@@ -268,6 +279,14 @@ def _for_the_same_run(
             recorded.definition, wanted, ["script"]
         )
     return Decision(action, sentence, tuple(warnings), tuple(found))
+
+
+def _with_next_job_note(outcome: str, found: Sequence[Change]) -> str:
+    if not (keys := sorted({_term(change) for change in found if change.path[0] == "next_job"})):
+        return outcome
+    named = " and ".join(f"`{key}`" for key in keys)
+    note = f"the change to {named} restarts nothing, and applies from the run's next submission"
+    return f"{outcome}. {note[0].upper()}{note[1:]}" if outcome else note
 
 
 def current_status(recorded: RecordedJob | None, observed: Observation | None) -> Status | None:
@@ -321,7 +340,8 @@ def _action(
         return Action.SUBMIT, ""
     if was_suspended or (before != after and _may_resume(status, before, job, after, abilities)):
         return Action.SUBMIT, "it resumes"
-    if abilities.declarative and before != after and recorded and _may_be_unsent(recorded, status):
+    is_changed = before != after or (recorded is not None and recorded.definition.next_job != wanted.next_job)
+    if abilities.declarative and is_changed and recorded and _may_be_unsent(recorded, status):
         return Action.SUBMIT, "its job is not there, so it is submitted with this change"
     if status.state is State.SUSPENDED:
         return Action.KEEP, ""

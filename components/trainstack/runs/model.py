@@ -159,6 +159,8 @@ class JobDefinition(Record):
     spec: Mapping[str, Any] = field(default_factory=dict)
     """What the run computes, in the user's terms. It is only shown: `fingerprint` decides whether it has changed."""
     scheduling: Scheduling = Scheduling()
+    next_job: Mapping[str, Any] | None = None
+    """The keys that apply from the run's next submission, in the user's terms. A live job may have earlier values."""
     output_as_written: str = ""
     frozen: bool = False
     ledger: str = ""

@@ -38,7 +38,7 @@ def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
     unwanted = {key for group in _ALTERNATIVES if group & own for key in group - own}
     entry = own & set(ENTRIES) or {snake_case(key) for key in defaults} & set(ENTRIES)
     if entry & {"function", "trainer", "nanotron"}:
-        unwanted.add("args")
+        unwanted |= {"args", "resume"}
     if "function" not in entry:
         unwanted.add("params")
     if run.get("launcher", "accelerate") != "accelerate":

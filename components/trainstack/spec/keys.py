@@ -313,9 +313,9 @@ class ResumeKeys(TypedDict, Generic[Extra], total=False):
     """The keys of `trainstack.spec.resume.Resume`."""
 
     if_exists: ReadOnly[Required[str | PathLike[str] | Extra]]
-    """A glob that matches the script's checkpoints."""
+    """A glob that matches the script's checkpoints, from the working directory. `**` is any folders."""
     args: ReadOnly[Required[Sequence[str | float | PathLike[str] | Extra] | str | Extra]]
-    """Arguments that are added when it matches."""
+    """Arguments that are added when it matches. `${{ checkpoint }}` is the newest match."""
 
 
 class MetricsKeys(TypedDict, Generic[Extra], total=False):
@@ -716,9 +716,9 @@ class RunKeys(TypedDict, total=False):
     retries: int | None
     """How often the whole run is restarted after a failure."""
     resume: ResumeKeys | None
-    """Arguments that are added when the run has a checkpoint."""
+    """Arguments that are added when the run [has a checkpoint](resuming.md)."""
     stop_grace: str | timedelta | None
-    """How long the workers have to save after SIGTERM. Default: 30s."""
+    """How long the workers have to [save after SIGTERM](resuming.md#stop_grace). Default: 30s."""
     metrics: MetricsKeys | None
     """Patterns that find metrics in the log, and which metric is to be best."""
     wait: Literal["submitted", "running", "completed"] | None

@@ -1,11 +1,28 @@
 """How a script that does not look for its own checkpoint is told to go on from it."""
 
-from pydantic import Field
+from collections.abc import Iterator
+from typing import Annotated
 
-from trainstack.spec.base import Model
-from trainstack.spec.values import Name, Words
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from trainstack.spec import template
+from trainstack.spec.base import Conflict, Model
+from trainstack.spec.roles import Shorthand
+from trainstack.spec.values import Name, Text, split_words
+
+_Argument = Annotated[Text, AfterValidator(lambda text: template.check(text, also=(template.CHECKPOINT,)))]
 
 
 class Resume(Model):
-    if_exists: Name = Field(description="A glob that matches the script's checkpoints.")
-    args: Words = Field(description="Arguments that are added when it matches.")
+    if_exists: Annotated[Name, AfterValidator(template.check)] = Field(
+        description="A glob that matches the script's checkpoints, from the working directory. `**` is any folders."
+    )
+    args: Annotated[tuple[_Argument, ...], BeforeValidator(split_words), Shorthand(str)] = Field(
+        description="Arguments that are added when it matches. `${{ checkpoint }}` is the newest match."
+    )
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if not self.args:
+            yield Conflict(("args",), "there is nothing to add. Give the arguments, as in [--resume].")
+        if "node_rank" in template.names(self.if_exists):
+            yield Conflict(("if_exists",), "all nodes resume from one match. Write 0 or * in place of `node_rank`.")

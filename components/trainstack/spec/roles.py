@@ -18,8 +18,10 @@ class Role(Enum):
     """The key is in the fingerprint, so a change makes a new run."""
     SCHEDULING = auto()
     """The key is in `RunPlan.scheduling()`, so a change applies to the same run, in the same folder."""
+    NEXT_JOB = auto()
+    """The key is in `RunPlan.next_job()`. A change is recorded and touches no job, and the run's next job gets it."""
     NEITHER = auto()
-    """The key is in neither. A target may still render it into its request, as it does its own options."""
+    """The key is in none of these. A target may still render it into its request, as it does its own options."""
 
 
 class Trait(Enum):
@@ -38,7 +40,7 @@ class Trait(Enum):
     """`${{ name }}` is refused, because a user might expect it to be substituted here."""
 
 
-IDENTITY, SCHEDULING, NEITHER = Role.IDENTITY, Role.SCHEDULING, Role.NEITHER
+IDENTITY, SCHEDULING, NEXT_JOB, NEITHER = Role.IDENTITY, Role.SCHEDULING, Role.NEXT_JOB, Role.NEITHER
 DERIVED, TEXT = Trait.DERIVED, Trait.TEXT
 PLACEHOLDERS, NO_PLACEHOLDERS = Trait.PLACEHOLDERS, Trait.NO_PLACEHOLDERS
 

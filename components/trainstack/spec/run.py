@@ -18,6 +18,7 @@ from trainstack.spec.roles import (
     DERIVED,
     IDENTITY,
     NEITHER,
+    NEXT_JOB,
     NO_PLACEHOLDERS,
     PLACEHOLDERS,
     SCHEDULING,
@@ -200,13 +201,13 @@ class RunSpec(Model):
     retries: Annotated[Count, SCHEDULING] = Field(
         0, description="How often the whole run is restarted after a failure."
     )
-    resume: Annotated[Resume | None, NEITHER] = Field(
-        None, description="Arguments that are added when the run has a checkpoint."
+    resume: Annotated[Resume | None, NEXT_JOB, PLACEHOLDERS] = Field(
+        None, description="Arguments that are added when the run [has a checkpoint](resuming.md)."
     )
-    stop_grace: Annotated[Duration | None, NEITHER] = Field(
-        None, description="How long the workers have to save after SIGTERM. Default: 30s."
+    stop_grace: Annotated[Duration | None, NEXT_JOB] = Field(
+        None, description="How long the workers have to [save after SIGTERM](resuming.md#stop_grace). Default: 30s."
     )
-    metrics: Annotated[Metrics, NEITHER] = Field(
+    metrics: Annotated[Metrics, NEXT_JOB] = Field(
         default_factory=Metrics, description="Patterns that find metrics in the log, and which metric is to be best."
     )
     wait: Annotated[Literal["submitted", "running", "completed"], NEITHER] = Field(
@@ -325,6 +326,10 @@ class RunSpec(Model):
         if self.args and self.entry in ("function", "trainer"):
             where = "`params`" if self.entry == "function" else "its own keys"
             yield Conflict(("args", *ENTRIES), f"a {self.entry} takes no arguments. Use {where}.")
+        if self.resume and self.entry in ("function", "trainer"):
+            fix = "It resumes by itself, so" if self.trainer else "Have it look for its checkpoint, and"
+            message = f"this adds arguments, and a {self.entry} takes none. {fix} remove `resume`."
+            yield Conflict(("resume", *ENTRIES), message)
         if self.params and self.entry not in ("function", ""):
             yield Conflict(("params", *ENTRIES), f"only a function takes params. Give a {self.entry} `args`.")
 
@@ -361,7 +366,7 @@ class RunSpec(Model):
     def _unresolved(self, key: str) -> Iterator[Conflict]:
         """Reports placeholders in the key's value that name a storage not in `mounts`, or a run not in `after`."""
         value = self.trainer.options() if key == "trainer" and self.trainer else getattr(self, key)
-        for name in template.names(value.model_dump() if isinstance(value, Nanotron) else value):
+        for name in template.names(value.model_dump() if isinstance(value, Model) else value):
             if name.startswith("storage.") and name.removeprefix("storage.") not in self.mounts:
                 yield Conflict((key, "mounts"), f"`{name}` is not mounted. Add it to the run's `mounts`.")
             if (other := template.RUN_OUTPUT.fullmatch(name)) and other[1] not in self.after:

@@ -29,7 +29,7 @@ LIMIT_WITHOUT_SWEEP = Problem(
 _NAME = re.compile(r"\$\{\{\s*(\w[\w-]*)\s*\}\}")
 _RUN_OUTPUT = re.compile(r"\$\{\{\s*runs\..*?\.output\s*\}\}")
 # In these keys a substituted value always becomes text.
-_TEXT_KEYS = ("args", "command", "env")
+_TEXT_KEYS = ("args", "command", "env", "resume")
 
 
 def check(sweep: Any) -> Points:
@@ -175,12 +175,16 @@ def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
         key = snake_case(written)
         if key in ("args", "command") and isinstance(value, str):
             value = _split(value)
+        if key == "resume" and isinstance(value, Mapping) and isinstance(value.get("args"), str):
+            value = {**value, "args": _split(value["args"])}
         if key == "after":
             result[written] = (
                 [_named(name, point) for name in value] if isinstance(value, list | tuple) else _named(value, point)
             )
         elif key not in SWEEP_KEYS:
-            result[written] = value if key == "secrets" else _fill(value, point, key in _TEXT_KEYS)
+            is_whole_mapping = key == "resume" and isinstance(value, str)
+            as_text = key in _TEXT_KEYS and not is_whole_mapping
+            result[written] = value if key == "secrets" else _fill(value, point, as_text)
     return result
 
 

@@ -13,6 +13,9 @@ PLACEHOLDER = re.compile(r"\$\{\{(\s*'\$\{\{'\s*|(?:(?!\$\{\{).)*?)\}\}", re.DOT
 ESCAPE = "'${{'"
 RUN_OUTPUT = re.compile(r"runs\.(.+)\.output", re.DOTALL)
 NODE_NAMES = ("output", "node_rank", "num_nodes", "processes_per_node", "master_addr", "master_port")
+RUN_NAMES = ("run", "restart")
+"""The node fills these in too. Unlike `NODE_NAMES` they may name a sweep's value, which is then filled in first."""
+CHECKPOINT = "checkpoint"
 
 
 def names(value: Any) -> list[str]:
@@ -23,11 +26,15 @@ def names(value: Any) -> list[str]:
     return [name for item in items for name in names(item)]
 
 
-def check(value: T) -> T:
+def check(value: T, also: tuple[str, ...] = ()) -> T:
     """Raises ValueError for an unknown placeholder. `RunSpec` checks whether a named storage or run is available."""
+    allowed = (*NODE_NAMES, *RUN_NAMES, *also)
     for name in names(value):
-        if name not in NODE_NAMES and not name.startswith("storage.") and not RUN_OUTPUT.fullmatch(name):
-            hint = suggest(name, [*NODE_NAMES, "storage.NAME", "runs.NAME.output"], "names")
+        if name not in allowed and not name.startswith("storage.") and not RUN_OUTPUT.fullmatch(name):
+            if name == CHECKPOINT:
+                hint = "It works only in `resume.args`, so move the argument there."
+            else:
+                hint = suggest(name, [*allowed, "storage.NAME", "runs.NAME.output"], "names")
             raise ValueError(f"`{name}` cannot be substituted. {hint} For the text itself write ${{{{ {ESCAPE} }}}}.")
     return value
 

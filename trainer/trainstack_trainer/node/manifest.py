@@ -37,6 +37,7 @@ class Manifest:
     stop_grace_seconds: float = 30
     peer_timeout_seconds: float = 900
     metric_patterns: Sequence[str] = ()
+    resume: Mapping[str, Any] | None = None
     limits: Mapping[str, Any] | None = None
     relay_metrics: bool = False
 

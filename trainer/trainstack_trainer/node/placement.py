@@ -32,6 +32,8 @@ def node_values(manifest: Manifest) -> dict[str, str]:
     """The values of the placeholders."""
     return {
         "output": manifest.output,
+        "run": manifest.run,
+        "restart": str(read_restart(manifest)),
         "node_rank": str(read_node_rank(manifest)),
         "num_nodes": str(manifest.nodes),
         "processes_per_node": str(manifest.processes_per_node),

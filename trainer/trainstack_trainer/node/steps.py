@@ -16,6 +16,7 @@ from .errors import Failure, Stopped
 from .interpreter import find_interpreter, install_packages
 from .manifest import Manifest
 from .placement import node_values
+from .resume import resume_arguments
 from .workers import run_workers
 
 _NVIDIA_SMI_SECONDS = 20
@@ -24,7 +25,7 @@ _STORE = "TRAINSTACK_STORE_"
 
 def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Path) -> None:
     """Return if the node has completed; else raise `Failure` or `Stopped`."""
-    values = node_values(manifest)
+    values, archive = node_values(manifest), _archive(manifest, scratch)
     os.chdir(_working_directory(manifest, children, scratch))
     env = initial_environment(manifest, values, restart)
     if manifest.setup:
@@ -37,18 +38,25 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
         if prepared is None:
             return
         env = prepared
+    command += resume_arguments(manifest, values, archive, children.log)
     if children.told_to_stop:
         raise Stopped
     run_workers(manifest, values, command, python, env, children, scratch)
+
+
+def _archive(manifest: Manifest, scratch: Path) -> str | None:
+    if not manifest.code:
+        return None
+    return os.path.abspath(manifest.code.get("archive") or scratch / "code.tar.gz")
 
 
 def _working_directory(manifest: Manifest, children: Children, scratch: Path) -> str:
     # Remove the bucket's keys from the environment, so that the workers do not inherit them.
     names = [name for name in os.environ if name.startswith(_STORE)]
     keys = {name[len(_STORE) :]: os.environ.pop(name).strip() for name in names}
-    if code := manifest.code:
-        archive = code.get("archive") or str(scratch / "code.tar.gz")
-        if "url" in code and not code_folder(code["digest"], manifest.output).is_dir():
+    if (code := manifest.code) and (archive := _archive(manifest, scratch)):
+        # `resume` reads the archive on every try, to tell its files from the run's own.
+        if "url" in code and (manifest.resume or not code_folder(code["digest"], manifest.output).is_dir()):
             from .store import download  # urllib costs memory that most runs do not need.
 
             download(code["url"], code["region"], keys, Path(archive), children.pause)

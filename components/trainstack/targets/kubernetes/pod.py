@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainstack.archives.location import ArchiveLocation
-from trainstack.planning.manifest import STOP_GRACE_SECONDS, manifest
+from trainstack.planning.manifest import manifest
 from trainstack.planning.plan import RunPlan
 from trainstack.spec.parsing import options
 from trainstack.targets.kubernetes.names import CONTAINER, RUN, STACK, Object, cluster_wide, quantity
@@ -116,7 +116,7 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocati
         "containers": [_without_empty(node)],
         "volumes": [source for source, _ in pairs],
         "restartPolicy": "Never",  # One container that restarted alone would leave its peers hanging.
-        "terminationGracePeriodSeconds": STOP_GRACE_SECONDS + 10,
+        "terminationGracePeriodSeconds": run.grace_seconds + 10,
         "serviceAccountName": chosen.service_account,
         "imagePullSecrets": [{"name": name} for name in chosen.image_pull_secrets],
         "nodeSelector": nodes.node_labels | chosen.node_selector,
