@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -6,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainstack.cli.report.best import best
 from trainstack.cli.report.chart import Curve, chart, thinned
 from trainstack.cli.report.page import page
-from trainstack.cli.report.results import best, gather, summarise
+from trainstack.cli.report.results import gather, summarise
 from trainstack.cli.state import Run
 from trainstack.planning.connection import Connection
 from trainstack.runs.model import Handle
@@ -124,3 +126,53 @@ def test_only_settings_that_differ_are_shown_and_secrets_are_not():
     specs = [{"image": "same", "params": {"lr": 1}, "args": [secret]}, {"image": "same", "params": {"lr": 2}}]
     text = page("s", [result(f"p{index}", spec=spec) for index, spec in enumerate(specs)], 0)
     assert [word in text for word in ("params.lr", "[secret]", "same", "hidden")] == [True, True, False, False]
+
+
+def aiming(points, **goal):
+    return [replace(each, run=replace(each.run, **goal)) for each in points]
+
+
+def test_a_validation_loss_is_preferred_unless_the_sweep_names_a_metric():
+    points = [result("pa", train_loss=1, eval_loss=5, f1=0.2), result("pb", train_loss=2, eval_loss=4, f1=0.1)]
+    assert best(points).result.name == "pb"
+    assert best(aiming(points, minimize="train_loss")).result.name == "pa"
+    assert best(aiming(points, minimize="f1")).result.name == "pb"
+    assert "the highest final f1 of 2" in page("s", aiming(points, maximize="f1"), 0)
+    assert best([result("pa", train_loss=2, accuracy=1), result("pb", train_loss=1, accuracy=0)]).result.name == "pb"
+    assert best(aiming([result("pa", val_loss=2), result("pb", val_loss=1)], minimize="eval_loss")).result.name == "pb"
+
+
+def test_a_goal_that_no_point_reports_is_named_with_those_that_are():
+    text = page("s", aiming([result("pa", loss=1, acc=2)], maximize="accuracy"), 0)
+    assert "metrics.maximize is accuracy, which no point reports. They report acc, loss." in text
+
+
+def folder_curve(folder, nodes=1):
+    records.write_record(folder, records.Record("a", "f", 0, nodes, "host", 1, "completed", 1, 2))
+    scheduler = LocalScheduler(Connection({"kind": "local", "spool": str(folder)}))
+    return read_history(scheduler, replace(handle(folder), nodes=nodes)).losses
+
+
+def as_lines(*lines):
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+def test_steps_that_start_again_in_a_try_count_on_and_a_new_try_replaces(tmp_path):
+    first = as_lines(*({"step": step, "loss": 9} for step in (1, 2, 3)))
+    second = as_lines(*({"step": step, "loss": loss} for loss, step in enumerate((1, 2, 1, 2))))
+    records.metrics_path(tmp_path).write_text(first + second)
+    records.write_summary(records.summary_path(tmp_path, "f", None), records.Summary(tries=[0, len(first)]))
+    assert folder_curve(tmp_path) == [(1, 0), (2, 1), (3, 2), (4, 3)]
+
+
+def test_the_last_node_s_curve_goes_back_to_the_epoch_that_a_try_resumes(tmp_path):
+    tries = [[(0, 0), (0, 1), (1, 0), (1, 1), (2, 0)], [(1, 1), (2, 0)]]
+    path = records.collected_path(tmp_path, "f", 2)
+    path.parent.mkdir(parents=True)
+    with path.open("w") as file:
+        for restart, steps in enumerate(tries):
+            lines = ({"epoch": epoch, "step": step, "loss": restart} for epoch, step in steps)
+            file.write(as_lines({"_try": restart, "_format": 1}, *lines))
+    assert folder_curve(tmp_path, nodes=3) == [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)]
+    records.metrics_path(tmp_path).write_text(as_lines({"step": 1, "train_loss": "7"}))
+    assert folder_curve(tmp_path, nodes=3) == [(1, 7)]

@@ -6,7 +6,8 @@ from typing import Any
 
 from trainstack.cli.state import Run
 from trainstack.common.units import format_duration
-from trainstack.runs.progress import number
+from trainstack.runs.status import reported_total
+from trainstack_trainer.node.metric_lines import number
 
 _WINDOW_SECONDS = 300
 
@@ -15,18 +16,12 @@ def total_steps(run: Run, metrics: Mapping[str, Any]) -> float | None:
     """The run's total steps: from its metrics, or else from its `trainer` or `nanotron` settings."""
     spec = run.spec
     declared = (spec.get("trainer") or spec.get("nanotron") or {}).get("steps")
-    return next((steps for steps in map(number, (metrics.get("steps"), declared)) if steps and steps > 0), None)
+    return reported_total(metrics) or reported_total({"steps": declared})
 
 
 def steps_text(run: Run, metrics: Mapping[str, Any]) -> str:
     step, total = number(metrics.get("step")), total_steps(run, metrics)
     return "" if step is None else f"{step:.0f}" + (f"/{total:.0f}" if total else "")
-
-
-def metric_text(metrics: Mapping[str, Any], key: str) -> str:
-    """A metric's value for display. A value that is text is never shown, because it could hold a secret."""
-    value = number(metrics.get(key))
-    return f"{value:.4g}" if value is not None else "NaN" if key in metrics else ""
 
 
 def rough_duration(seconds: float) -> str:

@@ -11,6 +11,7 @@ from trainstack.runs.status import State
 
 _MOST_TROUBLED = 10
 _MOST_RUNNING = 3
+_MOST_STARTED_OVER = 3
 _PROGRESS_LINES = 20
 # A cancelled point comes last, since one failure may have cancelled all the points that come after it.
 _TROUBLES = (State.FAILED, State.LOST, State.UNKNOWN, State.QUEUED, State.CANCELLED)
@@ -34,6 +35,7 @@ class Listed:
     state: State
     sweep: str | None = field(default=None, kw_only=True)
     stuck: bool = field(default=False, kw_only=True)
+    started_over: bool = field(default=False, kw_only=True)
 
     @property
     def is_troubled(self) -> bool:
@@ -58,7 +60,9 @@ def tally(runs: Sequence[Listed]) -> str:
     states = Counter(run.state for run in runs)
     stuck = sum(run.is_troubled for run in runs if run.state is State.QUEUED)
     notes = {State.QUEUED: f" ({stuck:,} stuck)"} if stuck else {}
-    return ", ".join(f"{states[state]:,} {state}{notes.get(state, '')}" for state in URGENCY if states[state])
+    counts = ", ".join(f"{states[state]:,} {state}{notes.get(state, '')}" for state in URGENCY if states[state])
+    started_over = sum(run.started_over for run in runs)
+    return f"{counts}; {started_over:,} began from zero again" if started_over else counts
 
 
 def troubled(points: Iterable[T]) -> list[T]:
@@ -75,6 +79,7 @@ def fold(runs: Sequence[T], running: int = _MOST_RUNNING) -> tuple[list[T], list
     shown, lines = {run.name for run in plain}, []
     for name, points in large.items():
         chosen = troubled(points)[:_MOST_TROUBLED]
+        chosen += [point for point in points if point.started_over][:_MOST_STARTED_OVER]
         chosen += [point for point in points if point.state is State.RUNNING][:running]
         chosen += [point for point in points if point.state is State.QUEUED and not point.stuck][:1]
         shown.update(point.name for point in chosen)

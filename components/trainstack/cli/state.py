@@ -48,6 +48,9 @@ class Run:
     """The runs for which `pulumi up` holds it back."""
     deferred: str | None = None
     """Why the last `up` had no room for its job."""
+    minimize: str | None = None
+    maximize: str | None = None
+    """The metric that picks the best point of its sweep."""
 
     @property
     def awaits_up(self) -> bool:
@@ -177,6 +180,7 @@ def _add_from_ledger(runs: dict[str, Run], ledger: LedgerInputs) -> None:
             runs[key] = Run(Handle(connection, name, key, "", "", entry.nodes or 1, entry.resources.gpus))
         if run := runs.get(key):
             run.sweep, run.point, run.queue = entry.sweep, json.loads(entry.point or "{}"), entry.queue
+            run.minimize, run.maximize = entry.minimize, entry.maximize
             for alias in filter(None, [key, run.sweep]):
                 named.setdefault(alias, []).append(run)
     gates: dict[tuple[str, ...], Awaited] = {}

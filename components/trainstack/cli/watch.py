@@ -32,7 +32,9 @@ class _Seen(Listed):
     @classmethod
     def now(cls, name: str, run: Run) -> Self:
         status = run.status()
-        return cls(name, status.state, run, status, sweep=run.sweep, stuck=status.stuck)
+        return cls(
+            name, status.state, run, status, sweep=run.sweep, stuck=status.stuck, started_over=bool(status.warning)
+        )
 
 
 def status(arguments: Namespace) -> None:
@@ -52,8 +54,9 @@ def status(arguments: Namespace) -> None:
 
 
 def _document(seen: _Seen) -> Document:
-    handle = seen.run.handle
-    return {"id": handle.id, "output": handle.output, "nodes": handle.nodes, "gpus": handle.gpus, **seen.status.dump()}
+    handle, warning = seen.run.handle, seen.status.warning
+    job = {"id": handle.id, "output": handle.output, "nodes": handle.nodes, "gpus": handle.gpus}
+    return job | seen.status.dump() | ({"warning": warning} if warning else {})
 
 
 def _print_table(shown: list[_Seen], counts: list[str]) -> None:

@@ -144,6 +144,8 @@ def enter_in_ledger(run: "DeclaredRun", definition: JobDefinition, grouped: bool
         fingerprint=definition.fingerprint if run.sweep and is_settled else None,
         limited=(is_ours_to_limit and not grouped) or None,
         grouped=grouped or None,
+        minimize=spec.metrics.minimize if run.sweep else None,
+        maximize=spec.metrics.maximize if run.sweep else None,
     )
 
 

@@ -47,6 +47,9 @@ class LedgerRun(Record):
     """Whether it is a point with resources of its own, in a sweep whose `max_parallel` is left to `up`."""
     grouped: bool | None = None
     """Whether it is part of a `Points` resource, and has no resource of its own."""
+    minimize: str | None = None
+    maximize: str | None = None
+    """For a point: the metric that picks its sweep's best one. It is kept here, so that a change touches no job."""
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,18 @@ from typing import Any
 from trainstack.common.errors import TrainstackError
 from trainstack.runs.model import Handle
 from trainstack.runs.scheduler import Scheduler
-from trainstack_trainer.node import records
+from trainstack_trainer.node import metric_lines, records
 from trainstack_trainer.node.log import PREFIX
+from trainstack_trainer.node.metric_lines import TRAINING_LOSSES, first_name, number
 from trainstack_trainer.node.relay import MARK
 
 Point = tuple[float, float | None]
 """A step and its loss, which is None if it was not a finite number."""
 
+_MOST_NODES_TRIED = 8
 _OWN = PREFIX.encode()
-_STARTED = re.compile(r"run (['\"].*['\"]), node 0 of \d+, restart \d+: .*, (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC$")
-_ENDED = re.compile(r"node 0 (?:completed|failed|stopped) after (\d+\.\d) s")
+_STARTED = re.compile(r"run (['\"].*['\"]), node \d+ of \d+, restart \d+: .*, (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC$")
+_ENDED = re.compile(r"node \d+ (?:completed|failed|stopped) after (\d+\.\d) s")
 
 
 class Source(Enum):
@@ -41,6 +43,50 @@ class Try:
     """None while it runs, and for good if its launcher was killed."""
 
 
+class LossCurve:
+    """A run's loss by step, built from its lines of metrics.
+
+    Steps that a later try repeats replace those that were lost. Steps that start again in each epoch are counted on.
+    """
+
+    def __init__(self, is_sampled: bool = False) -> None:
+        self.points: list[Point] = []
+        self._is_sampled = is_sampled
+        """Whether lines are missing, so that the first step of an epoch is not likely to be seen."""
+        self._passes: list[tuple[float | None, float]] = [(None, 0)]
+        """For each time that the steps have started: the epoch, and what is added to them."""
+        self._first = self._step = 0.0
+        self._epoch: float | None = None
+        self._may_be_new_try = False
+
+    def begin_try(self) -> None:
+        self._may_be_new_try = True
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        if (name := first_name(metrics, TRAINING_LOSSES)) is None:
+            return
+        step, epoch = number(metrics.get("step")), number(metrics.get("epoch"))
+        if step is None:
+            step = self._step + 1
+        if not self.points:
+            self._first = step
+        elif step < self._step and self._is_next_epoch(step, epoch):
+            self._passes.append((epoch, self.points[-1][0] + max(0, 1 - step)))
+        elif epoch is not None:
+            while (began := self._passes[-1][0]) is not None and began > epoch:
+                self._passes.pop()
+        self._step, self._epoch, self._may_be_new_try = step, epoch, False
+        place = self._passes[-1][1] + step
+        while self.points and self.points[-1][0] >= place:
+            self.points.pop()
+        self.points.append((place, number(metrics[name])))
+
+    def _is_next_epoch(self, step: float, epoch: float | None) -> bool:
+        if epoch is not None and self._epoch is not None:
+            return epoch > self._epoch
+        return not self._may_be_new_try and (self._is_sampled or step <= max(self._first, 1))
+
+
 @dataclass
 class History:
     source: Source = Source.NONE
@@ -50,23 +96,11 @@ class History:
     """Why a part could not be read."""
 
     def add(self, metrics: Mapping[str, Any]) -> None:
-        """Adds a line of metrics. Steps that a resumed run repeats replace those that it lost."""
-        if "loss" not in metrics:
-            return
-        step = number(metrics.get("step"))
-        if step is None:
-            step = self.losses[-1][0] + 1 if self.losses else 1
-        while self.losses and self.losses[-1][0] >= step:
-            self.losses.pop()
-        self.losses.append((step, number(metrics["loss"])))
-
-
-def number(value: Any) -> float | None:
-    """A metric's value, if it is a finite number. A run may report anything."""
-    with contextlib.suppress(OverflowError):
-        if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-            return float(value)
-    return None
+        """Adds the run's latest loss, if the curve does not reach as far."""
+        curve = LossCurve()
+        curve.add(metrics)
+        if curve.points and not (self.losses and self.losses[-1][0] >= curve.points[0][0]):
+            self.losses.extend(curve.points)
 
 
 def read_history(scheduler: Scheduler[Any], handle: Handle) -> History:
@@ -74,15 +108,15 @@ def read_history(scheduler: Scheduler[Any], handle: Handle) -> History:
     try:
         if record := _record(scheduler, handle):
             history.source = Source.FOLDER
-            for line in _lines(_file(scheduler, handle, records.metrics_path(handle.output), record.metrics_offset)):
-                history.add(_object(line))
-            _read_log(history, _file(scheduler, handle, records.log_path(handle.output, 0)), handle.run)
+            _read_log(_file(scheduler, handle, records.log_path(handle.output, 0)), handle.run, history.tries)
             # The log may have lost lines, or be gone. The record has the latest try.
             if history.tries and abs(history.tries[-1].started - record.started) < 1:
                 history.tries.pop()
             history.tries.append(Try(record.started, record.ended and record.ended - record.started))
+            was_retried = len(history.tries) > 1 or record.restart > 0
+            history.losses = _own_curve(scheduler, handle, record, was_retried) or _collected_curve(scheduler, handle)
         else:
-            _read_log(history, scheduler.relayed_log(handle), handle.run)
+            _read_relayed(history, scheduler, handle)
     except (TrainstackError, OSError) as error:
         history.trouble = str(error)
     if history.source is Source.NONE and (history.tries or history.losses):
@@ -101,25 +135,66 @@ def try_started(scheduler: Scheduler[Any], handle: Handle) -> float | None:
 
 
 def _record(scheduler: Scheduler[Any], handle: Handle) -> records.Record | None:
-    with contextlib.suppress(OSError, TypeError):
-        stored = _object(
-            scheduler.read_file(handle, records.record_path(handle.output, handle.fingerprint, 0), 0) or b""
-        )
-        return records.Record.load(stored)
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        stored = scheduler.read_file(handle, records.record_path(handle.output, handle.fingerprint, 0), 0)
+        return records.Record.load(json.loads(stored or b"{}"))
     return None
 
 
-def _read_log(history: History, chunks: Iterable[bytes], run: str) -> None:
+def _own_curve(scheduler: Scheduler[Any], handle: Handle, record: records.Record, was_retried: bool) -> list[Point]:
+    """The file does not show where a try begins. The summary does, and without one it may be at any line."""
+    stored = scheduler.read_file(handle, records.summary_path(handle.output, handle.fingerprint, None), 0)
+    summary = records.Summary.parse(stored or b"")
+    starts = sorted(summary.tries, reverse=True) if summary else []
+    unknown_until = starts[-1] if starts else math.inf if was_retried else 0
+    curve, first = LossCurve(), record.metrics_offset
+    for offset, line in _lines(_file(scheduler, handle, records.metrics_path(handle.output), first), first):
+        while starts and starts[-1] <= offset:
+            starts.pop()
+            curve.begin_try()
+        if offset < unknown_until:
+            curve.begin_try()
+        curve.add(metric_lines.parse(line))
+    return curve.points
+
+
+def _collected_curve(scheduler: Scheduler[Any], handle: Handle) -> list[Point]:
+    for node in records.in_order_of_preference(range(handle.nodes))[:_MOST_NODES_TRIED]:
+        curve = LossCurve()
+        for _, line in _lines(
+            _file(scheduler, handle, records.collected_path(handle.output, handle.fingerprint, node))
+        ):
+            if "_try" in (metrics := metric_lines.parse(line)):
+                curve.begin_try()
+            curve.add(metrics)
+        if curve.points:
+            return curve.points
+    return []
+
+
+def _read_relayed(history: History, scheduler: Scheduler[Any], handle: Handle) -> None:
+    """The last node has the loss of a pipeline whose nodes share no folder. What is read before an error is kept."""
+    curve = LossCurve(is_sampled=True)
+    history.losses = curve.points
+    _read_log(scheduler.relayed_log(handle), handle.run, history.tries, curve)
+    if handle.nodes > 1 and not curve.points:
+        _read_log(scheduler.relayed_log(handle, handle.nodes - 1), handle.run, [], curve)
+
+
+def _read_log(chunks: Iterable[bytes], run: str, tries: list[Try], curve: LossCurve | None = None) -> None:
+    """Adds the run's tries to the list, and the relayed metrics to the curve."""
     current = None
-    for line in (each.decode(errors="replace") for each in _lines(chunks) if each.startswith(_OWN)):
-        if line.startswith(MARK) and history.source is not Source.FOLDER:
-            history.add(_object(line.removeprefix(MARK)))
+    for line in (each.decode(errors="replace") for _, each in _lines(chunks) if each.startswith(_OWN)):
+        if line.startswith(MARK) and curve:
+            curve.add(metric_lines.parse(line.removeprefix(MARK).encode()))
         elif started := _STARTED.match(line, len(_OWN)):
             current = None
+            if curve:
+                curve.begin_try()
             with contextlib.suppress(ValueError, SyntaxError):
                 if ast.literal_eval(started[1]) == run:  # Runs may share a folder.
                     current = Try(calendar.timegm(time.strptime(started[2], "%Y-%m-%d %H:%M:%S")))
-                    history.tries.append(current)
+                    tries.append(current)
         elif current and (ended := _ENDED.match(line, len(_OWN))):
             current.seconds = float(ended[1])
 
@@ -130,17 +205,14 @@ def _file(scheduler: Scheduler[Any], handle: Handle, path: Path, start: int = 0)
         yield chunk
 
 
-def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _lines(chunks: Iterable[bytes], offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each line with its offset. Of one that is too long to be metrics, only the end is given."""
     rest = b""
     for chunk in chunks:
         *whole, rest = (rest + chunk).split(b"\n")
-        yield from whole
-    yield rest
-
-
-def _object(text: str | bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+        for line in whole:
+            yield offset, line
+            offset += len(line) + 1
+        if len(rest) > metric_lines.LONGEST_LINE_BYTES:
+            offset, rest = offset + len(rest), b""
+    yield offset, rest

@@ -215,8 +215,8 @@ class Scheduler(ABC, Generic[Native]):
         last_lines = status.reason.splitlines()[1:]
         return "\n".join([f"There is no log at {path}. The run is {status.summary().rstrip('.')}.", *last_lines])
 
-    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
-        """What the scheduler has kept of node 0's output, with the metrics that the launcher relays in it."""
+    def relayed_log(self, handle: Handle, node: int = 0) -> Iterator[bytes]:
+        """What the scheduler has kept of a node's output, with the metrics that the launcher relays in it."""
         return iter(())
 
     @abstractmethod

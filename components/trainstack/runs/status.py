@@ -1,5 +1,7 @@
 """How a job is doing, and what its output folder says about that."""
 
+import contextlib
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +9,13 @@ from enum import Enum, StrEnum, auto
 from typing import Any, Self
 
 from trainstack.common.records import Document
+from trainstack.common.table import printable
 from trainstack_trainer.node import records
+from trainstack_trainer.node.metric_lines import STARTED_OVER, TRAINING_LOSSES, VALIDATION_LOSSES, first_name, number
+
+_NOT_FINITE = ("nan", "inf", "-inf")
+_LOSSES = (*TRAINING_LOSSES, *VALIDATION_LOSSES)
+_COUNTS = ("step", "steps", "total_steps")
 
 
 class State(StrEnum):
@@ -71,12 +79,19 @@ class Status:
     """It is queued for a reason that waiting is not likely to cure."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "metrics", _within_float_range(self.metrics))
+        object.__setattr__(self, "metrics", _storable(_with_numbers(self.metrics)))
 
     @property
     def needs_new_job(self) -> bool:
         """Whether the job cannot go on, through no fault of the run. The next `up` submits the run again."""
         return self.cause in (Cause.STOPPED_BY_UPDATE, Cause.LAUNCH_FAILED, Cause.STALE_DEPENDENCY)
+
+    @property
+    def warning(self) -> str:
+        """What the user should know of the run whatever its state, or nothing."""
+        if (step := number(self.metrics.get(STARTED_OVER))) is None:
+            return ""
+        return f"it began from zero again after step {step:.0f}: set `resume` so that it continues from a checkpoint"
 
     def or_recorded(self, recorded: "Status | None") -> "Status":
         """An end that was once seen stays true when the scheduler and the folder no longer show it."""
@@ -93,44 +108,93 @@ class Status:
     @classmethod
     def load(cls, stored: Mapping[str, Any]) -> Self:
         checkpoint = {"checkpoint": stored["checkpoint"]} if stored.get("checkpoint") else {}
-        return cls(State(stored["state"]), stored["reason"], stored["metrics"] | checkpoint)
+        started_over = {STARTED_OVER: stored["started_over_after"]} if "started_over_after" in stored else {}
+        return cls(State(stored["state"]), stored["reason"], stored["metrics"] | checkpoint | started_over)
 
     def dump(self) -> Document:
         """Metrics that are text are left out, since text that a run wrote could hold a secret."""
         metrics = {key: value for key, value in self.metrics.items() if _is_numeric(value)}
+        started_over = {"started_over_after": metrics.pop(STARTED_OVER)} if STARTED_OVER in metrics else {}
         checkpoint = str(self.metrics.get("checkpoint") or "")
-        return {"state": self.state.value, "reason": self.reason, "metrics": metrics, "checkpoint": checkpoint}
+        stored = {"state": self.state.value, "reason": self.reason, "metrics": metrics, "checkpoint": checkpoint}
+        return stored | started_over
 
     def summary(self) -> str:
         return ": ".join(filter(None, [self.state, self.detail()]))
 
     def detail(self) -> str:
-        """The run's progress, and the first line of the reason for its state."""
-        return "; ".join(filter(None, [self.progress(), self.reason.partition("\n")[0]]))
+        """The run's progress, the first line of the reason for its state, and any warning."""
+        return "; ".join(filter(None, [self.progress(), self.remarks()]))
+
+    def remarks(self) -> str:
+        return "; ".join(filter(None, [self.reason.partition("\n")[0], self.warning]))
 
     def progress(self) -> str:
         """One line, such as `step 40/100, loss 2.31`."""
-        numbers = {key: value for key, value in self.metrics.items() if isinstance(value, int | float)}
-        parts = []
-        if "step" in numbers:
-            total = f"/{numbers.pop('steps')}" if "steps" in numbers else ""
-            parts.append(f"step {numbers.pop('step')}{total}")
-        shown = [key for key in ("loss", "accuracy") if key in numbers] or list(numbers)[:3]
-        return ", ".join(parts + [f"{key} {numbers[key]:.4g}" for key in shown])
+        metrics, parts = self.metrics, []
+        if (step := number(metrics.get("step"))) is not None:
+            total = reported_total(metrics)
+            parts.append(f"step {step:.15g}" + (f"/{total:.15g}" if total else ""))
+        names = [name for name in result_names(metrics) if metric_text(metrics, name)]
+        others = (name for name, value in metrics.items() if isinstance(value, int | float))
+        hidden = (STARTED_OVER, *_COUNTS) if parts else (STARTED_OVER,)
+        names = names or [name for name in others if name not in hidden and metric_text(metrics, name)][:3]
+        return ", ".join(parts + [f"{name} {metric_text(metrics, name)}" for name in names])
+
+
+def reported_total(metrics: Mapping[str, Any]) -> float | None:
+    """The total of steps that a run has reported."""
+    totals = (number(metrics.get(name)) for name in ("steps", "total_steps"))
+    return next((total for total in totals if total and total > 0), None)
+
+
+def result_names(metrics: Mapping[str, Any]) -> list[str]:
+    """The names of a run's training loss, validation loss and accuracy, as far as it has them."""
+    return [
+        name for names in (TRAINING_LOSSES, VALIDATION_LOSSES, ("accuracy",)) if (name := first_name(metrics, names))
+    ]
+
+
+def metric_text(metrics: Mapping[str, Any], name: str) -> str:
+    """A metric's value for display. Text that is no number is never shown, because it could hold a secret."""
+    value = metrics.get(name, "")
+    if (finite := number(value)) is not None:
+        return f"{finite:.4g}"
+    alone = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return "NaN" if alone is None or alone in _NOT_FINITE else ""
 
 
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_numeric, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) or value in ("nan", "inf", "-inf")
+    return isinstance(value, int | float) or value in _NOT_FINITE
 
 
-def _within_float_range(value: Any) -> Any:
-    """An integer that no float can hold counts as infinite, since Pulumi keeps every number as a float."""
+def _with_numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A shell script may quote a step or a loss, and `report` writes null for a loss that is not finite."""
+    changed = {}
+    for name in metrics.keys() & {*_LOSSES, *_COUNTS}:
+        if metrics[name] is None and name in _LOSSES:
+            changed[name] = "nan"
+        elif isinstance(metrics[name], str):
+            with contextlib.suppress(ValueError):
+                value = float(metrics[name])
+                changed[name] = value if math.isfinite(value) else str(value)
+    return {**metrics, **changed}
+
+
+def _storable(value: Any) -> Any:
+    """The value as Pulumi can keep and print it.
+
+    Pulumi prints names as they are, takes only UTF-8, and keeps every number as a float. So control characters in names
+    and bytes that are not UTF-8 are escaped, and an integer that no float can hold counts as infinite.
+    """
     if isinstance(value, Mapping):
-        return {key: _within_float_range(item) for key, item in value.items()}
+        return {key if key.isprintable() else printable(key): _storable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_within_float_range(item) for item in value]
+        return [_storable(item) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         return "inf" if value > 0 else "-inf"
     return value

@@ -21,8 +21,9 @@ from .manifest import Manifest, read_manifest
 from .placement import read_node_rank, read_restart
 from .records import Record
 from .redaction import Redactor
-from .relay import Relay, termination_message
+from .relay import Relay, metrics_to_relay, termination_message
 from .steps import run_steps
+from .summaries import Summaries
 
 _STOPPED_EXIT_CODE = 143
 
@@ -94,15 +95,17 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
     deadline = None
     try:
         with contextlib.ExitStack() as cleanup:
-            record = _record_start(manifest, record)
+            record, summaries = _record_start(manifest, record)
+            cleanup.callback(summaries.finish)
+            children.ticks.append(summaries.tick)
             scratch = Path(tempfile.mkdtemp(prefix="trainstack-node-")).absolute()
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
             _follow_lifeline(children)
             if stop_file:
                 children.stop_when_written(stop_file)
-            if manifest.relay_metrics and record.node == 0:
-                children.ticks.append(Relay(manifest, log).tick)
+            if manifest.relay_metrics:
+                children.ticks.append(Relay(manifest, record.node, summaries, log).tick)
             if manifest.limits:
                 deadline = Deadline(manifest, record, children)
                 children.ticks.append(deadline.tick)
@@ -116,15 +119,16 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
     return dataclasses.replace(record, state="completed", ended=time.time())
 
 
-def _record_start(manifest: Manifest, record: Record) -> Record:
+def _record_start(manifest: Manifest, record: Record) -> tuple[Record, Summaries]:
     try:
         if record.node == 0:
             offset = records.metrics_offset(manifest.output, manifest.fingerprint)
             record = dataclasses.replace(record, metrics_offset=offset)
+        summaries = Summaries(manifest, record)
         records.write_record(manifest.output, record)
     except OSError as error:
         raise Failure(f"cannot write to the output folder: {error}") from None
-    return record
+    return record, summaries
 
 
 def _follow_lifeline(children: Children) -> None:
@@ -168,7 +172,7 @@ def _record_end(manifest: Manifest, record: Record, log: Log) -> Record:
 def _write_termination_log(path: str, manifest: Manifest, record: Record, log: Log) -> None:
     metrics = {}
     with contextlib.suppress(OSError):
-        metrics = records.latest_metrics(manifest.output, manifest.fingerprint)
+        metrics = metrics_to_relay(manifest)
     try:
         Path(path).write_text(termination_message(record, metrics, log.redactor), encoding="ascii")
     except OSError as error:

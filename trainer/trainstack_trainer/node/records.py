@@ -7,16 +7,19 @@ import dataclasses
 import json
 import math
 import os
-import re
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from . import metric_lines
 
 FORMAT = 1
 TIME_LIMIT = "time_limit"
 """The `cause` of a try that the launcher stopped at the run's time limit."""
-_METRICS_TAIL_BYTES = 256 * 1024
-_KEY = re.compile(rb'("[^"\n]*")\s*:')
+SUMMARY_FORMAT = 1
+_CHECKED_BYTES = 256
+_MOST_COLLECTORS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,41 @@ class Record:
         return stored
 
 
+@dataclasses.dataclass
+class Summary:
+    """The latest values in a file of metrics, without secrets and of bounded size. A launcher keeps it up to date."""
+
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    start: int = 0
+    position: int = 0
+    """It covers the file's bytes from `start` to here."""
+    checksum: int | None = None
+    """Of the last bytes before `position`."""
+    tries: list[int] = dataclasses.field(default_factory=list)
+    """The offsets at which the latest tries began."""
+    has_secrets: bool = False
+    has_secret_numbers: bool = False
+    """Whether the file's texts and names, and whether even its numbers, could be secrets."""
+    steps: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The fields of `starting_over.Steps`."""
+    started_over_after: float | None = None
+    format: int = SUMMARY_FORMAT
+
+    @classmethod
+    def parse(cls, text: bytes) -> Summary | None:
+        """None for what is not a summary. Unknown keys are ignored."""
+        try:
+            stored = json.loads(text)
+            return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+        except (ValueError, TypeError, KeyError):
+            return None
+
+    def matches(self, file: IO[bytes]) -> bool:
+        """False if a script has emptied or replaced the file since."""
+        is_long_enough = file.seek(0, os.SEEK_END) >= self.position
+        return is_long_enough and self.checksum in (None, checksum_before(file, self.position))
+
+
 def log_path(output: str, node: int) -> Path:
     return Path(output, "logs", f"node-{node}.log")
 
@@ -70,24 +108,33 @@ def collected_path(output: str, fingerprint: str, node: int) -> Path:
     return Path(output, "records", fingerprint, f"metrics-{node}.jsonl")
 
 
+def summary_path(output: str, fingerprint: str, node: int | None) -> Path:
+    """The summary of what a node has collected, or with None that of the run's own metrics file."""
+    return Path(output, "records", fingerprint, "summary.json" if node is None else f"summary-{node}.json")
+
+
 def record_path(output: str, fingerprint: str, node: int) -> Path:
     return Path(output, "records", fingerprint, f"node-{node}.json")
 
 
 def write_record(output: str, record: Record) -> None:
-    """Replace the node's record, so that a reader sees the old one or the new one and never a part."""
-    path = record_path(output, record.fingerprint, record.node)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    _replace(record_path(output, record.fingerprint, record.node), json.dumps(record.dump(), indent=2), sync=True)
+
+
+def write_summary(path: Path, summary: Summary) -> None:
+    """The first one is synced. Later ones come every second, and the launcher's loop must not wait for the disk."""
+    _replace(path, json.dumps(vars(summary)), sync=summary.has_secrets and not path.exists())
+
+
+def read_summary(path: Path) -> Summary | None:
     try:
-        with draft.open("w", encoding="ascii") as file:
-            file.write(json.dumps(record.dump(), indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        return Summary.parse(path.read_bytes())
+    except OSError:
+        return None
+
+
+def read_record(output: str, fingerprint: str, node: int) -> Record | None:
+    return _read(record_path(output, fingerprint, node))
 
 
 def read_records(output: str, fingerprint: str) -> list[Record]:
@@ -117,22 +164,46 @@ def describe_failure(record: Record) -> str:
 
 
 def latest_metrics(output: str, fingerprint: str) -> dict[str, Any]:
-    """The last value of each metric near the end of this fingerprint's part of the metrics file."""
-    own = _read(record_path(output, fingerprint, 0))
-    if own is None:
-        return {}
-    size = _metrics_size(output)
-    start = own.metrics_offset if own.metrics_offset <= size else 0
-    end = min([size, *(record.metrics_offset for record in _successors(output, own))])
-    tail = _tail(metrics_path(output), start, end)
-    # Mostly the last few lines have every key, and the thousands before them need not be parsed.
-    missing, newest_first = set(_KEY.findall(tail)), []
-    for line in reversed(tail.splitlines()):
-        newest_first.append(_parse_metrics(line))
-        missing -= {json.dumps(key).encode() for key in newest_first[-1]}
-        if not missing and newest_first[-1]:
-            break
-    return {key: value for line in reversed(newest_first) for key, value in line.items()}
+    """The last value of each metric of this fingerprint."""
+    return find_metrics(output, fingerprint)[1]
+
+
+def find_metrics(output: str, fingerprint: str) -> tuple[int | None, dict[str, Any]]:
+    """The node that collected the latest metrics, or None if they are from the run's own file, and those metrics.
+
+    The run's own file wins. After it comes the first node that has a loss, since some trainers print only their
+    settings on node 0, and then the first that has anything.
+    """
+    if own := _own_metrics(output, fingerprint):
+        return None, own
+    found: tuple[int | None, dict[str, Any]] = None, {}
+    for node in _collectors(output, fingerprint):
+        summary = read_summary(summary_path(output, fingerprint, node)) or Summary()
+        metrics = without_markers(_brought_up_to_date(summary, collected_path(output, fingerprint, node)))
+        if "loss" in metrics:
+            return node, metrics
+        if metrics and not found[1]:
+            found = node, metrics
+    return found
+
+
+def in_order_of_preference(nodes: Sequence[int]) -> list[int]:
+    """Node 0, and then the others from the last one down, since a pipeline prints its loss on the last."""
+    return sorted(nodes, key=lambda node: (node != 0, -node))
+
+
+def without_markers(collected: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in collected.items() if not name.startswith("_")}
+
+
+def open_metrics(path: Path) -> IO[bytes]:
+    """Opens a file of metrics without waiting, even if a script has put a pipe in its place."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+def checksum_before(file: IO[bytes], position: int) -> int:
+    start = file.seek(max(0, position - _CHECKED_BYTES))
+    return zlib.crc32(file.read(position - start))
 
 
 def metrics_offset(output: str, fingerprint: str) -> int:
@@ -143,6 +214,22 @@ def metrics_offset(output: str, fingerprint: str) -> int:
     own = _read(record_path(output, fingerprint, 0))
     size = _metrics_size(output)
     return size if own is None or _successors(output, own) else min(own.metrics_offset, size)
+
+
+def _replace(path: Path, text: str, sync: bool) -> None:
+    """Replaces a file, so that a reader sees the old one or the new one and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with draft.open("w", encoding="ascii") as file:
+            file.write(text + "\n")
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _read(path: Path) -> Record | None:
@@ -165,25 +252,35 @@ def _metrics_size(output: str) -> int:
         return 0
 
 
-def _tail(path: Path, start: int, end: int) -> bytes:
-    start = max(start, end - _METRICS_TAIL_BYTES)
-    try:
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(max(0, end - start))
-    except OSError:
-        return b""
+def _own_metrics(output: str, fingerprint: str) -> dict[str, Any]:
+    """A launcher of the first release keeps no summary, so there the end of the file is all that is read."""
+    record = read_record(output, fingerprint, 0)
+    summary = read_summary(summary_path(output, fingerprint, None))
+    if record is None:
+        return _brought_up_to_date(summary, None) if summary else {}
+    if summary is None or summary.start != record.metrics_offset:
+        has_secrets = summary is not None and summary.has_secrets
+        summary = Summary(position=record.metrics_offset, has_secrets=has_secrets)
+    end = min((other.metrics_offset for other in _successors(output, record)), default=None)
+    return _brought_up_to_date(summary, metrics_path(output), end)
 
 
-def _parse_metrics(line: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(line, parse_float=_finite_or_text, parse_constant=_finite_or_text)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+def _collectors(output: str, fingerprint: str) -> list[int]:
+    names = (path.stem.partition("-")[2] for path in Path(output, "records", fingerprint).glob("metrics-*.jsonl"))
+    return in_order_of_preference([int(name) for name in names if name.isdecimal()])[:_MOST_COLLECTORS]
 
 
-def _finite_or_text(text: str) -> float | str:
-    # JSON and Pulumi's state have no NaN, yet a loss that has diverged is worth showing.
-    number = float(text)
-    return number if math.isfinite(number) else str(number)
+def _brought_up_to_date(summary: Summary, path: Path | None, end: int | None = None) -> dict[str, Any]:
+    """A summary's metrics, with what the file has gained since, as far as that cannot hold a secret."""
+    newer: dict[str, Any] = {}
+    if path and not summary.has_secret_numbers:
+        with contextlib.suppress(OSError), open_metrics(path) as file:
+            start, size = summary.position if summary.matches(file) else 0, file.seek(0, os.SEEK_END)
+            newer = metric_lines.latest(file, start, size if end is None else min(size, end))
+    if summary.has_secrets:
+        known = {*summary.metrics, "step", "steps", "loss"}
+        newer = {name: value for name, value in newer.items() if name in known and isinstance(value, (int, float))}
+    metrics = metric_lines.bounded({**summary.metrics, **newer}) if newer else dict(summary.metrics)
+    if summary.started_over_after is not None:
+        metrics[metric_lines.STARTED_OVER] = summary.started_over_after
+    return metrics

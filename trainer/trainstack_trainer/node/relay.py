@@ -9,16 +9,19 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import records
+from . import metric_lines, records
 from .log import Log
 from .manifest import Manifest
 from .records import Record
 from .redaction import Redactor
+from .summaries import Summaries
 
 MARK = "[trainstack] metrics "
+_COLLECTOR = "trainstack.collector"
+"""Among relayed metrics, the node that collected them. Those from the run's own file lack it."""
 _EVERY_SECONDS = 3
 _LIMIT_BYTES = 4000
 _METRICS_BYTES = 1500
@@ -26,22 +29,41 @@ _TEXT_BYTES = 500
 
 
 class Relay:
-    """Prints the latest metrics to stdout every few seconds, if they have changed."""
+    """Prints the latest metrics to stdout every few seconds, if they have changed.
 
-    def __init__(self, manifest: Manifest, log: Log) -> None:
-        self._manifest, self._log = manifest, log
+    Node 0 prints those of any node whose files it can see. Another node prints only what it has collected itself.
+    """
+
+    def __init__(self, manifest: Manifest, node: int, summaries: Summaries, log: Log) -> None:
+        self._manifest, self._node, self._summaries, self._log = manifest, node, summaries, log
         self._sent: dict[str, Any] = {}
         self._next = 0.0
 
     def tick(self) -> None:
-        if time.monotonic() < self._next:
+        if time.monotonic() < self._next or (self._node and not self._summaries.has_collected):
             return
         self._next = time.monotonic() + _EVERY_SECONDS
         with contextlib.suppress(OSError):
-            metrics = records.latest_metrics(self._manifest.output, self._manifest.fingerprint)
-            if metrics != self._sent:
+            metrics = metrics_to_relay(self._manifest)
+            if metrics != self._sent and self._node in (0, metrics.get(_COLLECTOR)):
                 self._sent = metrics
                 self._log.copy_to_stdout(f"{MARK}{json.dumps(shown_metrics(metrics, self._log.redactor))}\n".encode())
+
+
+def metrics_to_relay(manifest: Manifest) -> dict[str, Any]:
+    collector, metrics = records.find_metrics(manifest.output, manifest.fingerprint)
+    return metrics if collector is None else {**metrics, _COLLECTOR: collector}
+
+
+def choose_relayed(nodes: int, relayed_by: Callable[[int], Mapping[str, Any]]) -> dict[str, Any]:
+    """A run's metrics by the rule of `records.find_metrics`. The last node is asked only if node 0 leaves it open."""
+    chosen = relayed_by(0)
+    is_settled = bool(chosen) and (_COLLECTOR not in chosen or (chosen[_COLLECTOR] == 0 and "loss" in chosen))
+    if nodes > 1 and not is_settled:
+        last = relayed_by(nodes - 1)
+        if last and ("loss" in last or not chosen or chosen[_COLLECTOR] == last.get(_COLLECTOR)):
+            chosen = last
+    return {name: value for name, value in chosen.items() if name != _COLLECTOR}
 
 
 def relayed(log_text: str) -> dict[str, Any]:
@@ -67,7 +89,8 @@ def termination_message(record: Record, metrics: Mapping[str, Any], redactor: Re
 
 def shown_metrics(metrics: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
     """The metrics with secrets redacted, and without those that would exceed the size limit."""
-    return _fitting(redactor.value(metrics))
+    collector = {_COLLECTOR: metrics[_COLLECTOR]} if _COLLECTOR in metrics else {}
+    return {**metric_lines.bounded(redactor.value(metrics), _METRICS_BYTES), **collector}
 
 
 def _compact(value: Any) -> str:
@@ -79,11 +102,3 @@ def _shorten(text: str) -> str:
     while len(_compact(text)) > _TEXT_BYTES:
         text = text[:-10]
     return text
-
-
-def _fitting(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    kept: dict[str, Any] = {}
-    for name, value in metrics.items():
-        if len(_compact({**kept, name: value})) <= _METRICS_BYTES:
-            kept[name] = value
-    return kept

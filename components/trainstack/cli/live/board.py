@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainstack.cli.figures import Pace, metric_text, steps_text, time_left, total_steps
+from trainstack.cli.figures import Pace, steps_text, time_left, total_steps
 from trainstack.cli.large_sweeps import Listed
 from trainstack.cli.state import Run
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.poll import OUTAGE_SECONDS, OutageTimer
-from trainstack.runs.progress import number, try_started
-from trainstack.runs.status import State, Status
+from trainstack.runs.progress import try_started
+from trainstack.runs.status import State, Status, metric_text
 from trainstack.targets import connect
+from trainstack_trainer.node.metric_lines import TRAINING_LOSSES, first_name, number
 
 _RELOAD_SECONDS = 10
 _EMPTY_SECONDS = 20
@@ -63,10 +64,13 @@ class Watched:
             by_limit = limit - (now - (self._started or now)) if limit else None
             left = time_left(self._pace.seconds_to(total, now) if total else None, by_limit)
         done = min(1, max(0, step / total)) if step is not None and total else None
-        reason = self.status.reason.partition("\n")[0]
-        steps, loss = steps_text(self.run, metrics), metric_text(metrics, "loss")
+        steps, loss = (
+            steps_text(self.run, metrics),
+            metric_text(metrics, first_name(metrics, TRAINING_LOSSES) or "loss"),
+        )
+        marks = {"stuck": self.status.stuck, "started_over": bool(self.status.warning)}
         return Row(
-            name, self.status.state, steps, done, loss, left, reason, sweep=self.run.sweep, stuck=self.status.stuck
+            name, self.status.state, steps, done, loss, left, self.status.remarks(), sweep=self.run.sweep, **marks
         )
 
 

@@ -26,6 +26,7 @@ _RELAYED = (
     "with a loss every few seconds; tries that it has forgotten are missing"
 )
 _LATEST = "Neither the output folder nor a log can be read from here, so only the latest metrics are shown"
+_STARTED_OVER = "A later try began from zero again. Set `resume` so that such a try continues from a checkpoint"
 _PARTIAL = "Some time is not counted, since a try was killed before it could note its end, or cannot be read"
 
 
@@ -71,6 +72,8 @@ def _sources(results: Sequence[Result]) -> Markup:
     """The footer: how GPU-hours are counted, and which runs' data is incomplete."""
     notes: dict[str, list[Result]] = {}
     for each in results:
+        if each.status.warning:
+            notes.setdefault(_STARTED_OVER, []).append(each)
         if each.history.trouble:
             notes.setdefault(f"Reading failed: {each.history.trouble.rstrip('.')}", []).append(each)
         elif each.history.source is Source.RELAY:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from trainstack.cli.figures import metric_text, rough_duration, steps_text
+from trainstack.cli.figures import rough_duration, steps_text
+from trainstack.cli.report.best import Best, Goal, best, why_no_best
 from trainstack.cli.report.chart import Curve, chart
 from trainstack.cli.report.markup import Markup, tag
-from trainstack.cli.report.results import Best, Result, best
+from trainstack.cli.report.results import Result
 from trainstack.cli.report.settings import Settings, differing, settings, show
 from trainstack.common.errors import shorten
+from trainstack.runs.status import metric_text, result_names
 
 _COLOURS = 8
 _SETTING_COLUMNS = 5
@@ -24,12 +26,13 @@ def section(title: str, results: Sequence[Result], varied: Sequence[str]) -> Mar
     if winner:
         classes[winner.result.name] = "c0 best"
     drawn = chart([Curve(each.name, each.history.losses, classes.get(each.name, "rest")) for each in ranked[::-1]])
-    parts = [tag("h2", title), _best_point(winner) if is_sweep else "", _in_common(results, varied)]
+    parts = [tag("h2", title), _best_point(results, winner) if is_sweep else "", _in_common(results, varied)]
     parts.append(tag("div", drawn, class_="scroll") if drawn else tag("p", "No loss has been reported.", class_="note"))
     if sum(bool(each.history.losses) for each in results) > _COLOURS:
         hint = f"The first {_COLOURS} runs of the table have colours. Point at a curve for its name."
         parts.append(tag("p", hint, class_="note"))
-    return tag("section", *parts, _table(ranked if is_sweep or len(results) > _COLOURS else results, classes))
+    listed = ranked if is_sweep or len(results) > _COLOURS else results
+    return tag("section", *parts, _table(listed, classes, winner))
 
 
 def gpu_hours(results: Sequence[Result]) -> str:
@@ -41,17 +44,16 @@ def gpu_hours(results: Sequence[Result]) -> str:
 
 
 def _rank(result: Result, winner: Best | None) -> tuple[bool, bool, float]:
-    metric = winner.metric if winner else "loss"
-    value = result.final(metric)
-    return not (winner and winner.result is result), value is None, (value or 0) * (1 if metric == "loss" else -1)
+    score = (winner.goal if winner else Goal("loss")).score(result)
+    return not (winner and winner.result is result), score is None, score or 0
 
 
-def _best_point(winner: Best | None) -> Markup:
+def _best_point(results: Sequence[Result], winner: Best | None) -> Markup:
     if winner is None:
-        return tag("p", "No best point: none has a finite loss or accuracy without having failed.", class_="note")
-    value = metric_text(winner.result.status.metrics, winner.metric)
+        return tag("p", f"No best point: {why_no_best(results)}.", class_="note")
+    value = metric_text(winner.result.status.metrics, winner.goal.metric)
     why = tag("span", f" ({winner.rule})", class_="note")
-    return tag("p", "Best point: ", tag("strong", winner.result.name), f", {winner.metric} {value}", why)
+    return tag("p", "Best point: ", tag("strong", winner.result.name), f", {winner.goal.metric} {value}", why)
 
 
 def _in_common(results: Sequence[Result], varied: Sequence[str]) -> Markup:
@@ -82,12 +84,14 @@ def _repeats(column: Sequence[str | None], swept: Sequence[str | None], own: Seq
     return holds and len(pairs) == len({value for _, value in pairs})
 
 
-def _table(results: Sequence[Result], classes: dict[str, str]) -> Markup:
+def _table(results: Sequence[Result], classes: dict[str, str], winner: Best | None) -> Markup:
     columns = _differences(results)
     folded = len(columns) > _SETTING_COLUMNS
-    metrics = [key for key in ("loss", "accuracy") if any(key in each.status.metrics for each in results)]
+    names = [name for each in results for name in result_names(each.status.metrics)]
+    metrics = list(dict.fromkeys([*names, *([winner.goal.metric] if winner else [])]))
+    titles = [name.title() if name in ("loss", "accuracy") else name for name in metrics]
     head = [tag("th", name) for name in ("Run", "State", *(["What differs"] if folded else columns))]
-    head += [tag("th", name, class_="n") for name in ("Step", *map(str.title, metrics), "GPUs", "Time", "GPU-hours")]
+    head += [tag("th", name, class_="n") for name in ("Step", *titles, "GPUs", "Time", "GPU-hours")]
     rows = []
     for index, each in enumerate(results):
         own = {key: value for key, column in columns.items() if (value := column[index]) is not None}

@@ -13,6 +13,7 @@ from trainstack.targets.airflow.api import Api, path
 from trainstack_trainer.airflow.board import ENTRY_KEY, Entry, task_id
 from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
 from trainstack_trainer.node import records
+from trainstack_trainer.node.relay import choose_relayed
 
 RUN_ID_PREFIX = "trainstack-"
 STOPPED_BY_US = "Stopped by trainstack"
@@ -67,7 +68,10 @@ class DagRun:
             status = self._progress(leader, first)
         elif status.state is State.FAILED:
             status = self._failure([first, *map(self.entry, range(1, nodes))])
-        return replace(status, metrics=first.get("metrics", {}))
+        if not first:
+            return status
+        metrics = choose_relayed(nodes, lambda node: (self.entry(node) if node else first).get("metrics", {}))
+        return replace(status, metrics=metrics)
 
     def _progress(self, leader: Mapping[str, Any], first: Entry) -> Status:
         state = leader.get("state")

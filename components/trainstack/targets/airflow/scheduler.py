@@ -123,10 +123,10 @@ class AirflowScheduler(Scheduler[DagRun]):
     def _is_live(self, job: Job) -> bool:
         return any(each.id == job.id and each.status.state.live for each in jobs_of_dags(self.api, [job.native.dag_id]))
 
-    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
+    def relayed_log(self, handle: Handle, node: int = 0) -> Iterator[bytes]:
         for job in self.jobs(handle.name):
             if job.metadata.is_for(handle):
-                yield from (f"{line}\n".encode() for line in job.native.log(0, {}, metrics=True))
+                yield from (f"{line}\n".encode() for line in job.native.log(node, {}, metrics=True))
 
     def dry_run(self, submission: Submission, warn: Warn, previewing: bool) -> None:
         request = AirflowRequest.of(submission.definition)

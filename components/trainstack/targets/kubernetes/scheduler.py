@@ -39,13 +39,14 @@ from trainstack.targets.kubernetes.namespace import NamespaceLimits
 from trainstack.targets.kubernetes.objects import Generation, job_request_of
 from trainstack.targets.kubernetes.pod_log import ROTATED, PodLog, is_first_line
 from trainstack_trainer.node import records
-from trainstack_trainer.node.relay import MARK, relayed
+from trainstack_trainer.node.relay import MARK, choose_relayed, relayed
 
 Job = SchedulerJob[Object]
 Kind = tuple[str, str]
 """An API version and a plural."""
 
 CONFIG_MAPS, SECRETS, PODS = ("v1", "configmaps"), ("v1", "secrets"), ("v1", "pods")
+_LOG_OVERLAP_SECONDS = 3
 _LAST_LOG_TRIES = 5
 
 
@@ -64,6 +65,8 @@ class KubernetesScheduler(Scheduler[Object]):
         super().__init__(connection)
         settings = KubernetesConnection.load(connection.values)
         self.api, self.namespace = Api(settings), settings.namespace
+        self._relayed: dict[str, tuple[float, Mapping[str, Any]]] = {}
+        """By the uid of a running pod: when its log was last read, and the metrics that were found."""
 
     @abstractmethod
     def job_objects(self, generation: Generation) -> list[Object]:
@@ -113,8 +116,9 @@ class KubernetesScheduler(Scheduler[Object]):
 
     def describe(self, handle: Handle, job: Job) -> Status:
         found = self.api.items(self.path(PODS), {JOB: handle.id})
-        status, first = self.describe_job(handle, job.native, found), pods.newest_by_rank(found).get(0)
-        return replace(status, metrics=self._metrics(first)) if first else status
+        status, newest = self.describe_job(handle, job.native, found), pods.newest_by_rank(found)
+        metrics = choose_relayed(handle.nodes, lambda node: self._metrics(newest[node]) if node in newest else {})
+        return replace(status, metrics=metrics)
 
     def describe_absent(self, handle: Handle, others: Sequence[Job]) -> Status:
         """A job's ConfigMap outlives it, and shows whether it was we who deleted the job."""
@@ -153,14 +157,19 @@ class KubernetesScheduler(Scheduler[Object]):
         return str(events.latest(self.events(**involved), type="Warning").get("message", ""))
 
     def _metrics(self, pod: Object) -> Mapping[str, Any]:
-        """A run's metrics, from its first pod. The output folder is on a volume that only pods can read."""
+        """The metrics that a pod has relayed. Of a log that was read before, only the new lines are asked for."""
         if record := pods.final_record(pod):
             return dict(record.get("metrics", {}))
-        if pods.has_started(pod):
-            with contextlib.suppress(Refused, Unreachable):  # The node's kubelet answers this, and may be away.
-                log = self.api.read("GET", self._log_path(pod), container=CONTAINER, tailLines=500)
-                return relayed((log or b"").decode(errors="replace"))
-        return {}
+        if not pods.has_started(pod):
+            return {}
+        uid, now = pod["metadata"]["uid"], time.time()
+        read_at, metrics = self._relayed.get(uid, (None, {}))
+        since = None if read_at is None else max(0, round(now - read_at)) + _LOG_OVERLAP_SECONDS
+        with contextlib.suppress(Refused, Unreachable):  # The node's kubelet answers this, and may be away.
+            log = self.api.read("GET", self._log_path(pod), container=CONTAINER, tailLines=500, sinceSeconds=since)
+            metrics = relayed((log or b"").decode(errors="replace")) or metrics
+            self._relayed[uid] = now, metrics
+        return metrics
 
     def _log_path(self, pod: Object) -> str:
         return f"{self.path(PODS, pod['metadata']['name'])}/log"
@@ -204,11 +213,11 @@ class KubernetesScheduler(Scheduler[Object]):
                 f"Node {node} has no pod with a log. The run is {status.summary().rstrip('.')}. {kept}"
             )
 
-    def relayed_log(self, handle: Handle) -> Iterator[bytes]:
-        """The logs of the pods that node 0 still has, oldest first. It raises at the end if one lacks its start."""
-        first = [pod for pod in self.api.items(self.path(PODS), {JOB: handle.id}) if pods.rank(pod) == 0]
+    def relayed_log(self, handle: Handle, node: int = 0) -> Iterator[bytes]:
+        """The logs of the pods that the node still has, oldest first. It raises at the end if one lacks its start."""
+        own = [pod for pod in self.api.items(self.path(PODS), {JOB: handle.id}) if pods.rank(pod) == node]
         is_whole = True
-        for pod in sorted(filter(pods.has_started, first), key=lambda pod: pod["metadata"]["creationTimestamp"]):
+        for pod in sorted(filter(pods.has_started, own), key=lambda pod: pod["metadata"]["creationTimestamp"]):
             yield (log := self.api.read("GET", self._log_path(pod), container=CONTAINER) or b"")
             is_whole = is_whole and (not log or is_first_line(log))
         if not is_whole:

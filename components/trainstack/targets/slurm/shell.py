@@ -28,7 +28,7 @@ from trainstack.common.files import absolute, find_project_file
 from trainstack.common.records import Record
 from trainstack.planning.connection import Connection
 from trainstack.targets.slurm import agent
-from trainstack_trainer.node import records
+from trainstack_trainer.node import metric_lines, records
 
 _REPLY = "trainstack reply: "
 # The far end prints these as it gets on, so that a failure can be blamed on the right part.
@@ -284,12 +284,13 @@ def _command(python: str) -> str:
 
 @functools.cache
 def _code() -> bytes:
-    """The agent, with the one module of the launcher that it imports. It is sent to each session."""
+    """The agent, with the modules of the launcher that it imports. It is sent to each session."""
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as packed:
         packed.writestr("agent.py", Path(agent.__file__).read_bytes())
         packed.writestr("trainstack_trainer/__init__.py", "")
         packed.writestr("trainstack_trainer/node/__init__.py", "")
+        packed.writestr("trainstack_trainer/node/metric_lines.py", Path(metric_lines.__file__).read_bytes())
         packed.writestr("trainstack_trainer/node/records.py", Path(records.__file__).read_bytes())
     return stream.getvalue()
 
