@@ -161,3 +161,26 @@ def test_a_frozen_run_is_still_the_same_run_after_destroy_and_up(project):
     assert [start["output"] for start in project.starts("done")] == [done["output"]]
     assert done["metrics"]["loss"] == 0.25
     project.assert_no_changes()
+
+
+def test_resume_and_stop_grace_restart_nothing_and_reach_the_next_job(project):
+    run = project.probe("a", "${{ run }}", nodes=2, env={"SAVE_SECONDS": 10})
+    project.write({"a": run})
+    project.up()
+    first = project.await_starts("a", 2)[0]
+    resume = {"if_exists": "${{ output }}/checkpoint-0", "args": ["${{ checkpoint }}"]}
+    project.write({"a": run | {"resume": resume, "stop_grace": "1s"}})
+    assert "applies from the run's next submission" in project.preview()
+    project.up()
+    project.assert_no_changes()
+    assert [(event["event"], event["args"]) for event in project.events()] == [("started", ["a"])] * 2
+
+    project.write({"a": run | {"resume": resume, "stop_grace": "1s", "suspend": True}})
+    project.up()
+    assert len(project.events("stopped")) == 2, "the first job keeps the grace that it was submitted with"
+    project.write({"a": run | {"resume": resume, "stop_grace": "1s"}})
+    project.up()
+    resumed = project.await_starts("a", 4)[2:]
+    assert [start["args"] for start in resumed] == [["a", f"{first['output']}/checkpoint-0"]] * 2
+    project.destroy()
+    assert not project.is_alive("a") and len(project.events("stopped")) == 2

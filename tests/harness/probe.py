@@ -26,7 +26,7 @@ def note(event, **more):
 
 
 def stop(*_):
-    time.sleep(0.3)
+    time.sleep(float(os.environ.get("SAVE_SECONDS", "0.3")))
     note("stopped")
     os._exit(0)  # Like a trainer that has saved its state: success must not be read into this.
 

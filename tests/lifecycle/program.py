@@ -34,6 +34,9 @@ VALUES = {
     "time_limit": ("1h", "2h"),
     "suspend": (False, True),
     "frozen": (False, True),
+    "stop_grace": (None, "2m", "5m"),
+    "resume": (None, "ckpt.pt"),
+    "metrics": (None, "(?P<loss>.+)"),
     "secret": (f"{SECRET}1", f"{SECRET}2"),
 }
 
@@ -47,6 +50,9 @@ class Run:
     suspend: bool = False
     frozen: bool = False
     secret: str = f"{SECRET}1"
+    stop_grace: str | None = None
+    resume: str | None = None
+    metrics: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,10 +92,12 @@ class Program:
         fingerprint = digest(spec)[:32]
         terms = {key: getattr(run, key) for key in ("queue", "retries", "time_limit", "suspend")}
         terms |= {"max_parallel": self.max_parallel} if limits_sweeps and self.max_parallel else {}
+        next_job = {key: value for key in ("stop_grace", "resume", "metrics") if (value := getattr(run, key))}
         return JobDefinition(
             *(CONNECTION, STACK, name, name, fingerprint, f"/runs/{name}-{fingerprint[:12]}"),
             spec=spec,
             scheduling=Scheduling(terms),
+            next_job=next_job or None,
             frozen=run.frozen,
             ledger=ledger,
             sweep="sweep",

@@ -38,6 +38,12 @@ def job_of(definition, status):
     [
         *((SLURM, status, {}, Action.KEEP) for status in (QUEUED, RUNNING, COMPLETED, FAILED, LOST)),
         *((SLURM, status, {"args": 1}, Action.REPLACE) for status in (RUNNING, COMPLETED, FAILED)),
+        *(
+            (abilities, status, {key: "new"}, Action.KEEP)
+            for abilities in (SLURM, KUBERNETES)
+            for status in (QUEUED, RUNNING, COMPLETED, FAILED)
+            for key in ("stop_grace", "resume", "metrics")
+        ),
         (SLURM, INTERRUPTED, {}, Action.SUBMIT),
         (SLURM, RUNNING, {"retries": 2}, Action.UPDATE),
         (KUBERNETES, RUNNING, {"retries": 2}, Action.RESTART),

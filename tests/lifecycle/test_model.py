@@ -189,3 +189,34 @@ def test_no_running_point_is_stopped_for_a_version_that_the_scheduler_refuses(de
     with pytest.raises(TrainstackError, match="no such partition"):
         world.update()
     assert world.cluster.live("a")
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_change_for_the_next_job_touches_no_job_and_reaches_the_next(target, grouped, decisions):
+    world = World(target.abilities, 0, decisions, grouped and not target.abilities.declarative)
+    world.up()
+    world.start()
+    world.programs.append(Program(runs={"a": Run(stop_grace="2m")}))
+    world.up()
+    assert (len(world.cluster.submitted), world.cluster.stopped) == (1, [])
+    world.fail()
+    world.programs.append(Program(runs={"a": Run(stop_grace="2m", resume="ckpt.pt", retries=1)}))
+    world.up()
+    assert [job.definition.next_job for job in world.cluster.submitted] == [
+        None,
+        {"stop_grace": "2m", "resume": "ckpt.pt"},
+    ]
+
+
+@pytest.mark.parametrize("order", ["up vanish refresh", "vanish refresh", "vanish up refresh"])
+def test_a_job_that_pulumi_makes_again_after_a_refresh_has_todays_settings(order, decisions):
+    world = World(KubernetesScheduler.abilities, 0, decisions)
+    for step in (world.up, world.start, world.refresh):
+        step()
+    world.programs.append(Program(runs={"a": Run(stop_grace="2m")}))
+    for step in order.split():
+        getattr(world, step)()
+    assert len(world.cluster.submitted) == 1
+    world.up()
+    assert [job.definition.next_job for job in world.cluster.live()] == [{"stop_grace": "2m"}]

@@ -77,6 +77,7 @@ class World:
         )
         self.check_actions(actions, live, self.cluster.submitted[count:])
         self.check_wanted()
+        self.check_next_job(self.cluster.submitted[count:])
         if self.program.max_parallel and not self.abilities.limits_sweeps and self.cluster.submitted[count:]:
             newcomers = {job.metadata.name for job in self.cluster.live()} - {job.metadata.name for job in live}
             assert not newcomers or len(self.cluster.live()) <= self.program.max_parallel, "too many points are live"
@@ -195,6 +196,14 @@ class World:
             elif self.cluster.results.get(wanted.output) is not State.COMPLETED:
                 own = [job for job in self.cluster.submitted if job.definition.output == wanted.output]
                 assert own and own[-1] is self.ended_badly.get(wanted.output), f"{name} has no job"
+
+    def check_next_job(self, submitted):
+        for name, run in self.program.runs.items():
+            wanted = self.in_force(name).next_job
+            assert run.frozen or wanted == self.program.definition(name).next_job, f"{name}'s change is not recorded"
+            is_done = self.cluster.results.get(self.in_force(name).output) is State.COMPLETED
+            for job in (job for job in submitted if job.metadata.name == name and not is_done):
+                assert job.definition.next_job == wanted, f"{name} was submitted with earlier settings"
 
     def check_journal(self):
         texts = self.cluster.journal.values()

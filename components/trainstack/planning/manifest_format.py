@@ -4,11 +4,16 @@
 the provider can use it.
 """
 
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 FORMAT = 1
 STOP_GRACE_SECONDS = 30
 """The default of `stop_grace`."""
+
+
+_NEXT_JOB_KEYS = ("stop_grace_seconds", "metric_patterns", "resume")
+"""Where the run's keys of the role `NEXT_JOB` are in the manifest."""
 
 
 class ManifestDocument(TypedDict):
@@ -49,3 +54,9 @@ class ManifestDocument(TypedDict):
     """`seconds` and `retries`. A target adds them if its scheduler cannot enforce them, so that the launcher does."""
     relay_metrics: NotRequired[bool]
     """A target sets it if the output folder may be unreadable from outside, so that metrics also go to the log."""
+
+
+def updated_in_place(submitted: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest of a job that is changed in place. It keeps what applies only from the next submission."""
+    kept = {key: value for key, value in submitted.items() if key in _NEXT_JOB_KEYS}
+    return {key: value for key, value in wanted.items() if key not in _NEXT_JOB_KEYS} | kept

@@ -13,6 +13,7 @@ from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle
 from trainstack.planning.nanotron.surroundings import continuation_problems, outside_checkpoint_folder, token_problems
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream, Upstreams, versions
+from trainstack.planning.resume import resume_problems
 from trainstack.planning.target import Target
 from trainstack.planning.texts import likely_typos, size_problems
 from trainstack.spec.queue import QueueSpec
@@ -113,6 +114,7 @@ class Planner:
             *(() if target.emulates_gpus() else precision_warnings(spec)),
             *size_problems(plan),
             *likely_typos(spec),
+            *resume_problems(plan),
             *continuation_problems(plan, target),
             *(token_problems(plan, target) if check and self._may_inspect_machine else ()),
         ]

@@ -43,6 +43,8 @@ def texts(plan: RunPlan) -> Iterator[tuple[str, str]]:
     spec, known = plan.spec, known_values(plan)
     for key in ("command", "args"):
         yield from ((key, word) for word in substitute(getattr(spec, key) or (), known))
+    if spec.resume:
+        yield from (("resume", word) for word in substitute(spec.resume.args, known))
     for name, value in spec.env.items():
         yield "env", substitute(f"{name}={value}", known)
     for key in ("setup", "packages"):
@@ -76,6 +78,8 @@ def likely_typos(spec: RunSpec) -> Iterator[Problem]:
     for key, kinds in _TYPOS.items():
         for index, word in enumerate(getattr(spec, key) or ()):
             yield from _typo((key, index), word, kinds)
+    for index, word in enumerate(spec.resume.args if spec.resume else ()):
+        yield from _typo(("resume", "args", index), word, _TYPOS["args"])
     for name, value in spec.env.items():
         yield from _typo(("env", name), value, (_MISSPELT, _UNEXPANDED))
 

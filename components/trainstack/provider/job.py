@@ -70,7 +70,8 @@ class JobHandler(Handler[JobDefinition, JobOutputs]):
 
     def read(self, call: Call, recorded: RecordedResource) -> RecordedResource:
         """A job that is gone stays in the state. If it were dropped, the next `up` would train again."""
-        return Recorded(recorded.inputs, replace(recorded.outputs, status=call.service.refresh(_job(recorded)).status))
+        found = call.service.refresh(_job(recorded))
+        return Recorded(recorded.inputs, replace(recorded.outputs, status=found.status, missing=found.missing))
 
     def delete(self, call: Call, recorded: RecordedResource) -> None:
         stop_waiting_jobs(call, recorded.inputs.connection, recorded.inputs.ledger)

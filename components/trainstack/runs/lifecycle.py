@@ -340,8 +340,9 @@ def _action(
         return Action.SUBMIT, ""
     if was_suspended or (before != after and _may_resume(status, before, job, after, abilities)):
         return Action.SUBMIT, "it resumes"
-    is_changed = before != after or (recorded is not None and recorded.definition.next_job != wanted.next_job)
-    if abilities.declarative and is_changed and recorded and _may_be_unsent(recorded, status):
+    if recorded and recorded.missing and job is None and recorded.objects_next_job != wanted.next_job:
+        return Action.SUBMIT, "its job is gone, and is made again as the run is defined now"
+    if abilities.declarative and before != after and recorded and _may_be_unsent(recorded, status):
         return Action.SUBMIT, "its job is not there, so it is submitted with this change"
     if status.state is State.SUSPENDED:
         return Action.KEEP, ""

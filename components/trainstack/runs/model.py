@@ -238,6 +238,10 @@ class JobOutputs(Record):
     """On a declarative scheduler: the ids of the run's latest jobs, none of which may be used again."""
     deferred: str | None = None
     """Why there was no room for the job that the run is due. A later `up` submits it."""
+    objects_next_job: Mapping[str, Any] | None = None
+    """On a declarative scheduler: the `next_job` of the definition from which `objects` were made."""
+    missing: bool | None = None
+    """On a declarative scheduler: whether a refresh has found the job gone, so that Pulumi is to create it again."""
 
 
 @dataclass(frozen=True)
@@ -264,16 +268,19 @@ class RecordedJob:
     objects: str | None = None
     used_ids: tuple[str, ...] = ()
     deferred: str | None = None
+    objects_next_job: Mapping[str, Any] | None = None
+    missing: bool | None = None
 
     @classmethod
     def of(cls, definition: JobDefinition, outputs: JobOutputs) -> Self:
         assert outputs.handle and outputs.status and outputs.claim is not None
-        declarative = outputs.objects, outputs.used_ids or ()
-        return cls(definition, outputs.handle, outputs.status, outputs.claim, *declarative, outputs.deferred)
+        rest = outputs.objects, outputs.used_ids or (), outputs.deferred, outputs.objects_next_job, outputs.missing
+        return cls(definition, outputs.handle, outputs.status, outputs.claim, *rest)
 
     @property
     def outputs(self) -> JobOutputs:
-        return JobOutputs(self.handle, self.status, self.claim, self.objects, self.used_ids or None, self.deferred)
+        rest = self.objects, self.used_ids or None, self.deferred, self.objects_next_job, self.missing
+        return JobOutputs(self.handle, self.status, self.claim, *rest)
 
     def as_stoppable(self) -> Stoppable:
         return Stoppable(self.definition.connection, self.handle.name, self.definition.ledger, self.claim)

@@ -177,6 +177,10 @@ class Scheduler(ABC, Generic[Native]):
     def release_unneeded(self, handle: Handle, needs: Collection[str]) -> None:
         """On a declarative scheduler: lets go of shared objects that Pulumi is about to delete."""
 
+    def grace_seconds(self, job: SchedulerJob[Native]) -> float:
+        """How long the job's workers may take to save, on a scheduler that lets them. `stop` waits that much longer."""
+        return 0
+
     @abstractmethod
     def cancel(self, job: SchedulerJob[Native]) -> None:
         """Asks for a live job to be stopped, in a way that later shows as `Cause.STOPPED_BY_UPDATE`."""
@@ -301,8 +305,9 @@ class Scheduler(ABC, Generic[Native]):
                     cancel_at[job.id] = time.monotonic() + self.cancel_again_seconds
             return not live
 
-        if not poll_until(have_ended, seconds=self.stop_seconds, pause=self.poll_seconds, patience=0.2):
-            raise TrainstackError(f"Job {jobs[0].id} has not stopped after {self.stop_seconds:g} s. Try again later.")
+        seconds = self.stop_seconds + max(map(self.grace_seconds, jobs), default=0)
+        if not poll_until(have_ended, seconds=seconds, pause=self.poll_seconds, patience=0.2):
+            raise TrainstackError(f"Job {jobs[0].id} has not stopped after {seconds:g} s. Try again later.")
         return jobs
 
     def is_waiting(self, job: SchedulerJob[Native]) -> bool:

@@ -154,12 +154,17 @@ class RunService:
             return JobOutputs(handle, status, claim, deferred=no_room)
         earlier = [each for each in (recorded.used_ids if recorded else ()) if each != handle.id]
         used_ids = (*earlier, handle.id)[-_USED_IDS_KEPT:]
-        return JobOutputs(handle, status, claim, plan.objects, used_ids, no_room)
+        outputs = JobOutputs(handle, status, claim, plan.objects, used_ids, no_room, wanted.next_job)
+        if recorded and plan.objects == recorded.objects and handle.id == recorded.handle.id:
+            return replace(outputs, objects_next_job=recorded.objects_next_job)
+        return outputs
 
     def refresh(self, recorded: RecordedJob) -> JobOutputs:
         scheduler = self._connect(recorded.definition.connection)
         status = status_of(scheduler, recorded.handle, recorded.status, recorded.deferred)
-        return replace(recorded.outputs, status=status)
+        may_be_gone = scheduler.abilities.declarative and status.state.unsuccessful
+        is_gone = may_be_gone and scheduler.look(recorded.handle).job is None
+        return replace(recorded.outputs, status=status, missing=is_gone or None)
 
     def delete(self, recorded: RecordedJob) -> None:
         """The journal is written first, since the job takes its status and its copy of the code with it."""

@@ -361,7 +361,7 @@ class SlurmRunKeys(TypedDict, Generic[Extra], total=False):
     continuations: ReadOnly[int | Extra | None]
     """Further allocations in which the run goes on when its time is up."""
     checkpoint_before: ReadOnly[str | timedelta | Extra | None]
-    """How long before that it gets SIGTERM. Default: 2m."""
+    """How long before that it gets SIGTERM. Default: `stop_grace` and 10s, or else 2m."""
     directives: ReadOnly[Mapping[str, str | float | PathLike[str] | Extra] | Extra | None]
     """Any other option of sbatch, as in `{switches: 1, contiguous: true}`."""
 

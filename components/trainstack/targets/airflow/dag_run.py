@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainstack.common.errors import count
+from trainstack.planning.manifest_format import STOP_GRACE_SECONDS
 from trainstack.runs.model import JobMetadata
 from trainstack.runs.scheduler import SchedulerJob
 from trainstack.runs.status import INTERRUPTED, Cause, State, Status
@@ -18,6 +19,8 @@ from trainstack_trainer.node.relay import choose_relayed
 RUN_ID_PREFIX = "trainstack-"
 STOPPED_BY_US = "Stopped by trainstack"
 """The last line of the note on a DAG run that we stopped. It is stored, so it must not be reworded."""
+GRACE_KEY = "stop_grace_seconds"
+"""In a DAG run's `conf`, unless it is the default. The next job's manifest is published before this one is stopped."""
 _STATES = {
     "queued": Status(State.QUEUED, "waiting for Airflow's scheduler; the DAG may be paused"),
     "running": Status(State.RUNNING),
@@ -30,9 +33,16 @@ class DagRun:
     """One job of ours: a DAG run, read through its tasks and the entries that they publish as XComs."""
 
     def __init__(
-        self, api: Api, dag_id: str, run_id: str, triggered: str | None = None, ended: str | None = None
+        self,
+        api: Api,
+        dag_id: str,
+        run_id: str,
+        triggered: str | None = None,
+        ended: str | None = None,
+        grace_seconds: float = STOP_GRACE_SECONDS,
     ) -> None:
         self.dag_id, self.run_id, self.triggered, self.ended = dag_id, run_id, triggered, ended
+        self.grace_seconds = grace_seconds
         self.route = path("dags", dag_id, "dagRuns", run_id)
         self._api = api
 
@@ -144,7 +154,8 @@ def _jobs(api: Api, dag_runs: Iterable[Any]) -> list[Job]:
             status = _STATES[each["state"]]
             if note.endswith(STOPPED_BY_US) and status.state is not State.COMPLETED:
                 status = replace(status, cause=Cause.STOPPED_BY_UPDATE) if status.state.live else INTERRUPTED
-            run = DagRun(api, each["dag_id"], each["dag_run_id"], each["run_after"], each["end_date"])
+            grace_seconds = (each["conf"] or {}).get(GRACE_KEY, STOP_GRACE_SECONDS)
+            run = DagRun(api, each["dag_id"], each["dag_run_id"], each["run_after"], each["end_date"], grace_seconds)
             found.append(SchedulerJob(run.route, metadata, status, run))
     return found
 

@@ -1,6 +1,7 @@
 """Our part of the DAGs folder. Airflow's processes may belong to another user, so everyone may read it."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from typing import IO
 
 from trainstack.common.errors import TrainstackError, Unreachable
 from trainstack.common.files import link_or_copy, replacing
+from trainstack.common.records import Document
 
 BUNDLES = (
     "If Airflow takes its DAGs from Git, it reads no file that is written there: "
@@ -79,6 +81,12 @@ class Folder:
     def _write(self, path: Path, content: bytes) -> None:
         with self.writing(path) as stream:
             stream.write(content)
+
+    def manifest(self, dag_id: str) -> Document:
+        """The manifest that the DAG's tasks read. It is empty if the file is gone."""
+        with contextlib.suppress(FileNotFoundError):
+            return dict(json.loads((self._files / dag_id / "manifest.json").read_bytes()))
+        return {}
 
     def restore_snapshot(self, dag_id: str, snapshot: str) -> None:
         """Brings back a snapshot that has been replaced, from the link that a run has kept."""

@@ -14,6 +14,7 @@ from trainstack.common.poll import Backoff, poll_until
 from trainstack.common.records import refuse_newer
 from trainstack.common.units import format_duration
 from trainstack.planning.connection import Connection, JournalLocation
+from trainstack.planning.manifest_format import STOP_GRACE_SECONDS, updated_in_place
 from trainstack.runs.journal import JournalStore
 from trainstack.runs.model import METADATA_FORMAT, Handle, JobDefinition, JobMetadata, Scheduling, Submission
 from trainstack.runs.scheduler import Abilities, Scheduler, Warn
@@ -21,6 +22,7 @@ from trainstack.runs.status import State, Status, status_from_folder
 from trainstack.targets.airflow import site
 from trainstack.targets.airflow.api import Api, path
 from trainstack.targets.airflow.dag_run import (
+    GRACE_KEY,
     RUN_ID_PREFIX,
     STOPPED_BY_US,
     DagRun,
@@ -35,7 +37,8 @@ from trainstack.targets.airflow.stored import AirflowConnection, AirflowRequest
 from trainstack.targets.airflow.watch import Watch
 from trainstack_trainer.airflow.board import STOP_KEY, secrets_key
 
-_NODES_STOP_SECONDS = 90
+_NODES_STOP_SECONDS = 60
+"""How long the nodes' tasks may take to end, beside the workers' grace."""
 _STALE_SECONDS = 6
 _LONGEST_PAUSE_SECONDS = 10
 
@@ -163,12 +166,14 @@ class AirflowScheduler(Scheduler[DagRun]):
             raise error
         self._publish(submission, metadata)
 
-    def _publish(self, submission: Submission, metadata: JobMetadata) -> None:
+    def _publish(self, submission: Submission, metadata: JobMetadata, in_place: bool = False) -> None:
         """Writes the DAG, and waits until Airflow has parsed it."""
         handle, request = submission.handle, AirflowRequest.of(submission.definition)
+        published = self.folder.manifest(handle.id) if in_place else {}
+        manifest = updated_in_place(published, request.manifest) if published else request.manifest
         files = {
             "marks.json": metadata.text().encode(),
-            "manifest.json": json.dumps({**request.manifest, "output": handle.output}, indent=1).encode(),
+            "manifest.json": json.dumps({**manifest, "output": handle.output}, indent=1).encode(),
             "runtime.zip": runtime_zip(),
         }
         earlier_errors = self._import_errors(handle.id)
@@ -202,7 +207,9 @@ class AirflowScheduler(Scheduler[DagRun]):
         handle = submission.handle
         run = DagRun(self.api, handle.id, f"{RUN_ID_PREFIX}{handle.fingerprint[:12]}-{metadata.submission}")
         self._store_secrets(run, submission.definition.secrets)
-        body = {"dag_run_id": run.run_id, "logical_date": None, "conf": json.loads(metadata.text())}
+        grace = AirflowRequest.of(submission.definition).manifest["stop_grace_seconds"]
+        conf = json.loads(metadata.text()) | ({} if grace == STOP_GRACE_SECONDS else {GRACE_KEY: grace})
+        body = {"dag_run_id": run.run_id, "logical_date": None, "conf": conf}
         with self._changing(run):  # 409: a killed `up` has sent it.
             self.api.call("POST", path("dags", run.dag_id, "dagRuns"), body, allow=[409])
 
@@ -220,7 +227,7 @@ class AirflowScheduler(Scheduler[DagRun]):
 
     def update(self, job: Job, submission: Submission, metadata: JobMetadata) -> bool:
         if metadata.revision != job.metadata.revision:
-            self._publish(submission, metadata)
+            self._publish(submission, metadata, in_place=True)
         self._store_secrets(job.native, submission.definition.secrets)
         self._set_note(job, metadata.text())
         return True
@@ -229,13 +236,16 @@ class AirflowScheduler(Scheduler[DagRun]):
         with self._changing(job.native):
             self.api.call("PATCH", job.id, {"note": text}, allow=[404], update_mask="note")
 
+    def grace_seconds(self, job: Job) -> float:
+        return job.native.grace_seconds
+
     def cancel(self, job: Job) -> None:
         """The nodes are asked to stop first, since Airflow gives a task 5 s to end, and does not tell when it has."""
         run = job.native
         self._set_note(job, f"{job.metadata.text()}\n{STOPPED_BY_US}")
         flag = f"{run.route}/taskInstances/prepare/xcomEntries/{STOP_KEY}"
         self.api.call("PATCH", flag, {"value": STOP_KEY}, allow=[404])
-        _wait_until(lambda: not run.has_running_nodes(), _NODES_STOP_SECONDS)
+        _wait_until(lambda: not run.has_running_nodes(), self.grace_seconds(job) + _NODES_STOP_SECONDS)
         with self._changing(run):
             self.api.call("PATCH", run.route, {"state": "failed"}, allow=[404], update_mask="state")
         self.api.call("DELETE", path("variables", secrets_key(run.dag_id, run.run_id)), allow=[403, 404])

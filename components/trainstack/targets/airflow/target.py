@@ -50,6 +50,10 @@ class AirflowTarget(Installation, HostTarget):
         if chosen and isinstance(config := chosen.task.get("executor_config"), dict) and "pod_override" in config:
             message = "the Kubernetes executor refuses a `pod_override` that is a mapping. Move it to `airflow.pod`."
             yield Problem(("airflow", "task", "executor_config"), message, warning=True)
+        retried_gang = run.spec.stop_grace and run.spec.node_count > 1 and run.spec.retries
+        if chosen and retried_gang and run.grace_seconds >= chosen.start_timeout.total_seconds():
+            cause = "after a failure, the next try may give up waiting for a node that is still saving"
+            yield Problem(("stop_grace",), f"{cause}. Make `airflow.start_timeout` longer than this.", warning=True)
         if run.spec.image:
             yield Problem(
                 ("image",), "it is not used: the run starts on the workers as they are.", run.spec.image, True

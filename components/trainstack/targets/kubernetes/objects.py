@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
 from trainstack.archives.runtime import runtime_zip
+from trainstack.planning.manifest_format import STOP_GRACE_SECONDS
 from trainstack.runs.model import JobDefinition
 from trainstack.targets.kubernetes.names import (
     CONTAINER,
@@ -115,7 +116,8 @@ class Generation:
         if pod.get("hostNetwork"):
             pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         if self.launcher_keeps_time:
-            pod["activeDeadlineSeconds"] = (self.request["time_limit"] or 0) + _DEADLINE_MARGIN_SECONDS
+            more_grace = max(0, self.request["manifest"]["stop_grace_seconds"] - STOP_GRACE_SECONDS)
+            pod["activeDeadlineSeconds"] = (self.request["time_limit"] or 0) + more_grace + _DEADLINE_MARGIN_SECONDS
         ours = {key: self.request["labels"][key] for key in (STACK, RUN)} | {JOB: self.name}
         labels = self.request["pod_labels"] | MANAGED | ours
         return {"metadata": {"labels": labels, "annotations": self.request["pod_annotations"]}, "spec": pod}

@@ -17,6 +17,8 @@ from trainstack.targets.kubernetes.settings import Cluster
 from trainstack.targets.kubernetes.volumes import size, volume
 
 FILES = "/opt/trainstack"
+LAUNCHER_EXIT_SECONDS = 10
+"""What a pod has beyond `stop_grace`, for the launcher to record its end."""
 VARIABLES = {
     "node_rank": "PET_NODE_RANK",
     "master_addr": "PET_MASTER_ADDR",
@@ -116,7 +118,7 @@ def _pod(cluster: Cluster, run: RunPlan, chosen: RunOptions, sent: ArchiveLocati
         "containers": [_without_empty(node)],
         "volumes": [source for source, _ in pairs],
         "restartPolicy": "Never",  # One container that restarted alone would leave its peers hanging.
-        "terminationGracePeriodSeconds": run.grace_seconds + 10,
+        "terminationGracePeriodSeconds": run.grace_seconds + LAUNCHER_EXIT_SECONDS,
         "serviceAccountName": chosen.service_account,
         "imagePullSecrets": [{"name": name} for name in chosen.image_pull_secrets],
         "nodeSelector": nodes.node_labels | chosen.node_selector,

@@ -321,12 +321,15 @@ class KubernetesScheduler(Scheduler[Object]):
         return left
 
     def _await_none(self, kind: Kind, labels: Mapping[str, str], matches: Callable[[Object], bool]) -> None:
-        def remaining() -> list[str]:
-            return [each["metadata"]["name"] for each in self.api.items(self.path(kind), labels) if matches(each)]
+        def remaining() -> list[Object]:
+            return list(filter(matches, self.api.items(self.path(kind), labels)))
 
-        if not poll_until(lambda: not remaining(), seconds=self.stop_seconds, pause=0.2) and (left := remaining()):
+        if not (left := remaining()):
+            return
+        seconds = self.stop_seconds + max(each.get("spec", {}).get("terminationGracePeriodSeconds", 0) for each in left)
+        if not poll_until(lambda: not remaining(), seconds=seconds, pause=0.2) and (left := remaining()):
             fix = "Its node or its controller may be down. Mend that, or delete it by force, and try again."
-            raise TrainstackError(f"{kind[1]}/{left[0]} is still there after {self.stop_seconds} s. {fix}")
+            raise TrainstackError(f"{kind[1]}/{left[0]['metadata']['name']} is still there after {seconds} s. {fix}")
 
     # The journal and the archives
 

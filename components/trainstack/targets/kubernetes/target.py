@@ -27,6 +27,7 @@ from trainstack.targets.kubernetes import objects, pod
 from trainstack.targets.kubernetes.names import Object, cluster_wide, is_gpu
 from trainstack.targets.kubernetes.objects import Generation, JobRequest
 from trainstack.targets.kubernetes.options import QueueOptions, RunOptions, StorageOptions
+from trainstack.targets.kubernetes.pod import LAUNCHER_EXIT_SECONDS
 from trainstack.targets.kubernetes.queueing import Queueing
 from trainstack.targets.kubernetes.resource_request import pod_resources
 from trainstack.targets.kubernetes.settings import Cluster
@@ -104,6 +105,7 @@ class KubernetesTarget(Cluster, ContainerTarget):
         yield from self._check_pod(run, options(RunOptions, run.spec.kubernetes))
         yield from self.check_container(run, needs_image=not options(RunOptions, run.spec.kubernetes).runtime)
         yield from self._check_size(run)
+        yield from _check_grace(run, options(RunOptions, run.spec.kubernetes))
         yield from self.queueing.check_run(run)
         for used in (run.queue, *run.mounts):
             if used and (namespace := used.spec.kubernetes.get("namespace")) not in (None, self.namespace):
@@ -187,6 +189,19 @@ class KubernetesTarget(Cluster, ContainerTarget):
 
 def _earlier(run: RunPlan) -> str:
     return ", ".join(f"`{name}`" for name in run.after)
+
+
+def _check_grace(run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:
+    if not run.spec.stop_grace:
+        return
+    needed, patched = run.grace_seconds + LAUNCHER_EXIT_SECONDS, chosen.pod_patch.get("terminationGracePeriodSeconds")
+    if chosen.runtime:
+        cause = "a named runtime decides how long its pods have, and the default is 30 s"
+        fix = f"Have its `terminationGracePeriodSeconds` set to {needed} or more."
+        yield Problem(("stop_grace",), f"{cause}. {fix}", warning=True)
+    elif isinstance(patched, int) and patched < needed:
+        cause = f"`kubernetes.pod_patch` gives the pods {patched} s, and they need {needed} s for this"
+        yield Problem(("stop_grace",), f"{cause}. Remove its `terminationGracePeriodSeconds`.", warning=True)
 
 
 def _check_sources(run: RunPlan, chosen: RunOptions) -> Iterator[Problem]:

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from trainstack.common.errors import TrainstackError
 from trainstack.common.poll import poll_until
+from trainstack.planning.manifest_format import STOP_GRACE_SECONDS
 from trainstack.targets.local.admission import Grant
 from trainstack.targets.local.environment import TOKEN, Environment
 from trainstack.targets.local.spool import JobFolder, Phase, Spool
 from trainstack_trainer.node.locks import locked
 
-_STOP_SECONDS = 50  # The nodes' grace, and the supervisor's own on top of it.
+_STOP_SECONDS = 20
+"""How long the launchers and the supervisor may take to end, after the workers' grace."""
 _PASSING_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -55,7 +57,9 @@ def start(
 
 def await_stop(job: JobFolder) -> None:
     """Returns when nothing runs of a job that has ended, or has been told to stop."""
-    if not _ends(job, _STOP_SECONDS):
+    spooled = job.job()
+    grace_seconds = spooled.manifest["stop_grace_seconds"] if spooled else STOP_GRACE_SECONDS
+    if not _ends(job, grace_seconds + _STOP_SECONDS):
         _kill_leftovers(job)
         if not _ends(job, 10):
             raise TrainstackError(f"The job in {job.path} does not stop. Stop it on {job.require_job().host}.")

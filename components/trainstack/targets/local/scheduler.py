@@ -17,6 +17,7 @@ from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import TrainstackError
 from trainstack.common.files import link_or_copy, mark_output, replacing
 from trainstack.planning.connection import Connection, JournalLocation
+from trainstack.planning.manifest_format import updated_in_place
 from trainstack.runs.journal import JournalStore
 from trainstack.runs.model import Handle, JobDefinition, JobMetadata, Scheduling, Submission
 from trainstack.runs.scheduler import Abilities, Scheduler, SchedulerJob
@@ -216,6 +217,8 @@ class LocalScheduler(Scheduler[JobFolder]):
         definition, earlier, now = submission.definition, updated or folder.job(), time.time()
         request = LocalRequest.load(json.loads(definition.request))
         manifest = {**request.manifest, "output": submission.handle.output}
+        if updated:
+            manifest = updated_in_place(updated.manifest, manifest)
         if manifest["code"]:
             own = folder.path / _OWN_ARCHIVE
             if not own.exists():

@@ -82,14 +82,13 @@ class RunOptions(Placement):
     mail_on: Word = Field("END,FAIL", description="When to write.")
     modules: Names = Field((), description="For `module load`.")
     continuations: Count = Field(0, description="Further allocations in which the run goes on when its time is up.")
-    checkpoint_before: Duration | None = Field(None, description="How long before that it gets SIGTERM. Default: 2m.")
+    checkpoint_before: Duration | None = Field(
+        None,
+        description="How long before that it gets SIGTERM. Default: `stop_grace` and 10s, or else 2m.",
+    )
     directives: dict[str, Annotated[Text, AfterValidator(_one_line)]] = Field(
         {}, description="Any other option of sbatch, as in `{switches: 1, contiguous: true}`."
     )
-
-    @property
-    def warning_seconds(self) -> int:
-        return int(self.checkpoint_before.total_seconds()) if self.checkpoint_before else 120
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.continuations and ("no-requeue" in self.directives or self.directives.get("requeue") == "false"):

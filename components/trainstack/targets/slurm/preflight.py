@@ -9,6 +9,7 @@ from trainstack.common.errors import NoRoom, TrainstackError, count
 from trainstack.runs.model import JobDefinition
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.slurm.agent import QUEUE_IS_FULL, on
+from trainstack.targets.slurm.grace import kill_wait_warning
 from trainstack.targets.slurm.limits import JobLimit, check_limits, job_limit
 from trainstack.targets.slurm.resource_request import SlurmRequest, script_directives
 from trainstack.targets.slurm.shell import Shell
@@ -55,16 +56,24 @@ class Preflight:
         with self._lock:
             if (script, request.processes_per_node) not in self._flags:
                 self._check_script(shell, script, request, warn)
+            if "stop_grace" in (definition.next_job or {}):
+                site = self._site(shell, self.options_of(shell, script).get("clusters", ""))
+                seconds, kill_wait = request.manifest["stop_grace_seconds"], site.config.get("KillWait", "")
+                if warning := kill_wait_warning(seconds, bool(request.continuations), kill_wait):
+                    warn(warning)
             if previewing and (limit := self._job_limits[script]):
                 self._previewed[limit].add(definition.name)
                 if len(self._previewed[limit]) == limit.jobs + 1:
                     allowed = f"Slurm allows {count(limit.jobs, 'job')} to wait or run ({limit.source})"
                     warn(f"{allowed}, and this update has more. Not all of them will fit at once.")
 
+    def _site(self, shell: Shell, cluster: str) -> Site:
+        return self._sites.setdefault(cluster, Site(shell, cluster))
+
     def _check_script(self, shell: Shell, script: str, request: SlurmRequest, warn: Warn) -> None:
         asked = self.options_of(shell, script)
         cluster = asked.get("clusters", "")
-        site = self._sites.setdefault(cluster, Site(shell, cluster))
+        site = self._site(shell, cluster)
         comment = [f"--comment={request.comment}"] if request.comment else []
         code, _, said = shell.run("sbatch", "--test-only", *on(cluster), *comment, script=script)
         if code:

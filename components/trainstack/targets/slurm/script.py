@@ -7,6 +7,7 @@ import shlex
 from trainstack.planning.plan import RunPlan
 from trainstack.planning.target import host_path
 from trainstack.spec.parsing import options
+from trainstack.targets.slurm.grace import warning_seconds
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
 
 _FILES = """\
@@ -136,7 +137,7 @@ def directives(cluster: Cluster, run: RunPlan) -> dict[str, str]:
         "exclusive": chosen.exclusive,
         "mail-user": chosen.mail,
         "mail-type": chosen.mail and chosen.mail_on,
-        "signal": chosen.continuations and f"B:USR1@{chosen.warning_seconds}",
+        "signal": chosen.continuations and f"B:USR1@{warning_seconds(run, chosen)}",
         "requeue": "no-requeue" not in chosen.directives,
         "open-mode": "append",
         **{name: {"true": True, "false": False}.get(value, value) for name, value in chosen.directives.items()},

@@ -16,11 +16,11 @@ from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.target import HostTarget, RenderedJob, host_path
 from trainstack.spec.parsing import options, parse
 from trainstack.spec.storage import StorageSpec
+from trainstack.targets.slurm.grace import grace_problems, grace_seconds
 from trainstack.targets.slurm.options import Cluster, QueueOptions, RunOptions
 from trainstack.targets.slurm.resource_request import SlurmRequest, gpus_of, own_dependency
 from trainstack.targets.slurm.script import directives, script
 
-_REQUEUE_SECONDS = 10
 _SCHEDULING_SETTINGS = {"partition", "account", "qos", "cluster", "comment", "container", "gpu_flag"}
 _USUAL_IN_IMAGES = ("/bin", "/opt", "/usr")
 _VARIABLES = OWN_VARIABLES | {"node_rank": "SLURM_NODEID"}
@@ -52,8 +52,7 @@ class SlurmTarget(Cluster, HostTarget):
         chosen, code = options(RunOptions, run.spec.slurm), run.run_files.code
         archive = self.locate_archive(run, code, scope).address if code else ""
         told = manifest(run, variables=_VARIABLES, code={"archive": archive})
-        if chosen.continuations:
-            told["stop_grace_seconds"] = max(1, chosen.warning_seconds - _REQUEUE_SECONDS)
+        told["stop_grace_seconds"] = grace_seconds(run, chosen)
         own_queue = options(QueueOptions, run.queue.spec.slurm).kind if run.queue and run.in_own_queue else None
         settings = self.model_dump(include=_SCHEDULING_SETTINGS, exclude_defaults=True)
         scheduling: Document = {"slurm": settings | chosen.model_dump(mode="json", exclude_defaults=True)}
@@ -119,11 +118,7 @@ class SlurmTarget(Cluster, HostTarget):
             yield Problem(
                 ("slurm", "directives"), f"these ask for {asked} of the run's {spec.gpu_count} GPUs. Remove them."
             )
-        before = chosen.warning_seconds
-        if chosen.continuations and not (spec.time_limit and before < min(spec.time_limit.total_seconds(), 65536)):
-            yield Problem(
-                ("slurm", "continuations"), "this needs a `time_limit` that is longer than `checkpoint_before`."
-            )
+        yield from grace_problems(run, chosen)
 
     def _check_container(self, run: RunPlan, image: str) -> Iterator[Problem]:
         paths = [run.output, *(path for each in run.mounts for path in (host_path(each.spec), each.mount))]

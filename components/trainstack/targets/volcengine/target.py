@@ -14,6 +14,7 @@ from trainstack.common.names import Scope
 from trainstack.common.records import Document
 from trainstack.common.units import format_size
 from trainstack.planning.connection import JournalLocation
+from trainstack.planning.manifest_format import STOP_GRACE_SECONDS
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan
 from trainstack.planning.target import ContainerTarget, RenderedJob, RenderedStorage
 from trainstack.runs.model import Budget, Handle, JobMetadata, Scheduling
@@ -100,6 +101,9 @@ class VolcengineTarget(Platform, ContainerTarget):
         yield from parse(RunOptions, spec.volcengine, ("volcengine",))[1]
         yield from self.check_container(run, needs_image=True)
         yield from self._check_instance(run, chosen)
+        if run.grace_seconds > STOP_GRACE_SECONDS:
+            cause = "Volcengine's API has no such setting for a job, so the service may kill the workers sooner"
+            yield Problem(("stop_grace",), f"{cause}. Save at intervals too.", warning=True)
         if not run.queue and not self.queue:
             yield Problem((), "every job needs a queue. Give the run a `queue`, or the target one.")
         if run.priority is not None and run.priority not in (2, 4, 6):
