@@ -1,6 +1,9 @@
+import itertools
 import os
 import platform
+import shutil
 import subprocess
+import types
 
 import pytest
 
@@ -85,3 +88,22 @@ def test_a_full_disk_cannot_hold_up_the_workers(run):
     (run.output / "logs").mkdir(parents=True)
     (run.output / "logs" / "node-0.log").symlink_to("/dev/full")
     assert run.script("print('x' * 1000000)").start(stdout=subprocess.DEVNULL).wait() == 0
+
+
+def test_a_script_that_clears_its_output_folder_keeps_the_log(run):
+    assert run.shell('echo before; rm -r "$TRAINSTACK_OUTPUT"; echo after; exit 3').finish() == 3
+    assert run.lines() == ["before", "after"] and run.record().exit_code == 3
+
+
+def test_a_lost_log_comes_back_once_the_folder_has(tmp_path, monkeypatch):
+    clock = itertools.count(step=60)
+    monkeypatch.setattr("trainstack_trainer.node.log.time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    path = tmp_path / "out" / "logs" / "node-0.log"
+    log = Log(path, Redactor([]))
+    log.write("before\n")
+    shutil.rmtree(tmp_path / "out")
+    assert [log.restore_when_due() for _ in range(3)] == [False] * 3
+    (tmp_path / "out").mkdir()
+    assert [log.restore_when_due() for _ in range(3)] == [False, True, False]
+    log.write("after\n")
+    assert path.read_text().splitlines()[::2] == ["before", "after"]

@@ -40,3 +40,16 @@ def test_packages_go_on_top_of_the_user_s_environment(run):
     assert run.finish(env={"TMPDIR": str(run.folder)}) == 0, run.log()
     assert run.lines()[-1] == "installed"
     assert importlib.util.find_spec("node_demo") is None
+
+
+def test_a_failed_list_fails_the_node_and_a_false_condition_does_not(run):
+    setup = ["[ -f .env ] && . .env", "cd tools && echo made", "echo unreached"]
+    assert run.shell("echo trained", setup=setup).finish() == 1
+    (line,) = run.lines()
+    assert "line 2: cd: tools" in line
+
+
+def test_limits_reach_the_workers_and_spare_the_launcher(run):
+    setup = ["ulimit -Sn 77", "ulimit -f 0", "umask 027"]
+    assert run.shell('ulimit -n; ulimit -f; umask; echo "[$TRAINSTACK_SETUP_LIMITS]"', setup=setup).finish() == 0
+    assert run.lines() == ["77", "0", "0027", "[]"]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .errors import Failure, Stopped
 from .log import Log, Stream
+from .process_limits import ProcessLimits
 from .processes import become_subreaper, die_with_parent, kill_children
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -58,6 +59,7 @@ class Child:
             rank=rank,
             at=self.ended_at,
             last_lines=self.stream.last_lines,
+            output=self.stream.tail,
         )
 
 
@@ -71,6 +73,7 @@ class Children:
         self.stop_file_was_written = False
         self._stop_file, self._stop_file_due = "", 0.0
         self.ticks: list[Callable[[], None]] = []
+        self.limits = ProcessLimits()
         self._running: dict[int, Child] = {}
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         become_subreaper()
@@ -103,7 +106,7 @@ class Children:
                     stdout=logged if stdout is None else self._pipe(stdout.extend, writers),
                     stderr=logged,
                     start_new_session=True,
-                    preexec_fn=die_with_parent,
+                    preexec_fn=self._prepare_child,
                 )
             except (OSError, ValueError) as error:
                 raise Failure(f"cannot start {argv[0]!r}: {getattr(error, 'strerror', error)}") from None
@@ -162,6 +165,10 @@ class Children:
         self._running.clear()
         kill_children()
         self._drain()
+
+    def _prepare_child(self) -> None:
+        die_with_parent()
+        self.limits.apply()
 
     def _catch_signals(self) -> None:
         reader, writer = os.pipe()

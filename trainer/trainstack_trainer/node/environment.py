@@ -11,14 +11,14 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from . import process_limits
 from .children import Children
 from .errors import Failure
 from .manifest import Manifest
 from .placement import substitute
 from .records import metrics_path
+from .setup_lines import with_checked_lists
 
-# The folder or zip that holds this package. Resolved at import, because it may be relative to the starting folder.
-_RUNTIME = str(Path(os.path.abspath(__file__)).parents[2])
 _SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _END = b"\0\0"
 _PYTHON_DUMP = "import os, sys; sys.stdout.buffer.writelines(b'%s=%s\\0' % pair for pair in os.environb.items())"
@@ -58,27 +58,32 @@ def _for_a_nameless_user() -> dict[str, str]:
 
 
 def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, scratch: Path) -> dict[str, str]:
-    """Run the lines in one shell, and return the environment that they leave."""
+    """Run the lines in one shell, and return the environment that they leave. Later children get its limits."""
     fifo, script = scratch / "setup-environment", scratch / "setup.sh"
     report = EnvironmentReport(children, fifo)
-    send = f"{{ {report_command(shlex.quote(str(fifo)))}; }} 2>/dev/null"  # Silent under `set -x`.
+    commands = f"{process_limits.export_command()}; {report_command(shlex.quote(str(fifo)))}"
+    send = f"{{ {commands}; }} 2>/dev/null"  # Silent under `set -x`.
     # The EXIT trap sends the environment after an early `exit 0`, and the last line does if the user replaces that
     # trap.
     # The trap shares the user's first line, so that line numbers in the shell's messages are the user's.
-    text = f"trap {shlex.quote(send)} EXIT; " + "\n".join([*lines, "", send, ""])
+    text = f"trap {shlex.quote(send)} EXIT; " + with_checked_lists("\n".join([*lines, "", ""])) + f"{send}\n"
     script.write_bytes(os.fsencode(text))
     bash = shutil.which("bash") or shutil.which("bash", path=os.defpath)
     shell = [bash, "-e", "-o", "pipefail"] if bash else ["/bin/sh", "-e"]
     children.run("setup", [*shell, str(script)], env)
     if not report.arrived:
         raise Failure("setup replaced its shell or left it early, so its exports are lost; remove `exec` or `exit`")
-    return report.environment(env)
+    exported = report.environment(env)
+    try:
+        children.limits = process_limits.ProcessLimits.parse(exported.pop(process_limits.VARIABLE, ""))
+    except ValueError:
+        children.log.say(f"{sys.executable} cannot start after setup, so a ulimit or umask there is not passed on")
+    return exported
 
 
 def with_defaults(env: Mapping[str, str], manifest: Manifest) -> dict[str, str]:
-    """Add our entries around the user's PYTHONPATH, and a default for OMP_NUM_THREADS."""
-    project = os.getcwd() if manifest.code or manifest.workdir else None
-    result = {**env, "PYTHONPATH": search_path(project, env.get("PYTHONPATH"), _RUNTIME)}
+    """Add a default for OMP_NUM_THREADS."""
+    result = dict(env)
     if manifest.cpus_per_node:
         result.setdefault("OMP_NUM_THREADS", str(max(1, int(manifest.cpus_per_node / manifest.processes_per_node))))
     elif manifest.nodes * manifest.processes_per_node > 1:

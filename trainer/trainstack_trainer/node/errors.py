@@ -17,6 +17,7 @@ class Failure(Exception):
         rank: int | None = None,
         at: float | None = None,
         last_lines: Iterable[str] = (),
+        output: Iterable[str] = (),
     ) -> None:
         super().__init__(message)
         self.exit_code = exit_code
@@ -24,6 +25,8 @@ class Failure(Exception):
         self.at = time.time() if at is None else at
         # Not copied: a worker's last lines may still be in its pipe.
         self.last_lines = last_lines
+        self.output = output
+        """More of those lines, in which to look for a traceback."""
 
 
 class Stopped(Exception):

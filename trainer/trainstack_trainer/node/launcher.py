@@ -14,6 +14,7 @@ from pathlib import Path
 
 from . import records, slurm
 from .children import Children
+from .code import code_folder
 from .errors import Failure, Stopped
 from .limits import Deadline, exit_code
 from .log import Log
@@ -24,6 +25,7 @@ from .redaction import Redactor
 from .relay import Relay, metrics_to_relay, termination_message
 from .steps import run_steps
 from .summaries import Summaries
+from .tracebacks import exception_in
 
 _STOPPED_EXIT_CODE = 143
 
@@ -101,6 +103,7 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
             scratch = Path(tempfile.mkdtemp(prefix="trainstack-node-")).absolute()
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
+            children.ticks.append(lambda: _restore_files(manifest, record, log))
             _follow_lifeline(children)
             if stop_file:
                 children.stop_when_written(stop_file)
@@ -113,7 +116,7 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
     except Stopped:
         return (deadline and deadline.passed) or dataclasses.replace(record, state="stopped", ended=time.time())
     except Failure as failure:
-        return _failed(record, failure, log)
+        return _failed(record, _with_exception(failure, manifest), log)
     except Exception as error:  # A record left at "running" would hide the reason.
         return _failed(record, Failure(f"the launcher failed: {type(error).__name__}: {error}"), log)
     return dataclasses.replace(record, state="completed", ended=time.time())
@@ -131,6 +134,13 @@ def _record_start(manifest: Manifest, record: Record) -> tuple[Record, Summaries
     return record, summaries
 
 
+def _restore_files(manifest: Manifest, record: Record, log: Log) -> None:
+    """Bring back the log and the record after a script has cleared the output folder."""
+    if log.restore_when_due():
+        with contextlib.suppress(OSError):
+            records.write_record(manifest.output, record)
+
+
 def _follow_lifeline(children: Children) -> None:
     text = os.environ.pop("TRAINSTACK_LIFELINE_FD", "")
     if not text:
@@ -140,6 +150,14 @@ def _follow_lifeline(children: Children) -> None:
         children.stop_at_end_of(int(text))
     except (OSError, ValueError, KeyError):
         raise Failure(f"TRAINSTACK_LIFELINE_FD is {text!r}, which is not an inherited descriptor") from None
+
+
+def _with_exception(failure: Failure, manifest: Manifest) -> Failure:
+    """Add the exception that the failing process printed, now that all its output has been read."""
+    folder = code_folder(manifest.code["digest"], manifest.output) if manifest.code else manifest.workdir
+    if exception := exception_in(failure.output, failure.exit_code, str(folder or manifest.output)):
+        failure.args = (f"{failure}: {exception}",)
+    return failure
 
 
 def _failed(record: Record, failure: Failure, log: Log) -> Record:
@@ -157,6 +175,7 @@ def _failed(record: Record, failure: Failure, log: Log) -> Record:
 
 def _record_end(manifest: Manifest, record: Record, log: Log) -> Record:
     """Write and log the final record. Returns it, turned into a failure if a success could not be recorded."""
+    log.restore()
     try:
         records.write_record(manifest.output, record)
     except OSError as error:

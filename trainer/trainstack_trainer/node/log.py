@@ -17,9 +17,12 @@ PREFIX = "[trainstack] "
 """How the launcher's own lines start."""
 
 _LAST_LINES = 20
+_TAIL_LINES = 500
 _LAST_LINE_CHARACTERS = 1000
 _LINE_CHARACTERS = 64 * 1024
 _PROGRESS_SECONDS = 10
+_RESTORE_SECONDS = 10
+_COPY_BYTES = 256 * 1024
 _STDOUT = 1
 _LINE_END = re.compile(r"(\r*\n|\r)")
 
@@ -29,11 +32,12 @@ class Log:
 
     def __init__(self, path: Path, redactor: Redactor) -> None:
         self.redactor = redactor
+        self._path = path
         self._file: int | None = None
+        self._next_check, self._was_missing = 0.0, False
         self._stdout_stalled = False
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self._file = self._open()
         except OSError as error:
             self.say(f"cannot open the log: {error}")
 
@@ -57,12 +61,55 @@ class Log:
                 return
             data = data[os.write(_STDOUT, data[: select.PIPE_BUF]) :]
 
+    def restore_when_due(self) -> bool:
+        """Restore a log that has been missing for a while, and return whether that was done.
+
+        A file that came back at once would fail a script that is still deleting the folder, or is about to make it.
+        """
+        if time.monotonic() < self._next_check:
+            return False
+        was_missing, self._was_missing = self._was_missing, self._is_missing() and os.path.isdir(self._path.parents[1])
+        self._next_check = time.monotonic() + (_RESTORE_SECONDS if self._was_missing else 1)
+        return was_missing and self._was_missing and self.restore()
+
+    def restore(self) -> bool:
+        """If the file has been deleted or replaced, write it again from the descriptor, which still has all of it."""
+        if self._file is None or not self._is_missing():
+            return False
+        try:
+            old, self._file = self._file, self._open()
+        except OSError:
+            return False
+        self._was_missing, copied = False, 0
+        with contextlib.suppress(OSError):
+            # What is there now may be a copy of the log's start, as after a folder was moved and copied back.
+            size = os.fstat(self._file).st_size
+            start = os.pread(self._file, _COPY_BYTES, 0)
+            copied = size if start == os.pread(old, len(start), 0) else 0
+            while chunk := os.pread(old, _COPY_BYTES, copied):
+                copied += os.write(self._file, chunk)
+        with contextlib.suppress(OSError):
+            os.close(old)
+        self.say("this log was removed from the output folder, and has been written again")
+        return True
+
+    def _open(self) -> int:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def _is_missing(self) -> bool:
+        try:
+            return self._file is not None and not os.path.samestat(os.fstat(self._file), os.stat(self._path))
+        except OSError:
+            return True
+
 
 class Stream:
     """Turns one process's output into whole, redacted lines of the log, and remembers the last of them."""
 
     def __init__(self, log: Log, prefix: str = "") -> None:
         self.last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+        self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self.muted = False
         self._log = log
         self._prefix = prefix
@@ -82,7 +129,9 @@ class Stream:
         lines = self._split(self._decoder.decode(clear, final=not chunk))
         if not chunk and (self._line or self._unwritten_progress):
             lines += self._end_line()
-        self.last_lines.extend(line[:_LAST_LINE_CHARACTERS] for line in lines[-_LAST_LINES:])
+        kept = [line[:_LAST_LINE_CHARACTERS] for line in lines[-_TAIL_LINES:]]
+        self.tail.extend(kept)
+        self.last_lines.extend(kept)
         if lines and not self.muted:
             self._log.write("".join(f"{self._prefix}{line}\n" for line in lines))
 

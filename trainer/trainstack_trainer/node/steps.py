@@ -13,10 +13,12 @@ from .code import code_folder, unpack
 from .entries import worker_command
 from .environment import initial_environment, run_setup, with_defaults
 from .errors import Failure, Stopped
-from .interpreter import find_interpreter, install_packages
+from .import_path import own_folders, with_import_path
+from .interpreter import builds_in_place, find_interpreter, install_packages
 from .manifest import Manifest
 from .placement import node_values
 from .resume import resume_arguments
+from .turns import Turns, taking_turns
 from .workers import run_workers
 
 _NVIDIA_SMI_SECONDS = 20
@@ -28,9 +30,11 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
     values, archive = node_values(manifest), _archive(manifest, scratch)
     os.chdir(_working_directory(manifest, children, scratch))
     env = initial_environment(manifest, values, restart)
-    if manifest.setup:
-        env = run_setup(manifest.setup, env, children, scratch)
-    python, env = _prepare_python(manifest, with_defaults(env, manifest), children, scratch)
+    with taking_turns(manifest, int(values["node_rank"]), restart, children) as turns:
+        if manifest.setup:
+            with turns.turn("setup"):
+                env = run_setup(manifest.setup, env, children, scratch)
+        python, env = _prepare_python(manifest, with_defaults(env, manifest), children, scratch, turns)
     _log_devices(env, children)
     command = worker_command(manifest, values, python, scratch)
     if manifest.entry["kind"] == "nanotron":
@@ -67,20 +71,22 @@ def _working_directory(manifest: Manifest, children: Children, scratch: Path) ->
 
 
 def _prepare_python(
-    manifest: Manifest, env: dict[str, str], children: Children, scratch: Path
+    manifest: Manifest, env: dict[str, str], children: Children, scratch: Path, turns: Turns
 ) -> tuple[str, dict[str, str]]:
     """The workers' interpreter, or "" if there is none and they need none, and their final environment."""
+    folders = own_folders(manifest)
     try:
-        interpreter = find_interpreter(manifest.python, env, children)
+        interpreter = find_interpreter(manifest.python, env, children, folders)
     except Failure:
         needed = manifest.entry.get("kind") != "command" or manifest.launcher in ("torchrun", "accelerate")
         if needed or manifest.python or manifest.packages:
             raise
         children.log.say("no Python")
-        return "", env
+        return "", with_import_path(env, folders, {}, scratch, children.log)
     if manifest.packages:
-        python, env = install_packages(manifest.packages, interpreter, env, children, scratch)
-        interpreter = find_interpreter(python, env, children)
+        with turns.turn("pip install", alone=builds_in_place(manifest.packages)):
+            python, env = install_packages(manifest.packages, interpreter, env, children, scratch)
+        interpreter = find_interpreter(python, env, children, folders)
     children.log.say(str(interpreter))
     if manifest.launcher == "torchrun" and not interpreter.torch:
         raise Failure(
@@ -92,7 +98,7 @@ def _prepare_python(
             f"the accelerate launcher needs accelerate, which {interpreter.path} does not have; "
             "set the run's `python`, add accelerate to its `packages`, or use `launcher: torchrun`"
         )
-    return interpreter.path, env
+    return interpreter.path, with_import_path(env, folders, interpreter.hidden, scratch, children.log)
 
 
 def _log_devices(env: Mapping[str, str], children: Children) -> None:

@@ -1,0 +1,61 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.node.test_code import snapshot
+
+SCRIPT = {"kind": "script", "path": "scripts/train.py"}
+
+
+@pytest.fixture
+def site(run):
+    """The site-packages of a bare environment, in which the run trains."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", run.folder / "env"], check=True)
+    run.set(python=str(run.folder / "env/bin/python"))
+    return next(run.folder.glob("env/lib/*/site-packages"))
+
+
+def train(run, source, files, **keys):
+    code = snapshot(run.folder, {name: text.encode() for name, text in {"scripts/train.py": source, **files}.items()})
+    assert run.set(code=code, entry=SCRIPT, **keys).finish() == 0, run.log()
+    return run.lines()
+
+
+@pytest.mark.parametrize("package", ["src/lab", "lab"])
+@pytest.mark.parametrize("through", ["a path file", "a link", "PYTHONPATH"])
+def test_the_snapshot_comes_before_the_checkout(run, site, package, through):
+    live = run.folder / "checkout" / package
+    live.mkdir(parents=True)
+    (live / "__init__.py").write_text("print('edited')")
+    if through == "a path file":
+        (site / "lab.pth").write_text(str(live.parent))
+    elif through == "a link":
+        (site / "lab").symlink_to(live)
+    else:
+        run.set(env={"PYTHONPATH": str(live.parent)})
+    files = {"pyproject.toml": "", f"{package}/__init__.py": "print('submitted')"}
+    assert train(run, "import lab", files) == ["submitted"]
+
+
+def test_src_hides_no_installed_package(run, site):
+    (site / "datasets").mkdir()
+    (site / "datasets/__init__.py").write_text("print('installed')")
+    files = {"pyproject.toml": "", "src/datasets.py": "print('own')"}
+    assert train(run, "import datasets, src.datasets", files) == ["installed", "own"]
+
+
+def test_the_code_is_importable_and_hides_nothing_of_python_s(run):
+    files = dict.fromkeys(["tokenize.py", "types.py", "json/__init__.py"], "exit(9)") | {"model.py": "print('model')"}
+    source = "import json.decoder, model, tokenize, types; print(tokenize.NAME, types.SimpleNamespace())"
+    assert train(run, source, files) == ["model", "1 namespace()"]
+
+
+def test_a_user_s_own_pythonpath_still_hides_python_s_modules(run):
+    assert train(run, "import statistics", {"statistics.py": "print('own')"}, env={"PYTHONPATH": "."}) == ["own"]
+
+
+def test_a_colon_in_the_output_folder(run):
+    run.output = run.folder / "12:30"
+    files = {"pyproject.toml": "", "model.py": "print('model')", "src/lab.py": "print('lab')"}
+    assert train(run, "import model, lab", files, output=str(run.output)) == ["model", "lab"]

@@ -1,0 +1,176 @@
+"""Lets the nodes that share an output folder run `setup` and pip one at a time, with node 0 first.
+
+File locks do not reach across the nodes of every cluster, and their clocks differ. So each node keeps rewriting a
+marker of its own, and reads those of the others. A marker counts only once the reader has seen it change, which one
+from an earlier try never does. A node whose marker does not appear in time is taken to have a folder of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .children import Children
+from .errors import Failure
+from .manifest import Manifest
+
+FORMAT = 1
+_POLL_SECONDS = 0.05
+_BEAT_SECONDS = 1
+_QUIET_WAIT_SECONDS = 2
+_ARRIVAL_SECONDS = 20
+# A folder on a network is all but certain to be shared, and a node may still be pulling its image.
+_NETWORK_ARRIVAL_SECONDS = 300
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "cifs", "smb", "fuse.")
+# NFS may answer from its cache for a minute.
+_SILENCE_SECONDS = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class _Marker:
+    restart: int
+    stage: int = 0
+    """Odd during a turn. After the node's nth turn it is 2n."""
+    time: float = 0
+    error: str | None = None
+    exit_code: int = 1
+    format: int = FORMAT
+
+
+@contextlib.contextmanager
+def taking_turns(manifest: Manifest, node: int, restart: int, children: Children) -> Iterator[Turns]:
+    """While this lasts, the other nodes can see that this one is alive, and they learn of its failure."""
+    turns = Turns(manifest, node, restart, children)
+    if not turns.others:
+        yield turns
+        return
+    turns.publish()
+    children.ticks.append(turns.beat)
+    try:
+        yield turns
+    except Failure as failure:
+        turns.publish(error=children.log.redactor.text(str(failure)), exit_code=failure.exit_code)
+        raise
+    finally:
+        children.ticks.remove(turns.beat)
+
+
+class Turns:
+    def __init__(self, manifest: Manifest, node: int, restart: int, children: Children) -> None:
+        nodes = manifest.nodes if manifest.setup or manifest.packages else 1
+        self.others = [other for other in range(nodes) if other != node] if nodes > 1 else []
+        self._folder = Path(manifest.output, "records", manifest.fingerprint)
+        self._node, self._children = node, children
+        self._own = _Marker(restart)
+        self._next_beat = 0.0
+        self._found_at_start = {other: self._read(other) for other in self.others}
+        patience = _NETWORK_ARRIVAL_SECONDS if self.others and _is_on_a_network(manifest.output) else _ARRIVAL_SECONDS
+        self._arrival_deadline = time.monotonic() + min(patience, manifest.peer_timeout_seconds)
+        self._silence_seconds = min(_SILENCE_SECONDS, max(manifest.peer_timeout_seconds, 5 * _BEAT_SECONDS))
+
+    @contextlib.contextmanager
+    def turn(self, step: str, alone: bool = True) -> Iterator[None]:
+        """Waits for this node's turn, and afterwards for all the others'. Unless `alone`, only node 0 goes by itself.
+
+        The second wait keeps the workers from reading what another node is still rewriting. It also keeps a long
+        line of nodes from using up the time that they have for their rendezvous.
+        """
+        if not self.others:
+            yield
+            return
+        done = self._own.stage + 2
+        for other in range(self._node if alone else min(self._node, 1)):
+            self._await(other, step, lambda stage: stage >= done)
+        if alone:
+            self._claim(step)
+        yield
+        self.publish(stage=done)
+        for other in self.others:
+            self._await(other, step, lambda stage: stage >= done)
+
+    def beat(self) -> None:
+        if time.monotonic() >= self._next_beat:
+            self.publish()
+
+    def publish(self, stage: int | None = None, error: str | None = None, exit_code: int = 1) -> None:
+        self._own = _Marker(
+            self._own.restart, self._own.stage if stage is None else stage, time.time(), error, exit_code
+        )
+        self._next_beat = time.monotonic() + _BEAT_SECONDS
+        draft = self._folder / f".setup-{self._node}.json"
+        # Renaming changes the folder, which also makes NFS look up the other markers again.
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(dataclasses.asdict(self._own)), encoding="ascii")
+            draft.replace(self._folder / f"setup-{self._node}.json")
+
+    def _claim(self, step: str) -> None:
+        """Waits until no other node has a turn, as one may if this node came late. Of two claims, the lower wins."""
+        waiting = self._own.stage
+        while True:
+            self.publish(stage=waiting + 1)
+            rival = next((other for other in range(self._node) if self._has_turn(other)), None)
+            if rival is None:
+                break
+            self.publish(stage=waiting)
+            self._await(rival, step, lambda stage: stage % 2 == 0)
+        for other in self.others[self._node :]:
+            if self._has_turn(other):
+                self._await(other, step, lambda stage: stage % 2 == 0)
+
+    def _has_turn(self, other: int) -> bool:
+        marker = self._read(other)
+        if marker is None or marker.stage % 2 == 0:
+            return False
+        return marker != self._found_at_start[other] or time.monotonic() < self._arrival_deadline
+
+    def _await(self, other: int, step: str, is_enough: Callable[[int], bool]) -> None:
+        """Waits for a node to reach a stage. Returns without that if there is no sign of it, and raises if it ends."""
+        began = changed_at = time.monotonic()
+        latest, has_said = None, False
+        while True:
+            marker, now = self._read(other), time.monotonic()
+            if marker and marker not in (latest, self._found_at_start[other]):
+                latest, changed_at = marker, now
+            if latest and latest.error:
+                # The failure that comes first is reported as the cause, so this one must be later by any clock.
+                at = max(time.time(), latest.time + 1)
+                raise Failure(f"node {other} failed first: {latest.error}", exit_code=latest.exit_code, at=at)
+            if latest and is_enough(latest.stage):
+                return
+            if latest and now - changed_at > self._silence_seconds:
+                cause = f"node {other} has given no sign of life for {self._silence_seconds:g} s during {step}"
+                raise Failure(f"{cause}; read the log of that node")
+            if not latest and now > self._arrival_deadline:
+                if has_said:
+                    self._children.log.say(f"node {other} is late or does not share the output folder; going on")
+                return
+            if not has_said and now - began > _QUIET_WAIT_SECONDS:
+                self._children.log.say(f"waiting for node {other} to finish {step}")
+                has_said = True
+            self._children.pause(_POLL_SECONDS)
+
+    def _read(self, other: int) -> _Marker | None:
+        """The node's marker, unless it is from a try with another number, whose launcher may still be ending."""
+        try:
+            stored = json.loads((self._folder / f"setup-{other}.json").read_bytes())
+            marker = _Marker(**{field.name: stored[field.name] for field in dataclasses.fields(_Marker)})
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return marker if marker.restart == self._own.restart else None
+
+
+def _is_on_a_network(folder: str) -> bool:
+    path, kind, longest = os.path.join(os.path.realpath(folder), ""), "", 0
+    with contextlib.suppress(OSError), open("/proc/mounts", errors="replace") as mounts:
+        for line in mounts:
+            _, point, file_system = line.split(" ")[:3]
+            point = os.path.join(point.replace("\\040", " "), "")
+            if path.startswith(point) and len(point) >= longest:
+                kind, longest = file_system, len(point)
+    return kind.startswith(_NETWORK_FILE_SYSTEMS)
