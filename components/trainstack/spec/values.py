@@ -115,7 +115,7 @@ def _split(text: str) -> Iterator[str]:
         yield shlex.split(word)[0]
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
@@ -168,8 +168,8 @@ JsonOptions = Annotated[Options, AfterValidator(_json)]
 Text = Annotated[str, BeforeValidator(_text), Shorthand(float | os.PathLike[str])]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_text), Shorthand(os.PathLike[str])]
 Template = Annotated[Text, AfterValidator(template.check)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_listed), Shorthand(Name)]
-Templates = Annotated[tuple[Template, ...], BeforeValidator(_listed), Shorthand(Name)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(listed), Shorthand(Name)]
+Templates = Annotated[tuple[Template, ...], BeforeValidator(listed), Shorthand(Name)]
 Words = Annotated[tuple[Template, ...], BeforeValidator(split_words), Shorthand(str)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 _LISTED_VARIABLES = Shorthand(list[str | dict[str, Any]])

@@ -15,6 +15,7 @@ from pathlib import Path
 from . import records, slurm
 from .children import Children
 from .code import code_folder
+from .collect.collector import Collector
 from .errors import Failure, Stopped
 from .limits import Deadline, exit_code
 from .log import Log
@@ -99,7 +100,9 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
         with contextlib.ExitStack() as cleanup:
             record, summaries = _record_start(manifest, record)
             cleanup.callback(summaries.finish)
-            children.ticks.append(summaries.tick)
+            collector = Collector(manifest, record.node, record.restart, log)
+            cleanup.callback(collector.close)
+            children.ticks += [collector.tick, summaries.tick]
             scratch = Path(tempfile.mkdtemp(prefix="trainstack-node-")).absolute()
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
@@ -112,7 +115,7 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
             if manifest.limits:
                 deadline = Deadline(manifest, record, children)
                 children.ticks.append(deadline.tick)
-            run_steps(manifest, record.restart, children, scratch)
+            run_steps(manifest, record.restart, children, scratch, collector)
     except Stopped:
         return (deadline and deadline.passed) or dataclasses.replace(record, state="stopped", ended=time.time())
     except Failure as failure:

@@ -9,6 +9,7 @@ import os
 import re
 import select
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from .redaction import Redactor
@@ -111,6 +112,8 @@ class Stream:
         self.last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self.muted = False
+        self.listener: Callable[[str], None] = lambda _: None
+        """Gets all the redacted text, with every drawing of a progress bar."""
         self._log = log
         self._prefix = prefix
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -126,7 +129,9 @@ class Stream:
             clear, self._held = self._log.redactor.partial(self._held + chunk)
         else:
             clear, self._held = self._log.redactor.whole(self._held), b""
-        lines = self._split(self._decoder.decode(clear, final=not chunk))
+        text = self._decoder.decode(clear, final=not chunk)
+        self.listener(text)
+        lines = self._split(text)
         if not chunk and (self._line or self._unwritten_progress):
             lines += self._end_line()
         kept = [line[:_LAST_LINE_CHARACTERS] for line in lines[-_TAIL_LINES:]]

@@ -10,6 +10,7 @@ from pathlib import Path
 from . import nanotron
 from .children import Children
 from .code import code_folder, unpack
+from .collect.collector import Collector
 from .entries import worker_command
 from .environment import initial_environment, run_setup, with_defaults
 from .errors import Failure, Stopped
@@ -25,7 +26,7 @@ _NVIDIA_SMI_SECONDS = 20
 _STORE = "TRAINSTACK_STORE_"
 
 
-def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Path) -> None:
+def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Path, collector: Collector) -> None:
     """Return if the node has completed; else raise `Failure` or `Stopped`."""
     values, archive = node_values(manifest), _archive(manifest, scratch)
     os.chdir(_working_directory(manifest, children, scratch))
@@ -45,7 +46,7 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
     command += resume_arguments(manifest, values, archive, children.log)
     if children.told_to_stop:
         raise Stopped
-    run_workers(manifest, values, command, python, env, children, scratch)
+    run_workers(manifest, values, command, python, env, children, scratch, collector)
 
 
 def _archive(manifest: Manifest, scratch: Path) -> str | None:

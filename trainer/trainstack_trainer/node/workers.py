@@ -10,6 +10,7 @@ from pathlib import Path
 from .accelerate import accelerate_command, device_variables, uses_torchrun
 from .agent import Agent, missing_nodes_failure, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
+from .collect.collector import Collector
 from .errors import Failure, Stopped
 from .manifest import Manifest
 from .network import GLOO_INTERFACE, gloo_interface, reachable_master
@@ -26,6 +27,7 @@ def run_workers(
     env: Mapping[str, str],
     children: Children,
     scratch: Path,
+    collector: Collector,
 ) -> None:
     """Return once every worker has succeeded; else raise `Failure` or `Stopped`."""
     scheduled, values = values, {**values, "master_addr": reachable_master(values)}
@@ -51,10 +53,13 @@ def run_workers(
         raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, accelerate, direct or none")
     # This comes after the rendezvous, which shows on the master's host where the other nodes reach it.
     network = {} if GLOO_INTERFACE in env else _network_variables(scheduled, children)
+    collector.begin()
     workers = {
         children.start(command, {**network, **environment}, f"[rank {rank}] " if len(ranks) > 1 else ""): rank
         for rank, environment in zip(ranks, environments)
     }
+    for worker in workers:
+        worker.stream.listener = collector.listener()
     _supervise(workers, agent, children)
 
 

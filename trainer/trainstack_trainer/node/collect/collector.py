@@ -1,0 +1,161 @@
+"""Gathers a node's metrics from all sources while its workers run. Nothing that goes wrong here fails the node."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+
+from .. import records
+from ..log import Log
+from ..manifest import Manifest
+from .budget import Budget
+from .files import Files
+from .lines import Lines
+from .owners import PATTERNS, Owners
+from .patterns import Patterns
+from .points import Names, Point
+from .writer import Writer
+
+_TICK_SECONDS = 0.9
+_BATCH_CHARACTERS = 256 * 1024
+_FILE_SECONDS = 0.06
+"""How long one tick may spend on files. The workers' output waits in their pipes meanwhile."""
+_LAST_FILE_SECONDS = 6.0
+_LONGEST_BAR_PAUSE_SECONDS = 10
+
+
+class Collector:
+    """Call `begin` before the workers start, `tick` while they run, and `close` once their output has been read."""
+
+    def __init__(self, manifest: Manifest, node: int, restart: int, log: Log) -> None:
+        self._manifest, self._node, self._restart, self._log = manifest, node, restart, log
+        self._budget = Budget()
+        self._names = Names(log.redactor)
+        self._owners = Owners(manifest, node)
+        self._patterns = Patterns(manifest.metric_patterns, log.say)
+        self._writer = Writer(records.collected_path(manifest.output, manifest.fingerprint, node), log.redactor)
+        self._files = Files(manifest.output, manifest.fingerprint, self._budget) if node == 0 else None
+        self._workers: list[Lines] = []
+        self._is_active = False
+        self._began = self._due = self._bar_due = 0.0
+        self._bar: Point = {}
+        self._has_steps = False
+        self._stepless: list[tuple[str, Point]] = []
+        self._has_searched = False
+
+    def begin(self) -> None:
+        # A built-in workload writes the run's own metrics file.
+        self._is_active = self._manifest.entry.get("kind") != "trainer"
+        self._began = time.monotonic()
+        if self._is_active and self._files:
+            with self._contained():
+                self._finish_earlier_try(self._files)
+                self._files.begin(self._restart, self._writer.size)
+        self._writer.begin(self._restart)
+
+    def listener(self) -> Callable[[str], None]:
+        """A function that takes the redacted output of one more worker."""
+        self._workers.append(Lines(self._patterns))
+        return functools.partial(self._hear, len(self._workers) - 1)
+
+    def tick(self) -> None:
+        if self._is_active and time.monotonic() >= self._due:
+            with self._contained():
+                self._collect(final=False)
+            self._due = time.monotonic() + _TICK_SECONDS
+
+    def close(self) -> None:
+        if self._is_active:
+            with self._contained():
+                self._collect(final=True)
+        self._is_active = False
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._is_active = False
+            self._log.say(f"no more metrics are collected in this try: {type(error).__name__}: {error}")
+
+    def _finish_earlier_try(self, files: Files) -> None:
+        """Collect what a killed try had not yet read, as part of that try."""
+        if earlier := files.open():
+            self._writer.begin(earlier.restart, is_marked=self._writer.size > earlier.collected_bytes)
+            self._owners.give_up(self._writer.last_steps(earlier.collected_bytes))
+            self._read_files(_LAST_FILE_SECONDS)
+            self._writer.flush(final=True)
+            self._owners.give_up({})
+            self._has_steps = False
+
+    def _hear(self, worker: int, text: str) -> None:
+        if not self._is_active:
+            return
+        self._workers[worker].add(text)
+        if self._workers[worker].unread_characters > _BATCH_CHARACTERS:
+            with self._contained():
+                self._read_lines(worker, final=False)
+                self._add_stepless()
+                self._writer.flush()
+
+    def _collect(self, final: bool) -> None:
+        if final:
+            self._owners.end()
+        for worker in range(len(self._workers)):
+            self._read_lines(worker, final)
+        # If the same points are in a file, with their steps, the file is to give them.
+        needs_search = bool(self._stepless) and not self._has_searched
+        if self._files and (final or needs_search):
+            self._files.hurry()
+            self._has_searched = True
+        self._read_files(_LAST_FILE_SECONDS if final else _FILE_SECONDS)
+        self._add_stepless()
+        self._add_progress(final)
+        self._writer.flush(final)
+        if self._files:
+            self._files.save()
+
+    def _read_lines(self, worker: int, final: bool) -> None:
+        lines = self._workers[worker]
+        if not (lines.unread_characters or final):
+            return
+        with self._budget.spending():
+            matched, known = lines.read(self._budget.is_spent(), final)
+            for point in matched:
+                self._add(f"{PATTERNS}{worker}", point, is_printed=True)
+            for point in known:
+                if "step" in point or "epoch" not in point:
+                    self._add(f"lines of worker {worker}", point, is_printed=True)
+                elif self._node == 0:  # Without its bar, the Trainer prints the same lines on every node.
+                    self._stepless.append((f"lines of worker {worker}", point))
+
+    def _read_files(self, seconds: float) -> None:
+        for source, point in self._files.read(seconds) if self._files else ():
+            self._add(source, point, is_printed=False)
+
+    def _add_stepless(self) -> None:
+        with self._budget.spending():
+            for source, point in self._stepless:
+                self._add(source, point, is_printed=True)
+        self._stepless.clear()
+
+    def _add(self, source: str, point: Point, is_printed: bool) -> None:
+        if point := self._owners.keep(source, self._names.apply(source, point), is_printed):
+            if "step" in point and not self._has_steps:
+                self._has_steps = True
+                if self._bar and "total_steps" not in point and not self._workers[0].trainer.is_certain:
+                    self._writer.add({"total_steps": 0})  # The bar may have counted something else.
+            self._writer.add(point)
+
+    def _add_progress(self, final: bool) -> None:
+        """Write the step that the Trainer's bar shows, since by default it prints a line only every 500 steps."""
+        now = time.monotonic()
+        if self._node > 0 or not self._workers or (now < self._bar_due and not final):
+            return
+        trainer = self._workers[0].trainer
+        bar = trainer.progress() if trainer.is_certain or not self._has_steps else {}
+        if bar and bar != self._bar:
+            self._writer.add(bar)
+            self._bar, self._bar_due = bar, now + min(_LONGEST_BAR_PAUSE_SECONDS, (now - self._began) / 30)
