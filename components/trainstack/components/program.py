@@ -16,6 +16,7 @@ from trainstack.components.problems import passphrase_problems, report
 from trainstack.components.run import Sweep, TrainingRun
 from trainstack.planning.stack import is_about_several_runs, plan_stack
 from trainstack.planning.stack_file import SECTIONS, Project
+from trainstack.planning.written_order import with_params_as_written
 from trainstack.targets import parse_target
 
 
@@ -38,6 +39,7 @@ def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
     planner = deployment.planner
     source, written, pitfalls = _read_file(planner.scope)
     config = {key: value for key in SECTIONS if (value := read_config(key)) is not None}
+    config = with_params_as_written(config, written)
     stack = plan_stack({key: None for key in written if key not in ignore} | config, planner, parse_target)
     secret = next((key for key, run in stack.runs.items() if run.spec.secrets), None)
     exposed = passphrase_problems(("runs", secret, "secrets")) if secret else []

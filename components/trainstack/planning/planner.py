@@ -15,7 +15,7 @@ from trainstack.planning.nanotron.surroundings import continuation_problems, out
 from trainstack.planning.plan import QueuePlan, RunPlan, StoragePlan, Upstream, Upstreams, versions
 from trainstack.planning.resume import resume_problems
 from trainstack.planning.target import Target
-from trainstack.planning.texts import likely_typos, size_problems
+from trainstack.planning.texts import likely_typos, size_problems, variables_in_paths
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
@@ -114,6 +114,7 @@ class Planner:
             *(() if target.emulates_gpus() else precision_warnings(spec)),
             *size_problems(plan),
             *likely_typos(spec),
+            *variables_in_paths(spec, target.root),
             *resume_problems(plan),
             *continuation_problems(plan, target),
             *(token_problems(plan, target) if check and self._may_inspect_machine else ()),

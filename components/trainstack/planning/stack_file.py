@@ -13,8 +13,10 @@ from trainstack.common.files import require_project_file
 from trainstack.common.yaml_file import YamlFile, read_yaml
 from trainstack.common.yaml_scalars import Typed, is_secure, key_text, plain, read_scalar
 from trainstack.spec.base import snake_case
+from trainstack.spec.defaults import with_defaults
 from trainstack.spec.roles import TEXT, keys_with
 from trainstack.spec.run import RunSpec
+from trainstack.spec.sweep import SWEEP_KEYS, names_in_text
 
 SECTIONS = ("target", "queues", "storage", "defaults", "runs")
 _MAX_VARIABLE_BYTES = 128 * 1024
@@ -69,6 +71,7 @@ class Project:
         own = self._own(file.content["config"])
         problems = [*(Problem((), message) for message in file.ignored), *self._ignored_sections(file, own)]
         problems += [problem for key in SECTIONS if key in own for problem in pitfalls(own[key], (key,))]
+        problems += _swept_fractions(own)
         return self._inherited() | {key: _decoded(plain(value)) for key, value in own.items()}, problems
 
     def program_config(self, stack: str) -> dict[str, str]:
@@ -163,6 +166,39 @@ def pitfalls(value: Any, path: Location) -> Iterator[Problem]:
     elif isinstance(value, Typed) and _changes_meaning(value, key):
         read = value.text if value.is_switch else f"the number {value.text}"
         yield Problem(path, f"Pulumi reads {value} as {read}. To pass it as typed, put it in quotes.", warning=True)
+
+
+def _swept_fractions(own: Mapping[str, Any]) -> Iterator[Problem]:
+    """Reports a swept `0.0` that becomes text. Pulumi makes it `0`, which a script that checks types refuses."""
+    runs, defaults = own.get("runs"), own.get("defaults")
+    defaults = defaults if isinstance(defaults, dict) else {}
+    for run, keys in runs.items() if isinstance(runs, dict) else ():
+        if not isinstance(keys, dict):
+            continue
+        for key in SWEEP_KEYS:
+            path, part = (("runs", key_text(run), key), keys) if key in keys else (("defaults", key), defaults)
+            if not (found := dict(_whole_fractions(part.get(key), ()))):
+                continue
+            used, told = names_in_text(with_defaults(plain(keys), plain(defaults))), set()
+            for place, typed in found.items():
+                if (name := next((each for each in place if each in used), None)) and name not in told:
+                    told.add(name)
+                    cause = f"Pulumi reads {typed} as {typed.text}, and `${{{{ {name} }}}}` is passed so."
+                    fix = "To pass it as typed, put it in quotes, which makes that point a new run."
+                    yield Problem((*path, *place), f"{cause} {fix}", warning=True)
+
+
+def _whole_fractions(value: Any, path: Location) -> Iterator[tuple[Location, Typed]]:
+    """The numbers such as `1.0` among a sweep's values. The bounds of a range are not values."""
+    if isinstance(value, Typed) and re.fullmatch(r"[-+]?\d+\.0*", value.written):
+        yield path, value
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _whole_fractions(item, (*path, index))
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if not (path[:1] == ("ranges",) and len(path) == 2 and name != "choice"):
+                yield from _whole_fractions(item, (*path, key_text(name)))
 
 
 def _keys(mapping: dict[Any, Any], path: Location) -> Iterator[Problem]:

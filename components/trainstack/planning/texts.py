@@ -1,5 +1,6 @@
 """Checks a run's arguments, variables and other text for the operating system's size limits, and for typos."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -27,9 +28,14 @@ _SHELLS = (
     "no shell reads this, so it is passed as it is. Write the value out.",
 )
 _UNEXPANDED = (
-    re.compile(r"(\A|:)\$\{?[A-Z_]{2,}\}?([/:]|\Z)"),
+    re.compile(r"(\A|[:/])\$(\{[A-Z_][A-Z0-9_]+(\}|:-)|[A-Z_][A-Z0-9_]+([/:]|\Z))"),
     "no shell reads this, so it is passed as it is. To use another variable, write `export NAME=...` in `setup`.",
 )
+_TILDE = (
+    re.compile(r"(\A|:)~(/|\Z)"),
+    "no shell reads this, so `~` is passed as it is. Write the path out, or `export NAME=~/...` in `setup`.",
+)
+_VARIABLE_IN_PATH = re.compile(r"(?<![^/_-])\$(\{[A-Za-z_][^{}]*\}|[A-Za-z_]\w*)")
 _SEVERAL = (re.compile(r"\A\w\S*(?<![;@=<>~]),? +[A-Za-z]"), "pip gets this as one name. Write [first, second].")
 _TYPOS = {
     "command": (_MISSPELT, _JOINED, _TYPESET, _SHELLS),
@@ -81,7 +87,26 @@ def likely_typos(spec: RunSpec) -> Iterator[Problem]:
     for index, word in enumerate(spec.resume.args if spec.resume else ()):
         yield from _typo(("resume", "args", index), word, _TYPOS["args"])
     for name, value in spec.env.items():
-        yield from _typo(("env", name), value, (_MISSPELT, _UNEXPANDED))
+        yield from _typo(("env", name), value, (_MISSPELT, _UNEXPANDED, _TILDE))
+
+
+def variables_in_paths(spec: RunSpec, root: str | None) -> Iterator[Problem]:
+    """Finds a shell's variables in the run's folders. `root` is the target's, which a run without `output` uses.
+
+    An output folder that starts with one is refused, since the checkpoints would go to a quite different disk.
+    """
+    paths = {"output": spec.output or root, "workdir": spec.workdir, "python": spec.python}
+    for key, path in paths.items():
+        if not (path and (found := _VARIABLE_IN_PATH.search(path))):
+            continue
+        is_root = key == "output" and not spec.output
+        cause = f"no shell reads {'`target.root`' if is_root else 'this'}, so `{found[0]}` stays in the path as it is."
+        fix = "Write the path out"
+        if key == "output":
+            setting = "target.root" if is_root else "runs.NAME.output"
+            fix += f', or have your shell do so: `pulumi config set --path {setting} "{path}"`'
+        make = Problem.on_start if key == "output" and found.start() == 0 else functools.partial(Problem, warning=True)
+        yield make((), f"{cause} {fix}.") if is_root else make((key,), f"{cause} {fix}.", path)
 
 
 def _typo(path: Location, text: str, kinds: tuple[tuple[re.Pattern[str], str], ...]) -> Iterator[Problem]:

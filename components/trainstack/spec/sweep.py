@@ -165,6 +165,11 @@ def _names(value: Any) -> Iterator[str]:
             yield from _names(item)
 
 
+def names_in_text(keys: Mapping[str, Any]) -> set[str]:
+    """The names whose values reach the run's processes as text."""
+    return set(_names([value_of(key, keys) for key in _TEXT_KEYS]))
+
+
 def filled(keys: Mapping[str, Any], point: Point) -> dict[str, Any]:
     """The run's keys with a point's values substituted.
 
