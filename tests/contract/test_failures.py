@@ -75,3 +75,12 @@ def test_an_unreachable_scheduler_is_an_error_and_loses_no_job(project):
         assert "Traceback" not in project.trainstack("status", ok=False)
     project.assert_no_changes()
     assert project.status()["a"]["state"] == "running" and len(project.starts("a")) == 1
+
+
+def test_a_failure_s_reason_is_the_exception_and_its_line(project):
+    (project.path / "src" / "train.py").write_text("def train(**stages):\n    raise KeyError(' '.join(stages))\n")
+    run = {"code": "src", "function": "train:train", "launcher": "direct", "wait": "completed"}
+    project.write({"a": run | {"params": {"warmup": 1, "main": 8, "cooldown": 1}}})
+    reason = "rank 0 exited with code 1: KeyError: 'warmup main cooldown' (train.py, line 2)"
+    assert reason in project.up(ok=False)
+    assert reason in project.trainstack("status")
