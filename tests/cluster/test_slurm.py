@@ -12,6 +12,7 @@ from tests.contract.test_text import AWKWARD
 from tests.harness.kubernetes_bed import needed
 from tests.harness.slurm_bed import slurm, spy_on
 from tests.harness.waiting import eventually
+from tests.node.test_frameworks import LIGHTNING
 
 pytestmark = pytest.mark.targets("slurm")
 
@@ -29,7 +30,7 @@ dist.destroy_process_group()  # Gloo's threads may abort a process that ends wit
 """
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.parametrize("launcher", [None, "torchrun", "accelerate"])
 @pytest.mark.core
 def test_two_nodes_are_ranks_0_and_1(project, launcher):
     (project.path / "src" / "ranks.py").write_text(RANKS)
@@ -40,13 +41,23 @@ def test_two_nodes_are_ranks_0_and_1(project, launcher):
         "nodelist": "node[1-2]",
         "mail": "a@example.com",
     }
-    run = {"code": "src", "script": "ranks.py", "args": [launcher], "launcher": launcher, "nodes": 2, "slurm": options}
+    run = {"code": "src", "script": "ranks.py", "args": [str(launcher)], "nodes": 2, "slurm": options}
+    run |= {"launcher": launcher} if launcher else {}
     project.write({"a": run | {"wait": "completed", "time_limit": "1h"}})
     project.up()
     for node in (0, 1):
         assert f"rank {node} on node{node + 1} sums 3.0" in project.trainstack("logs", "a", "--node", str(node))
     (kept,) = Path(project.outputs()["runs"]["a"]["output"]).glob("slurm/*/job.sbatch")
     assert "#SBATCH --time=0-01:00:00" in kept.read_text()
+
+
+def test_lightning_is_not_misled_by_the_step_that_starts_the_launchers(project):
+    (project.path / "src" / "fit.py").write_text(LIGHTNING)
+    run = {"code": "src", "script": "fit.py", "processes_per_node": 2, "launcher": "direct", "wait": "completed"}
+    project.write({"a": run})
+    project.up()
+    log = project.trainstack("logs", "a")
+    assert "rank 0 of 2" in log and "rank 1 of 2" in log
 
 
 def test_every_form_of_the_script_is_clean_under_shellcheck(project):

@@ -38,7 +38,7 @@ def test_a_command_runs(user):
 def test_training_here_asks_for_torch(user):
     assert 'extra "torch"' in user.run("trainstack doctor", "vision", ok=False)
     with LocalBed(user.folder):
-        assert "the torchrun launcher needs torch" in user.run("pulumi up --yes --skip-preview", "vision", ok=False)
+        assert "this run needs torch" in user.run("pulumi up --yes --skip-preview", "vision", ok=False)
 
 
 @pytest.mark.parametrize("kind", ["kubeflow", "volcano", "volcengine"])

@@ -78,6 +78,37 @@ def test_only_rank_zero_reports_what_a_function_returns(run, awkward):
     assert run.read("metrics.jsonl") == {"text": awkward, "deep": {"${{ output }}": ["1", 1e-4]}, "rank": "0", "1": [2]}
 
 
+def test_a_function_can_start_a_further_rank_by_its_own_command_line(run):
+    source = """
+import os, subprocess, sys
+def fit(lr):
+    if "LOCAL_RANK" not in os.environ:
+        subprocess.run([sys.executable, *sys.argv], env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+    print(os.environ.get("LOCAL_RANK"), lr, sys.argv[1:])
+    return {"lr": lr}
+"""
+    entry = {"kind": "function", "name": "fit", "source": source, "params": {"lr": 0.1}}
+    assert run.set(entry=entry, args=["--fast"]).finish() == 0, run.log()
+    assert run.lines() == ["1 0.1 ['--fast']", "None 0.1 ['--fast']"]
+    assert run.read("metrics.jsonl") == {"lr": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("text", "argv", "fault"),
+    [
+        ("#!/bin/sh\r\ntrue\r\n", ["./run.sh"], "./run.sh has Windows line endings (CRLF)"),
+        ("#!/usr/bin/env sh\r\ntrue\r\n", ["./run.sh"], "./run.sh has Windows line endings (CRLF)"),
+        ("set -e\r\ntrue\r\n", ["sh", "-u", "run.sh"], "run.sh has Windows line endings (CRLF)"),
+        ("#!/no/python\n", ["./run.sh"], "the first line of ./run.sh names /no/python, which is not on this node"),
+    ],
+)
+def test_a_script_that_cannot_run_says_why(run, text, argv, fault):
+    (run.folder / "run.sh").write_bytes(text.encode())
+    (run.folder / "run.sh").chmod(0o755)
+    assert run.set(entry={"kind": "command", "argv": argv}, workdir=str(run.folder)).finish() != 0
+    assert fault in run.record().error
+
+
 def test_a_function_s_traceback_shows_its_source(run):
     assert run.set(entry={"kind": "function", "name": "f", "source": "def f():\n    return 1 / 0"}).finish() == 1
     assert "    return 1 / 0" in run.record().last_lines

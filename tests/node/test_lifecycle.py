@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import textwrap
 
 import psutil
 import pytest
@@ -48,6 +49,51 @@ def test_the_grace_covers_a_program_under_a_shell(run):
     node.terminate()
     assert node.wait() == 143
     assert "saved" in run.lines()
+
+
+LOADER = """
+    import torch
+    stop = []
+    signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+    next(batches)
+    print("ready")
+    while not stop:
+        time.sleep(0.01)
+    time.sleep(0.3)
+    print("saved at", [next(batches).item() for _ in range(5)][-1])
+"""
+
+
+def test_a_script_with_a_data_loader_finishes_its_save(run):
+    node = started(run.script(LOADER))
+    node.terminate()
+    assert (node.wait(), run.lines()[-1]) == (143, "saved at 5")
+
+
+@pytest.mark.parametrize("line", ["exec {}", "{}; true", "trap : TERM; {}; true", "sh -c '{}; true' | cat"])
+def test_a_program_under_shells_keeps_its_helpers_while_it_saves(run, line):
+    source = """
+        helper = subprocess.Popen(["sleep", "600"])
+        def save(*_):
+            time.sleep(0.2)
+            json.dump(helper.poll(), open("helper", "w"))
+            sys.exit(0)
+        signal.signal(signal.SIGTERM, save)
+        print("ready")
+        time.sleep(600)
+    """
+    run.script(source, stop_grace_seconds=600).shell(line.format(f'"{sys.executable}" "{run.folder}/train.py"'))
+    node = started(run)
+    node.terminate()
+    assert (node.wait(), run.read("helper")) == (143, None)
+
+
+def test_the_ranks_that_a_script_has_started_get_sigterm_once_it_has_ended(run):
+    (run.folder / "rank.py").write_text("import signal, sys, time\n" + textwrap.dedent(GRACEFUL))
+    node = started(run.script(f"subprocess.run([sys.executable, {str(run.folder / 'rank.py')!r}])"))
+    node.terminate()
+    assert (node.wait(), run.lines()) == (143, ["ready", "saved"])
 
 
 def test_a_worker_that_ignores_sigterm_is_killed(run):

@@ -80,11 +80,12 @@ def hosts(run):
             holder.communicate()
 
 
-def test_two_hosts_reduce_although_one_name_is_loopback_and_the_other_unknown(run, hosts):
+@pytest.mark.parametrize("without_agent", [True, False])
+def test_two_hosts_reduce_although_one_name_is_loopback_and_the_other_unknown(run, hosts, without_agent):
     hosts.names(0, "127.0.1.1 node0")
     hosts.names(1, "10.9.0.1 node0")
     hosts.shell(0, "ip route add default dev spare")
-    run.script(ALL_REDUCE, launcher="torchrun", nodes=2)
+    run.script(ALL_REDUCE, launcher="torchrun", without_agent=without_agent, nodes=2)
     nodes = [hosts.start(node, "node0") for node in range(2)]
     assert [node.wait() for node in nodes] == [0, 0], run.log(0) + run.log(1)
     assert all("total 3" in run.lines(node) and "GLOO_SOCKET_IFNAME=cable" in run.log(node) for node in range(2))

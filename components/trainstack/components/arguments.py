@@ -80,7 +80,9 @@ class RunArgs(TypedDict, total=False):
     after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | None
-    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
+    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else [torchrun's ranks without
+    torchrun](nodes.md#launchers).
+    """
     accelerate: AccelerateKeys | None
     """Options of `launcher: accelerate`."""
     code: str | PathLike[str] | None
@@ -197,7 +199,9 @@ class SweepArgs(TypedDict, total=False):
     after: Run | Sweep | str | Sequence[Run | Sweep | str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | str | None
-    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
+    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else [torchrun's ranks without
+    torchrun](nodes.md#launchers).
+    """
     accelerate: AccelerateKeys[str] | str | None
     """Options of `launcher: accelerate`."""
     code: str | PathLike[str] | None

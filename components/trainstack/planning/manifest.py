@@ -47,6 +47,8 @@ def manifest(
         "stop_grace_seconds": plan.grace_seconds,
         "variables": dict(variables),
     }
+    if spec.started_by == "torchrun" and not spec.launcher:
+        document["without_agent"] = True
     if spec.trainer:
         document["peer_timeout_seconds"] = spec.trainer.peer_timeout.total_seconds()
     if spec.metrics.patterns:

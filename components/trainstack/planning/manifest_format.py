@@ -24,6 +24,8 @@ class ManifestDocument(TypedDict):
     entry: dict[str, Any]
     """What to run: a `kind`, such as `script`, with that kind's own keys."""
     launcher: str
+    without_agent: NotRequired[bool]
+    """Set if the run names no launcher. The node launcher then does torchrun's work itself."""
     args: list[str]
     env: dict[str, str]
     secrets: list[str]

@@ -9,6 +9,7 @@ from trainstack.common.errors import Problem
 from trainstack.common.names import Scope
 from trainstack.planning.fit import accelerate_problems, capacity_errors, precision_warnings
 from trainstack.planning.identity import fingerprint
+from trainstack.planning.launching import PinnedGpus, nested_launcher
 from trainstack.planning.memory.check import memory_problems
 from trainstack.planning.nanotron.settling import settle
 from trainstack.planning.nanotron.surroundings import continuation_problems, outside_checkpoint_folder, token_problems
@@ -30,6 +31,7 @@ class Planner:
         self._reader = RunFileReader(scope.root)
         self._outputs: dict[str, str] = {}
         self._checkpoint_folders: dict[str, str] = {}
+        self._pinned_gpus = PinnedGpus()
         self._names: dict[tuple[str, str], str] = {}
         self._queues: dict[str, QueuePlan] = {}
         self._children: dict[str, dict[str, QueuePlan]] = {}
@@ -116,6 +118,8 @@ class Planner:
             *likely_typos(spec),
             *variables_in_paths(spec, target.root),
             *resume_problems(plan),
+            *nested_launcher(plan),
+            *(self._pinned_gpus.add(plan) if target.inspects_this_machine else ()),
             *continuation_problems(plan, target),
             *(token_problems(plan, target) if check and self._may_inspect_machine else ()),
         ]

@@ -664,7 +664,9 @@ class RunKeys(TypedDict, total=False):
     after: Sequence[str | PathLike[str]] | str | PathLike[str] | None
     """Runs or sweeps that must [complete first](sweeps.md#pipelines)."""
     launcher: Literal["torchrun", "accelerate", "direct", "none"] | None
-    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`."""
+    """`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else [torchrun's ranks without
+    torchrun](nodes.md#launchers).
+    """
     accelerate: AccelerateKeys | None
     """Options of `launcher: accelerate`."""
     code: str | PathLike[str] | None

@@ -129,7 +129,8 @@ class RunSpec(Model):
     )
     launcher: Annotated[Literal["torchrun", "accelerate", "direct", "none"] | None, IDENTITY, DERIVED] = Field(
         None,
-        description="`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, else `torchrun`.",
+        description="`torchrun`, `accelerate`, `direct` or `none`. Default: `none` for `command`, "
+        "else [torchrun's ranks without torchrun](nodes.md#launchers).",
     )
     accelerate: Annotated[Accelerate, IDENTITY, DERIVED] = Field(
         default_factory=Accelerate, description="Options of `launcher: accelerate`."
@@ -256,7 +257,7 @@ class RunSpec(Model):
 
     @property
     def started_by(self) -> str:
-        """The launcher that starts the ranks, with its default applied."""
+        """The launcher that starts the ranks. The default counts as torchrun, whose variables it gives them."""
         return self.launcher or ("none" if self.entry == "command" else "torchrun")
 
     @property

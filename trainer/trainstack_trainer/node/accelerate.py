@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .agent import rendezvous_options
+from .agent import module_command, rendezvous_options
 from .manifest import Manifest
 
 PLAIN_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
@@ -30,7 +30,7 @@ def accelerate_command(manifest: Manifest, python: str, values: Mapping[str, str
     path.write_text(json.dumps(_config(manifest)))
     precision = manifest.accelerate.get("mixed_precision")
     return [
-        *(python, "-m", "accelerate.commands.launch"),
+        *module_command(python, "accelerate.commands.launch", scratch),
         *("--config_file", str(path)),
         *("--num_machines", values["num_nodes"]),
         *("--num_processes", str(manifest.nodes * manifest.processes_per_node)),

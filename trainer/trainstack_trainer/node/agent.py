@@ -18,11 +18,14 @@ from pathlib import Path
 from .children import Children
 from .environment import EnvironmentReport, open_fifo, report_command
 from .errors import Failure, Stopped
+from .rendezvous import nodes_missing
 
 # Asks the store which nodes are missing. Every agent except node 0's, which hosts the store, writes its `role_info` key
 # as soon as it has connected.
 _PROBE = """
-import socket, sys
+import sys
+sys.path[:] = filter(None, sys.path)  # The working folder could hide Python's own modules.
+import socket
 host, port, nodes = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 try:
     socket.create_connection((host, port), timeout=10).close()
@@ -34,7 +37,6 @@ from torch.distributed import TCPStore
 store = TCPStore(host, port, is_master=False, timeout=timedelta(seconds=10))
 print("absent:", *(node for node in range(1, nodes) if not store.check([f"none/torchelastic/role_info/{node}"])))
 """
-_MOST_NAMED = 16
 PROBE_SECONDS = 120
 
 
@@ -43,10 +45,18 @@ def rendezvous_options(peer_timeout_seconds: float) -> str:
     return f"timeout={math.ceil(peer_timeout_seconds) + PROBE_SECONDS}"
 
 
-def torchrun_command(python: str, values: Mapping[str, str], peer_timeout_seconds: float) -> list[str]:
+def module_command(python: str, module: str, scratch: Path) -> list[str]:
+    """Like `python -m`, which would let a `types.py` in the working folder hide Python's own."""
+    script = scratch / "start-agent.py"
+    source = f"import runpy\nrunpy.run_module({module!r}, run_name='__main__', alter_sys=True)\n"
+    script.write_text(source)
+    return [python, str(script)]
+
+
+def torchrun_command(python: str, values: Mapping[str, str], peer_timeout_seconds: float, scratch: Path) -> list[str]:
     """The torchrun command, without the program. With static ranks the head node need not recognise its own name."""
     return [
-        *(python, "-m", "torch.distributed.run"),
+        *module_command(python, "torch.distributed.run", scratch),
         f"--nnodes={values['num_nodes']}",
         f"--nproc-per-node={values['processes_per_node']}",
         f"--node-rank={values['node_rank']}",
@@ -135,10 +145,4 @@ def missing_nodes_failure(
     children.finish(children.start([python, "-c", _PROBE, host, port, nodes], env, stdout=printed), PROBE_SECONDS)
     _, found, answer = printed.decode(errors="replace").rpartition("absent:")
     missing = [node for node in answer.split() if found and node != values["node_rank"]]
-    named = ", ".join(missing[:_MOST_NAMED]) + (", ..." if len(missing) > _MOST_NAMED else "")
-    noun = "nodes" if len(missing) > 1 else "node"
-    who = f"{noun} {named} of {nodes}" if missing else f"one of the {nodes} nodes"
-    return Failure(
-        f"{who} did not arrive at {host}:{port} within {waited_seconds:g} s; "
-        "read the log of that node, and check that it can reach this address"
-    )
+    return nodes_missing(missing, values, waited_seconds)

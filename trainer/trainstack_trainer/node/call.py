@@ -1,4 +1,4 @@
-"""The worker's side of a `function` entry: `python -m trainstack_trainer.node.call CALL.json [ARG ...]`."""
+"""The worker's side of a `function` entry: which a small script starts with the path of its call."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from typing import Any
 from .redaction import Redactor
 
 
-def main() -> None:
-    path = sys.argv.pop(1)
+def main(path: str) -> None:
     with open(path, "rb") as file:
         call = json.load(file)
     # A function that came as source lies beside the call. Being importable, it also survives pickling.
@@ -23,9 +22,10 @@ def main() -> None:
     is_first = os.environ["TRAINSTACK_NODE_RANK"] == "0" and os.environ.get("LOCAL_RANK", "0") == "0"
     redactor = Redactor(os.environ.get(name, "") for name in call["secrets"])
     module, _, name = call["name"].rpartition(":")
-    result = _find(_import_file(call["file"]) if call["file"] else importlib.import_module(module), name)(
-        **call["params"]
-    )
+    # A module is found as under `python -m`. For other functions the working folder must not hide Python's own modules.
+    sys.path.insert(0 if call["is_in_module"] else len(sys.path), os.getcwd())
+    imported = _import_file(call["file"]) if call["file"] else importlib.import_module(module)
+    result = _find(imported, name)(**call["params"])
     if isinstance(result, Coroutine):
         import asyncio
 
@@ -72,7 +72,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     return value if value is None or isinstance(value, (str, int, float)) else str(value)
-
-
-if __name__ == "__main__":
-    main()

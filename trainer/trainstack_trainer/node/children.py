@@ -15,6 +15,7 @@ from .errors import Failure, Stopped
 from .log import Log, Stream
 from .process_limits import ProcessLimits
 from .processes import become_subreaper, die_with_parent, kill_children
+from .stopping import GroupStop
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _CHUNK_BYTES = 64 * 1024
@@ -152,10 +153,16 @@ class Children:
     def terminate(self, children: Iterable[Child], grace_seconds: float) -> None:
         """Send SIGTERM and wait out the grace. `close` kills what remains."""
         alive = [child for child in children if child.status is None]
-        for child in alive:
-            child.signal_group(signal.SIGTERM)
+        if not alive:
+            return
+        stop = GroupStop(child.process.pid for child in alive)
+
         # Wait for the whole group: a wrapping shell dies at once, while its program may still be saving a checkpoint.
-        self.wait(lambda: all(child.status is not None and child.group_is_empty() for child in alive), grace_seconds)
+        def all_ended() -> bool:
+            stop.advance()
+            return all(child.status is not None and child.group_is_empty() for child in alive)
+
+        self.wait(all_ended, grace_seconds)
 
     def close(self) -> None:
         """Kill every descendant, and log their remaining output."""

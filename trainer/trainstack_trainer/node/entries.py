@@ -14,6 +14,12 @@ from .nanotron import KEPT_CONFIG
 from .placement import substitute
 
 _SOURCE_MODULE = "trainstack_function"
+_CALLER = """\
+from trainstack_trainer.node.call import main
+
+if __name__ == "__main__":
+    main({path!a})
+"""
 
 
 def worker_command(manifest: Manifest, values: Mapping[str, str], python: str, scratch: Path) -> list[str]:
@@ -31,7 +37,7 @@ def _entry_command(entry: Mapping[str, Any], values: Mapping[str, str], python: 
     if kind == "module":
         return [python, "-m", entry["name"]]
     if kind == "function":
-        return [python, "-m", "trainstack_trainer.node.call", str(_write_call(entry, values, scratch))]
+        return [python, str(_write_call(entry, values, scratch))]
     if kind == "trainer":
         return [python, "-m", "trainstack_trainer", json.dumps(substitute(entry.get("options") or {}, values))]
     if kind == "nanotron":
@@ -50,6 +56,10 @@ def _script(path: str) -> str:
 
 
 def _write_call(entry: Mapping[str, Any], values: Mapping[str, str], scratch: Path) -> Path:
+    """Write the script that calls the function, and return its path.
+
+    It needs no arguments of its own, so that Lightning can start further ranks by running `sys.argv` again.
+    """
     folder = scratch / "function"
     folder.mkdir()
     name = entry["name"]
@@ -59,5 +69,8 @@ def _write_call(entry: Mapping[str, Any], values: Mapping[str, str], scratch: Pa
     path = folder / "call.json"
     params = substitute(entry.get("params") or {}, values)
     file = os.path.abspath(_script(entry["path"])) if entry.get("path") else None
-    path.write_text(json.dumps({"name": name, "file": file, "params": params, "secrets": entry["secrets"]}))
-    return path
+    call = {"name": name, "file": file, "is_in_module": not (file or entry.get("source")), "params": params}
+    path.write_text(json.dumps({**call, "secrets": entry["secrets"]}))
+    script = folder / "trainstack_call.py"
+    script.write_text(_CALLER.format(path=str(path)))
+    return script

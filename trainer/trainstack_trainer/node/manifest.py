@@ -21,6 +21,7 @@ class Manifest:
     output: str
     variables: Mapping[str, str]
     launcher: str
+    without_agent: bool = False
     accelerate: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     args: Sequence[str] = ()
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -15,6 +15,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from .errors import Failure
+
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915
 _ESTABLISHED = "01"
@@ -27,6 +29,20 @@ def reachable_master(values: Mapping[str, str]) -> str:
     is_own_name = values["node_rank"] == "0" and master.partition(".")[0] == own.partition(".")[0]
     # A pod knows its host name, and its name in the cluster only a little later. That is waited for.
     return "127.0.0.1" if is_own_name and not (_resolve(own) or _resolve(master)) else master
+
+
+def listen(master: str, port: int) -> socket.socket:
+    """Listen on the master's port: on loopback if that is its address, and otherwise on every address, as PyTorch does.
+
+    The socket allows the port to be used again at once, by rank 0 and by the next try.
+    """
+    host = master if _is_loopback(master) else ""
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else _family(host)
+    try:
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+    except OSError as error:
+        raise Failure(f"cannot listen on the master's port {port}: {error.strerror}; check what else uses it") from None
 
 
 def gloo_interface(values: Mapping[str, str]) -> str | None:

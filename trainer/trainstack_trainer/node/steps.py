@@ -89,10 +89,15 @@ def _prepare_python(
             python, env = install_packages(manifest.packages, interpreter, env, children, scratch)
         interpreter = find_interpreter(python, env, children, folders)
     children.log.say(str(interpreter))
-    if manifest.launcher == "torchrun" and not interpreter.torch:
+    if manifest.without_agent and manifest.entry.get("kind") in ("trainer", "nanotron") and not interpreter.torch:
+        raise Failure(
+            f"this run needs torch, which {interpreter.path} does not have; "
+            "set the run's `python`, or add torch to its `packages`"
+        )
+    if manifest.launcher == "torchrun" and not manifest.without_agent and not interpreter.torch:
         raise Failure(
             f"the torchrun launcher needs torch, which {interpreter.path} does not have; "
-            "set the run's `python`, add torch to its `packages`, or use `launcher: direct`"
+            "set the run's `python`, add torch to its `packages`, or leave `launcher` out"
         )
     if manifest.launcher == "accelerate" and not interpreter.has_accelerate:
         raise Failure(

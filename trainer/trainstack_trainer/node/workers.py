@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from .accelerate import accelerate_command, device_variables, uses_torchrun
@@ -14,6 +15,9 @@ from .collect.collector import Collector
 from .errors import Failure, Stopped
 from .manifest import Manifest
 from .network import GLOO_INTERFACE, gloo_interface, reachable_master
+from .rank_variables import framework_variables, rank_variables, torchrun_variables
+from .rendezvous import Rendezvous
+from .scripts import explaining_script
 
 _PEER_GRACE_SECONDS = 5
 _STOPPED_STATUSES = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
@@ -24,7 +28,7 @@ def run_workers(
     values: Mapping[str, str],
     command: Sequence[str],
     python: str,
-    env: Mapping[str, str],
+    env: dict[str, str],
     children: Children,
     scratch: Path,
     collector: Collector,
@@ -37,30 +41,35 @@ def run_workers(
     ranks: Sequence[int | None] = range(first, first + count)
     timeout_seconds = manifest.peer_timeout_seconds if manifest.nodes > 1 else math.inf
     explain = functools.partial(missing_nodes_failure, python, values, env, children, timeout_seconds)
-    if manifest.launcher == "torchrun":
-        launch = torchrun_command(python, values, manifest.peer_timeout_seconds)
-        agent = Agent("torchrun", launch, count, env, children, scratch)
-        environments = agent.rendezvous(timeout_seconds, explain)
-    elif manifest.launcher == "accelerate":
-        launch = accelerate_command(manifest, python, values, scratch)
-        agent = Agent("accelerate launch", launch, count, env, children, scratch, uses_torchrun(manifest))
-        environments = [{**each, **device_variables(manifest)} for each in agent.rendezvous(timeout_seconds, explain)]
-    elif manifest.launcher == "direct":
-        environments = [{**env, **_rank_variables(manifest, values, index)} for index in range(count)]
-    elif manifest.launcher == "none":
-        ranks, environments = [None], [dict(env)]
-    else:
-        raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, accelerate, direct or none")
-    # This comes after the rendezvous, which shows on the master's host where the other nodes reach it.
-    network = {} if GLOO_INTERFACE in env else _network_variables(scheduled, children)
-    collector.begin()
-    workers = {
-        children.start(command, {**network, **environment}, f"[rank {rank}] " if len(ranks) > 1 else ""): rank
-        for rank, environment in zip(ranks, environments)
-    }
-    for worker in workers:
-        worker.stream.listener = collector.listener()
-    _supervise(workers, agent, children)
+    rendezvous = Rendezvous(manifest.fingerprint, scheduled, children)
+    with contextlib.closing(rendezvous), explaining_script(command, env):
+        if manifest.launcher == "torchrun" and manifest.without_agent:
+            rendezvous.meet(timeout_seconds)
+            environments = [env | torchrun_variables(manifest, values, index, env, scratch) for index in range(count)]
+        elif manifest.launcher == "torchrun":
+            launch = torchrun_command(python, values, manifest.peer_timeout_seconds, scratch)
+            agent = Agent("torchrun", launch, count, env, children, scratch)
+            environments = agent.rendezvous(timeout_seconds, explain)
+        elif manifest.launcher == "accelerate":
+            launch = accelerate_command(manifest, python, values, scratch)
+            agent = Agent("accelerate launch", launch, count, env, children, scratch, uses_torchrun(manifest))
+            environments = [each | device_variables(manifest) for each in agent.rendezvous(timeout_seconds, explain)]
+        elif manifest.launcher == "direct":
+            environments = [env | rank_variables(manifest, values, index) for index in range(count)]
+        elif manifest.launcher == "none":
+            ranks, environments = [None], [env]
+        else:
+            raise Failure(f"the launcher is {manifest.launcher!r}; expected torchrun, accelerate, direct or none")
+        # This comes after the rendezvous, which shows on the master's host where the other nodes reach it.
+        network = {} if GLOO_INTERFACE in env else _network_variables(scheduled, children)
+        collector.begin()
+        workers = {}
+        for index, (rank, environment) in enumerate(zip(ranks, environments)):
+            whole = network | environment | framework_variables(manifest, values, index, environment)
+            worker = children.start(command, whole, f"[rank {rank}] " if len(ranks) > 1 else "")
+            worker.stream.listener = collector.listener()
+            workers[worker] = rank
+        _supervise(workers, agent, (agent or rendezvous).finish, children)
 
 
 def _network_variables(values: Mapping[str, str], children: Children) -> dict[str, str]:
@@ -70,19 +79,9 @@ def _network_variables(values: Mapping[str, str], children: Children) -> dict[st
     return {GLOO_INTERFACE: interface}
 
 
-def _rank_variables(manifest: Manifest, values: Mapping[str, str], local_rank: int) -> dict[str, str]:
-    count = manifest.processes_per_node
-    return {
-        "RANK": str(int(values["node_rank"]) * count + local_rank),
-        "WORLD_SIZE": str(manifest.nodes * count),
-        "LOCAL_RANK": str(local_rank),
-        "LOCAL_WORLD_SIZE": str(count),
-        "MASTER_ADDR": values["master_addr"],
-        "MASTER_PORT": values["master_port"],
-    }
-
-
-def _supervise(workers: Mapping[Child, int | None], agent: Agent | None, children: Children) -> None:
+def _supervise(
+    workers: Mapping[Child, int | None], agent: Agent | None, await_other_nodes: Callable[[], None], children: Children
+) -> None:
     def is_over() -> bool:
         succeeded = all(worker.status == 0 for worker in workers)
         return succeeded or any(worker.status for worker in workers) or bool(agent and agent.ended)
@@ -91,8 +90,8 @@ def _supervise(workers: Mapping[Child, int | None], agent: Agent | None, childre
     if failure := _failure(workers, agent, children):
         children.terminate(workers, min(_PEER_GRACE_SECONDS, children.stop_grace_seconds))
         raise failure
-    if agent and not children.told_to_stop:
-        agent.finish()
+    if not children.told_to_stop:
+        await_other_nodes()
     if children.told_to_stop:
         children.log.say(f"told to stop; the workers have {children.stop_grace_seconds:g} s")
         children.terminate(workers, children.stop_grace_seconds)

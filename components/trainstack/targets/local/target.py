@@ -152,7 +152,7 @@ def _spool() -> Spool:
 
 
 def _check_torch(spec: RunSpec) -> Iterator[Problem]:
-    needed = spec.trainer or spec.started_by in ("torchrun", "accelerate")
+    needed = spec.trainer or spec.nanotron or spec.launcher in ("torchrun", "accelerate")
     if needed and not (spec.python or spec.setup or spec.packages or "PYTHONPATH" in spec.env or find_spec("torch")):
         fix = 'Install trainstack with its extra "torch", or name another `python`.'
         yield Problem((), f"it needs PyTorch, which this environment lacks. {fix}", warning=True)
