@@ -151,7 +151,7 @@ class MemoryScheduler(Scheduler):
         return json.loads(definition.request)["archive"]
 
     @remote(writes=True)
-    def store_archive(self, address, stream):
+    def store_archive(self, address, stream, private=False):
         self.cluster.archives.add(address)
         return ""
 

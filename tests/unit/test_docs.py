@@ -49,6 +49,8 @@ def test_every_stack_file_is_planned_without_a_warning(text, tmp_path, monkeypat
     (tmp_path / "src").mkdir()
     for script in ("train.py", "src/train.py"):
         (tmp_path / script).touch()
+    for link in ("data", "results"):
+        (tmp_path / link).symlink_to("src")
     stack = plan_file(tmp_path, as_stack_file(text))
     assert list(map(str, stack.problems)) == []
     assert all(run.id in render(stack) for run in stack.runs.values())

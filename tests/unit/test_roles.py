@@ -99,6 +99,7 @@ def test_a_change_of_a_key_does_what_its_role_says(key, tmp_path):
     (tmp_path / "src").mkdir()
     for script in ("a.py", "b.py"):
         (tmp_path / "src" / script).touch()
+    (tmp_path / "src" / "data").symlink_to("a.py")
     default = RunSpec.model_fields[key].default
     assert key in CHANGES or type(default) in USUAL_VALUES, f"add a value of `{key}` to CHANGES"
     keys, value = CHANGES.get(key) or ({}, USUAL_VALUES[type(default)](default))

@@ -5,7 +5,7 @@ import io
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainstack.archives.run_files import Code
+from trainstack.archives.code import Code
 from trainstack.archives.snapshot import pack
 from trainstack.common.names import digest
 from trainstack.spec.code_store import CodeStore

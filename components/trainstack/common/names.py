@@ -35,6 +35,11 @@ def resource_name(key: str) -> str:
     return re.sub(r"[%\x00-\x1f]|:(?=:|$)|^:", lambda found: f"%{ord(found[0]):02X}", key)
 
 
+def files_digest(code: str | None, deepspeed_config: object) -> str:
+    """A digest of the two terms of a fingerprint for which the rules have changed since the first release."""
+    return digest([code, deepspeed_config])[:16]
+
+
 def job_id(name: str, fingerprint: str, generation: int = 0) -> str:
     return f"{name}-{(digest([fingerprint, generation]) if generation else fingerprint)[:8]}"
 

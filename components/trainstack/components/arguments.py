@@ -88,7 +88,7 @@ class RunArgs(TypedDict, total=False):
     code: str | PathLike[str] | None
     """A folder of which a snapshot is shipped, and in which the run starts."""
     links: Sequence[str | PathLike[str]] | str | PathLike[str] | None
-    """Symbolic links in `code` that stay links to where they point."""
+    """Symbolic links in `code` that [stay links](code.md#links) to where they point."""
     workdir: OrOutput[str | PathLike[str]] | None
     """Instead of `code`: a folder that is already on the nodes."""
     image: OrOutput[str | PathLike[str]] | None
@@ -207,7 +207,7 @@ class SweepArgs(TypedDict, total=False):
     code: str | PathLike[str] | None
     """A folder of which a snapshot is shipped, and in which the run starts."""
     links: Sequence[str | PathLike[str]] | str | PathLike[str] | None
-    """Symbolic links in `code` that stay links to where they point."""
+    """Symbolic links in `code` that [stay links](code.md#links) to where they point."""
     workdir: OrOutput[str | PathLike[str]] | None
     """Instead of `code`: a folder that is already on the nodes."""
     image: OrOutput[str | PathLike[str]] | None

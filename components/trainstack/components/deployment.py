@@ -15,6 +15,7 @@ from trainstack.common.names import Scope, digest
 from trainstack.common.records import Document
 from trainstack.common.table import table
 from trainstack.components import sdk
+from trainstack.components.older_rules import OlderRuns
 from trainstack.components.problems import report
 from trainstack.components.resources import LedgerResource, offer_plugin_to_inline_engines
 from trainstack.components.target import DeclaredTarget, declare_target
@@ -83,7 +84,9 @@ class Deployment:
         self.is_mocked = sdk.is_mocked()
         self.mocks_results = self.is_mocked
         """Whether a run's results are made up, as a unit test wants. Otherwise they are unknown under mocks."""
-        self.planner = Planner(Scope(pulumi.get_project(), pulumi.get_stack(), root), not self.is_mocked)
+        scope = Scope(pulumi.get_project(), pulumi.get_stack(), root)
+        self._older_runs = OlderRuns(scope)
+        self.planner = Planner(scope, not self.is_mocked, None if self.is_mocked else self._older_runs.has)
         self.queues: dict[str, DeclaredQueue] = {}
         self.storage: dict[str, DeclaredStorage] = {}
         self.runs: dict[str, DeclaredRun] = {}
@@ -132,8 +135,11 @@ class Deployment:
         if isinstance(written, DeclaredTarget):
             return written
         if written is None:
-            return self.shared("target of the config", lambda: declare_target(read_config("target")))
-        return declare_target(written)
+            return self.shared("target of the config", lambda: self.target(read_config("target") or {}))
+        declared = declare_target(written)
+        if declared.outputs:
+            self._older_runs.late_targets.append(declared.early)
+        return declared
 
     def check_name(self, section: str, key: str) -> None:
         """Refuses a component that has no name of its own, or that is declared too late."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pulumi
 
 from trainstack import targets
+from trainstack.archives.code import Code
 from trainstack.archives.location import ArchiveLocation
-from trainstack.archives.run_files import Code
 from trainstack.common.records import Document
 from trainstack.components import sdk
 from trainstack.components.late import Staged, staged_inputs
@@ -101,6 +101,7 @@ def declare_run_resource(
 
 def definition_of(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefinition:
     rendered = target.render_job(plan, run.deployment.planner.scope)
+    source = plan.run_files.code and plan.run_files.code.checkout.get("source")
     return JobDefinition(
         connection=target.connection(),
         stack=plan.stack_id,
@@ -117,6 +118,9 @@ def definition_of(run: "DeclaredRun", target: Target, plan: RunPlan) -> JobDefin
         frozen=plan.spec.frozen,
         sweep=run.deployment.planner.scope.name(target.owner, run.sweep) if run.sweep else None,
         max_parallel=plan.spec.max_parallel if run.sweep else None,
+        source={key: source[key] for key in ("commit", "dirty")} if source else None,
+        todays_files=plan.todays_files,
+        older_rules=plan.older_rules or None,
         request=json.dumps(rendered.request, ensure_ascii=False),
         script=rendered.script,
         durable_folders=target.durable_folders(plan),
@@ -188,6 +192,8 @@ def _declare_snapshot(run: "DeclaredRun", token: str, name: str, code: Code) -> 
         # Pulumi hides keys that start with two underscores, as __init__.py does.
         "files": {f"./{path}": mode_and_hash[:9] for path, mode_and_hash in code.files.items()},
     }
+    if "private" in code.checkout:
+        inputs["private"] = True
     keys = None
     if (store := run.target.early.bucket()) and location.early.in_store:
         keys = pulumi.Output.secret(store.model_dump(include={"access_key", "secret_key"}, exclude_none=True))

@@ -1,5 +1,6 @@
 """Finds runs that do not suit what they run on: their queue, their GPUs' arithmetic, or the node launcher."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -66,3 +67,19 @@ def accelerate_problems(spec: RunSpec, config: Mapping[str, Any]) -> Iterator[Pr
         yield problem(f"its `distributed_type` {kind} cannot be started here. {suggest(kind, kinds, 'types')}")
     elif kind in SHARDED_TYPES and not spec.node_gpus:
         yield problem(f"{kind} needs GPUs, and the run has none. Add `gpus`.")
+    elif (ranks := math.prod((sizes := _mesh_sizes(config)).values())) not in (1, spec.world_size):
+        mesh = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+        cause = f"its `parallelism_config` needs {ranks} ranks ({mesh}), and the run has {spec.world_size}"
+        message = f"{cause}. Change those sizes, or the run's `gpus` or `nodes`."
+        yield Problem.on_start(("accelerate", "config_file"), message, spec.accelerate.config_file)
+
+
+def _mesh_sizes(config: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes whose product Accelerate compares with the number of ranks. There are none if it does not compare."""
+    section = config.get("parallelism_config")
+    if not isinstance(section, dict):
+        return {}
+    names = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
+    sizes = {name: section.get(f"parallelism_config_{name}_size", 1) for name in names}
+    is_deepspeeds = sizes["sp"] != 1 and section.get("parallelism_config_sp_backend", "deepspeed") == "deepspeed"
+    return {} if is_deepspeeds or not all(isinstance(size, int) and size > 0 for size in sizes.values()) else sizes

@@ -6,7 +6,7 @@ Changing a rule here retrains users' finished runs. Which keys count is declared
 from collections.abc import Mapping
 from typing import Any
 
-from trainstack.archives.run_files import RunFiles
+from trainstack.archives.run_files import RunFiles, link_names
 from trainstack.common.names import digest
 from trainstack.spec import template
 from trainstack.spec.roles import DERIVED, IDENTITY, keys_with
@@ -36,10 +36,12 @@ def computation(
         "function": getattr(spec.function, "__name__", spec.function),
         "function_source": run_files.function_source,
         "code": run_files.code and run_files.code.digest[:16],
+        "links": list(link_names(spec)),
         "secret_names": sorted(spec.secrets),
         "launcher": spec.started_by,
         "accelerate": spec.accelerate.model_dump(include={"mixed_precision"}, exclude_none=True),
         "accelerate_config": run_files.accelerate_config,
+        "deepspeed_config": run_files.deepspeed_digest,
         "nanotron_config": run_files.nanotron_config,
         "nodes": spec.node_count,
         "processes_per_node": spec.node_processes,

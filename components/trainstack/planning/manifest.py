@@ -60,6 +60,10 @@ def manifest(
     if spec.started_by == "accelerate":
         precision = spec.accelerate.mixed_precision
         document["accelerate"] = {"config": plan.run_files.accelerate_config, "mixed_precision": precision}
+        if plan.run_files.deepspeed_config is not None:
+            document["accelerate"]["deepspeed_config"] = plan.run_files.deepspeed_config
+    if snapshot and snapshot.checkout:
+        document["checkout"] = dict(snapshot.checkout)
     return document
 
 

@@ -37,6 +37,8 @@ class ManifestDocument(TypedDict):
     output: str
     code: dict[str, str] | None
     """The snapshot's `digest`, with either the path of its `archive`, or its `url` and `region`."""
+    checkout: NotRequired[dict[str, Any]]
+    """What the copy of the code gets beside its files, and what was left out of it. See `archives/checkout.py`."""
     workdir: str | None
     python: str | None
     setup: list[str]

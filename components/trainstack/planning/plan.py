@@ -46,10 +46,11 @@ class Upstream:
     output: str
     output_as_written: str | None
     suspended: bool
+    is_certain: bool = True
 
     @classmethod
     def of(cls, run: "RunPlan") -> "Upstream":
-        return cls(run.key, run.fingerprint, run.output, run.spec.output, run.spec.suspend)
+        return cls(run.key, run.fingerprint, run.output, run.spec.output, run.spec.suspend, run.is_certain)
 
 
 class Upstreams(tuple[Upstream, ...]):
@@ -62,6 +63,10 @@ class Upstreams(tuple[Upstream, ...]):
     @cached_property
     def outputs(self) -> list[str]:
         return [run.output for run in self]
+
+    @cached_property
+    def are_certain(self) -> bool:
+        return all(run.is_certain for run in self)
 
     @cached_property
     def first_suspended(self) -> Upstream | None:
@@ -95,6 +100,12 @@ class RunPlan:
     after: After = field(default_factory=dict)
     blocker: str | None = None
     """Why no job of the run may start."""
+    is_certain: bool = True
+    """False if its fingerprint may turn out otherwise, since it or an earlier run is frozen or has a stand-in."""
+    todays_files: str | None = None
+    """The digest of its files under today's rules. It is None if those refuse them."""
+    older_rules: bool = False
+    """Whether it was deployed under older rules of what is shipped, and so is planned under them."""
 
     @property
     def storage(self) -> dict[str, StorageSpec]:

@@ -1,7 +1,7 @@
 """From specs to plans: reads the code, settles names and folders, and asks the target what it cannot run."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from trainstack.archives.run_files import RunFileReader, RunFiles
@@ -21,11 +21,16 @@ from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.storage import StorageSpec
 
+IsDeployed = Callable[[RunPlan, RunPlan, Target], bool]
+"""Takes a run's plans under the older and today's rules of what is shipped. True if it is deployed as the first."""
+
 
 class Planner:
     """Plans the parts of one stack. With `check=False` the target is not asked, as while a value is still unknown."""
 
-    def __init__(self, scope: Scope, may_inspect_machine: bool = True) -> None:
+    def __init__(self, scope: Scope, may_inspect_machine: bool = True, is_deployed: IsDeployed | None = None) -> None:
+        self._is_deployed = is_deployed
+        self._keeps_older_rules: dict[str, bool] = {}
         self.scope = scope
         self._may_inspect_machine = may_inspect_machine
         self._reader = RunFileReader(scope.root)
@@ -92,22 +97,40 @@ class Planner:
         if halted:
             problems.append(Problem(("after",), f"`{halted.key}` is suspended, so this run is too.", warning=True))
         storage = {mount.key: mount.spec for mount in mounts}
-        scope, identity = self.scope, fingerprint(spec, run_files, storage, versions(before))
-        own_folder = posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, identity))
+        scope = self.scope
+
+        def identity(files: RunFiles) -> tuple[str, str]:
+            """The fingerprint and the output folder."""
+            found = fingerprint(spec, files, storage, versions(before))
+            if spec.output:
+                return found, target.node_path(spec.output, scope)
+            return found, posixpath.join(target.output_root(mounts, scope), scope.folder(target.owner, key, found))
+
+        todays, output = identity(run_files)
         plan = RunPlan(
             key=key,
             name=scope.name(target.owner, key),
             stack_id=scope.stack_id(target.owner),
             spec=spec,
             run_files=run_files,
-            fingerprint=identity,
+            fingerprint=todays,
             queue=queue,
             mounts=tuple(mounts),
-            output=target.node_path(spec.output, scope) if spec.output else own_folder,
+            output=output,
             workdir=spec.workdir and target.node_path(spec.workdir, scope),
             paths={path: target.node_path(path, scope) for path in _project_paths(spec)},
             after=before,
+            is_certain=check and not spec.frozen and all(runs.are_certain for runs in before.values()),
+            todays_files=None if run_files.code and run_files.code.refusal else run_files.digest,
         )
+        if self._is_deployed and (older_files := run_files.under_older_rules()):
+            earlier, output = identity(older_files)
+            older = replace(plan, run_files=older_files, fingerprint=earlier, output=output, older_rules=True)
+            if (
+                key not in self._keeps_older_rules
+            ):  # A later planning must agree, since the snapshot is declared by then.
+                self._keeps_older_rules[key] = self._is_deployed(older, plan, target)
+            plan = older if self._keeps_older_rules[key] else plan
         if queue and not queue.spec.existing:
             problems += capacity_errors(spec, queue.spec, target.borrowable_gpus(queue, self._queues.values()))
         problems += [

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from trainstack.archives.code import Code
 from trainstack.archives.location import ArchiveLocation
-from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem
 from trainstack.common.files import absolute, home
 from trainstack.common.names import PLACEHOLDER, Scope

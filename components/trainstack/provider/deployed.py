@@ -1,4 +1,4 @@
-"""What a program must know of the state before it declares a sweep. Pulumi itself tells a program nothing of it."""
+"""What a program must know of the state before it declares its runs. Pulumi itself tells a program nothing of it."""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from trainstack.common.records import Record
+from trainstack.planning.versions import Version
 from trainstack.provider.engine import PulumiProcess
 
 
@@ -18,6 +19,12 @@ class Deployed(Record):
     has_teardown: bool = False
     outputs: str | None = None
     """The stack output `runs` as JSON, if a preview may show it in place of the new one."""
+    versions: str = "{}"
+    """The `Version` of each run by its name on the scheduler, as JSON, if the program has asked for them."""
+
+    @cached_property
+    def run_versions(self) -> dict[str, Version]:
+        return {name: Version.load(stored) for name, stored in json.loads(self.versions).items()}
 
     @cached_property
     def separate_points(self) -> frozenset[str]:
@@ -29,9 +36,10 @@ class Deployed(Record):
         return found if isinstance(found, dict) else {}
 
 
-def deployed(engine: PulumiProcess, previewing: bool) -> Deployed:
+def deployed(engine: PulumiProcess, previewing: bool, with_versions: bool = False) -> Deployed:
     if (state := engine.state()) is None:
         return Deployed()
     separate = [run["run"] for run in state.ledger.get("runs", {}).values() if run.get("sweep")]
     outputs = state.run_outputs if previewing and not engine.makes_a_plan() else None
-    return Deployed(True, json.dumps(separate), bool(state.ledger.get("teardown")), outputs)
+    versions = json.dumps({name: each.dump() for name, each in state.versions.items()} if with_versions else {})
+    return Deployed(True, json.dumps(separate), bool(state.ledger.get("teardown")), outputs, versions)

@@ -15,13 +15,14 @@ import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import psutil
 
 from trainstack.common.columns import Columns
 from trainstack.common.records import Document
+from trainstack.planning.versions import Version
 from trainstack.runs.ledger import LedgerRun, load_runs
 from trainstack.targets.kubernetes.names import RUN
 
@@ -51,6 +52,8 @@ class StackState:
     """The ledger's stored inputs, or nothing for a stack without one."""
     run_outputs: str
     """The stack output `runs`, as JSON."""
+    versions: Mapping[str, Version] = field(default_factory=dict)
+    """By the runs' names on the scheduler."""
 
 
 class Engine(ABC):
@@ -169,7 +172,9 @@ def _state_of(resources: Sequence[Document]) -> StackState:
     outputs: Document = next(
         (each.get("outputs", {}) for each in resources if each["type"] == "pulumi:pulumi:Stack"), {}
     )
-    return StackState(kept_runs_in(resources), ledger, json.dumps(outputs.get("runs")))
+    current = [each for each in resources if not each.get("delete")]  # Those were replaced, and await their deletion.
+    versions = {stored["name"]: Version.of(stored) for each in current for stored in _definitions_in(each)}
+    return StackState(kept_runs_in(resources), ledger, json.dumps(outputs.get("runs")), versions)
 
 
 def kept_runs_in(resources: Sequence[Document]) -> KeptRuns:
@@ -180,18 +185,21 @@ def kept_runs_in(resources: Sequence[Document]) -> KeptRuns:
     return KeptRuns(*(frozenset(name for job in jobs for name in _runs_of(job)) for jobs in (protected, retained)))
 
 
+def _definitions_in(resource: Document) -> list[Document]:
+    package, kind = resource["type"].partition(":")[0], resource["type"].rpartition(":")[2]
+    if package == "trainstack" and kind in ("Job", "Run"):
+        return [resource["inputs"]]
+    if package == "trainstack" and kind == "Points":
+        return list(Columns.load(resource["inputs"]["points"]).documents().values())
+    return []
+
+
 def _runs_of(resource: Document) -> list[str]:
     """The names of the runs whose jobs the resource stands for."""
-    package, kind = resource["type"].partition(":")[0], resource["type"].rpartition(":")[2]
-    inputs = resource.get("inputs", {})
-    if package == "trainstack" and kind in ("Job", "Run"):
-        return [inputs["name"]]
-    if package == "trainstack" and kind == "Points":
-        return [row["name"] for row in Columns.load(inputs["points"]).documents().values()]
-    if package == "kubernetes" and kind.endswith("Job"):
-        labels = inputs.get("metadata", {}).get("labels", {})
+    if resource["type"].startswith("kubernetes:") and resource["type"].endswith("Job"):
+        labels = resource.get("inputs", {}).get("metadata", {}).get("labels", {})
         return [labels[RUN]] if RUN in labels else []
-    return []
+    return [stored["name"] for stored in _definitions_in(resource)]
 
 
 def _lineage(resource: Document | None, by_urn: Mapping[str, Document]) -> Iterator[Document]:

@@ -44,6 +44,8 @@ class SnapshotInputs(Record):
     bucket: Mapping[str, Any] | None = None
     keys: Mapping[str, str] | None = field(default=None, repr=False, metadata=SECRET)
     journal: JournalLocation | None = None
+    private: bool | None = None
+    """Whether it has files that not everyone may read. It is never compared, since it differs between checkouts."""
     format: int = STATE_FORMAT
 
     @property
@@ -112,7 +114,7 @@ def _store(call: Call, snapshot: SnapshotInputs) -> str:
         pack(Path(snapshot.folder), [name.removeprefix("./") for name in snapshot.files], snapshot.digest, file)
         file.seek(0)
         if snapshot.bucket is None:
-            return scheduler.store_archive(snapshot.address, file)
+            return scheduler.store_archive(snapshot.address, file, bool(snapshot.private))
         bucket.upload(snapshot.bucket, scheduler.bucket_keys(snapshot.keys), snapshot.address, file)
         return ""
 

@@ -68,7 +68,7 @@ def resolve(
         return Resolution(wanted, warning="it is frozen but has not been submitted, so it starts as it is defined now.")
     if recorded and not identity_changes(recorded, wanted, abilities) and _can_reach(recorded.output, wanted):
         # The same run keeps its folder, also when seen from another checkout or under another `target.root`.
-        return Resolution(replace(wanted, output=recorded.output))
+        return Resolution(replace(wanted, output=recorded.output, source=recorded.source or wanted.source))
     return Resolution(wanted)
 
 

@@ -170,6 +170,12 @@ class JobDefinition(Record):
     max_parallel: int | None = None
     needs_job: bool | None = None
     """Whether something waits for the run, so that `up` must stay until there is room for its job."""
+    source: Mapping[str, Any] | None = None
+    """The `commit` that it was first deployed from, and whether the checkout was `dirty`. It is never compared."""
+    todays_files: str | None = None
+    older_rules: bool | None = None
+    """The digest of its files under today's rules of what is shipped, and whether it stays under older ones all the
+    same. Only the program reads them, in `planning/versions.py`."""
     format: int = STATE_FORMAT
 
     request: str = ""

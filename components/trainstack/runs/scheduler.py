@@ -233,8 +233,11 @@ class Scheduler(ABC, Generic[Native]):
     def archive_of(self, definition: JobDefinition) -> str | None:
         """The address of the archive that a job's request names, or None for a job without code."""
 
-    def store_archive(self, address: str, stream: IO[bytes]) -> str:
-        """Stores an archive and returns nothing, or returns it as base64 for the job to carry."""
+    def store_archive(self, address: str, stream: IO[bytes], private: bool = False) -> str:
+        """Stores an archive and returns nothing, or returns it as base64 for the job to carry.
+
+        A `private` one is kept from other users, if the job runs as this one.
+        """
         return base64.b64encode(stream.read()).decode()
 
     def bucket_keys(self, given: Mapping[str, str] | None) -> Mapping[str, str]:

@@ -672,7 +672,7 @@ class RunKeys(TypedDict, total=False):
     code: str | PathLike[str] | None
     """A folder of which a snapshot is shipped, and in which the run starts."""
     links: Sequence[str | PathLike[str]] | str | PathLike[str] | None
-    """Symbolic links in `code` that stay links to where they point."""
+    """Symbolic links in `code` that [stay links](code.md#links) to where they point."""
     workdir: str | PathLike[str] | None
     """Instead of `code`: a folder that is already on the nodes."""
     image: str | PathLike[str] | None

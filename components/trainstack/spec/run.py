@@ -139,8 +139,8 @@ class RunSpec(Model):
     code: Annotated[Name | None, IDENTITY, DERIVED, TEXT, NO_PLACEHOLDERS] = Field(
         None, description="A folder of which a snapshot is shipped, and in which the run starts."
     )
-    links: Annotated[Names, IDENTITY, TEXT, NO_PLACEHOLDERS] = Field(
-        (), description="Symbolic links in `code` that stay links to where they point."
+    links: Annotated[Names, IDENTITY, DERIVED, TEXT, NO_PLACEHOLDERS] = Field(
+        (), description="Symbolic links in `code` that [stay links](code.md#links) to where they point."
     )
     workdir: Annotated[Name | None, IDENTITY, TEXT, NO_PLACEHOLDERS, Late(PLACEHOLDER)] = Field(
         None, description="Instead of `code`: a folder that is already on the nodes."
@@ -308,6 +308,10 @@ class RunSpec(Model):
         yield from self._launcher_conflicts()
         if self.code and self.workdir:
             yield Conflict(("workdir", "code"), "`code` ships a folder and `workdir` uses one in place. Keep one.")
+        if self.links and not self.code:
+            yield Conflict(
+                ("links",), "these are links in `code`, which the run does not have. Add it, or remove them."
+            )
         for name in self.env.keys() & self.secrets.keys():
             yield Conflict(("env", "secrets"), f"{name} is in both `env` and `secrets`. Keep one.")
         for key in keys_with(RunSpec, NO_PLACEHOLDERS):

@@ -27,7 +27,7 @@ def uses_torchrun(manifest: Manifest) -> bool:
 def accelerate_command(manifest: Manifest, python: str, values: Mapping[str, str], scratch: Path) -> list[str]:
     """`accelerate launch` up to the program that it starts. Given a config file, it ignores the user's default one."""
     path = scratch / "accelerate.json"
-    path.write_text(json.dumps(_config(manifest)))
+    path.write_text(json.dumps(_with_deepspeed_file(_config(manifest), manifest, scratch)))
     precision = manifest.accelerate.get("mixed_precision")
     return [
         *module_command(python, "accelerate.commands.launch", scratch),
@@ -58,6 +58,15 @@ def _type(manifest: Manifest) -> str:
     if wanted in SHARDED_TYPES:
         return wanted
     return "MULTI_GPU" if manifest.nodes * manifest.processes_per_node > 1 else "NO"
+
+
+def _with_deepspeed_file(config: dict[str, Any], manifest: Manifest, scratch: Path) -> dict[str, Any]:
+    """A `deepspeed_config_file` that is not in the snapshot comes in the manifest."""
+    if "deepspeed_config" not in manifest.accelerate:
+        return config
+    path = scratch / "deepspeed.json"
+    path.write_text(json.dumps(manifest.accelerate["deepspeed_config"]))
+    return {**config, "deepspeed_config": {**config["deepspeed_config"], "deepspeed_config_file": str(path)}}
 
 
 def _config(manifest: Manifest) -> dict[str, Any]:

@@ -24,17 +24,27 @@ def code_folder(digest: str, output: str) -> Path:
     return Path(output, f"code-{digest[:12]}")
 
 
-def unpack(archive: str, digest: str, output: str) -> Path:
-    """Unpack the snapshot if that is not yet done, and return its folder, which appears only complete and verified."""
+def unpack(archive: str, digest: str, output: str, private: Mapping[str, int] | None = None) -> Path:
+    """Unpack the snapshot if that is not yet done, and return its folder, which appears only complete and verified.
+
+    `private` has the permission bits that some of its paths must not have.
+    """
     folder = code_folder(digest, output)
     if folder.is_dir():
         return folder
     draft = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}")
     try:
         draft.mkdir()
+        usual_mode = draft.stat().st_mode & 0o7777
+        if private:
+            draft.chmod(usual_mode & ~0o077)
         found = tree_digest(_extract(archive, draft))
         if found != digest:
             raise Failure(f"the code archive {archive} has digest {found}, but the run was submitted with {digest}")
+        if private:
+            for name in private.keys() - {"."}:
+                (draft / name).chmod((draft / name).stat().st_mode & 0o7777 & ~private[name])
+            draft.chmod(usual_mode & ~private.get(".", 0))
         _publish(draft, folder)
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
         raise Failure(f"cannot unpack the code archive {archive}: {error}") from None

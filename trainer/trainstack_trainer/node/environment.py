@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from . import process_limits
+from .checkout import git_variables
 from .children import Children
 from .errors import Failure
 from .manifest import Manifest
@@ -39,6 +40,7 @@ def initial_environment(manifest: Manifest, values: Mapping[str, str], restart: 
     return {
         **os.environ,
         **_for_a_nameless_user(),
+        **git_variables(manifest),
         "PWD": os.getcwd(),
         "PYTHONUNBUFFERED": "1",
         **substitute(manifest.env, values),

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import records, slurm
+from . import left_out, records, slurm
 from .children import Children
 from .code import code_folder
 from .collect.collector import Collector
@@ -119,7 +119,7 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
     except Stopped:
         return (deadline and deadline.passed) or dataclasses.replace(record, state="stopped", ended=time.time())
     except Failure as failure:
-        return _failed(record, _with_exception(failure, manifest), log)
+        return left_out.explained(_failed(record, _with_exception(failure, manifest), log), manifest)
     except Exception as error:  # A record left at "running" would hide the reason.
         return _failed(record, Failure(f"the launcher failed: {type(error).__name__}: {error}"), log)
     return dataclasses.replace(record, state="completed", ended=time.time())

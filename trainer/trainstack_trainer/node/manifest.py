@@ -31,6 +31,7 @@ class Manifest:
     gpus_per_node: int = 0
     cpus_per_node: float | None = None
     code: Mapping[str, str] | None = None
+    checkout: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     workdir: str | None = None
     python: str | None = None
     setup: Sequence[str] = ()

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import nanotron
+from . import checkout, nanotron
 from .children import Children
 from .code import code_folder, unpack
 from .collect.collector import Collector
@@ -65,7 +65,9 @@ def _working_directory(manifest: Manifest, children: Children, scratch: Path) ->
             from .store import download  # urllib costs memory that most runs do not need.
 
             download(code["url"], code["region"], keys, Path(archive), children.pause)
-        return str(unpack(archive, code["digest"], manifest.output))
+        folder = unpack(archive, code["digest"], manifest.output, dict(manifest.checkout.get("private", ())))
+        checkout.complete(folder, manifest, children.log)
+        return str(folder)
     if manifest.workdir and not os.path.isdir(manifest.workdir):
         raise Failure(f"the workdir {manifest.workdir!r} is not a folder on this node")
     return manifest.workdir or manifest.output

@@ -289,7 +289,7 @@ class AirflowScheduler(Scheduler[DagRun]):
     def archive_of(self, definition: JobDefinition) -> str | None:
         return AirflowRequest.of(definition).snapshot or None
 
-    def store_archive(self, address: str, stream: IO[bytes]) -> str:
+    def store_archive(self, address: str, stream: IO[bytes], private: bool = False) -> str:
         with self.folder.writing(self.folder.snapshot(address)) as stored:
             shutil.copyfileobj(stream, stored)
         return ""

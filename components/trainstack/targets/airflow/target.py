@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from trainstack.archives.code import Code
 from trainstack.archives.location import ArchiveLocation
-from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem
 from trainstack.common.names import Scope
 from trainstack.common.records import Document

@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 
 import yaml
 
+from trainstack.archives.code import Code
 from trainstack.archives.location import ArchiveLocation, archive
-from trainstack.archives.run_files import Code
 from trainstack.archives.runtime import runtime_zip
 from trainstack.common.errors import Problem
 from trainstack.common.names import Scope, slug

@@ -180,7 +180,7 @@ class LocalScheduler(Scheduler[JobFolder]):
         code = LocalRequest.load(json.loads(definition.request)).manifest["code"]
         return code["archive"] if code else None
 
-    def store_archive(self, address: str, stream: IO[bytes]) -> str:
+    def store_archive(self, address: str, stream: IO[bytes], private: bool = False) -> str:
         self.spool.require()
         with replacing(self.spool.path / address) as stored:
             shutil.copyfileobj(stream, stored)

@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trainstack.archives.code import Code
 from trainstack.archives.location import ArchiveLocation
-from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem, count, suggest
 from trainstack.common.files import home
 from trainstack.common.names import Scope, digest

@@ -473,13 +473,14 @@ def link_archive(archive: str, folder: str) -> None:
         os.link(archive, own)
     except OSError:
         with open(archive, "rb") as stream:
-            store(str(own), stream)
+            store(str(own), stream, private=not os.fstat(stream.fileno()).st_mode & 0o044)
 
 
-def store(path: str, stream: IO[bytes], size: int | None = None) -> None:
+def store(path: str, stream: IO[bytes], size: int | None = None, private: bool = False) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     draft = Path(f"{path}.{os.urandom(4).hex()}")
     try:
+        draft.touch(0o600 if private else 0o666)
         with draft.open("wb") as file:
             shutil.copyfileobj(stream, file)
         if size not in (None, draft.stat().st_size):

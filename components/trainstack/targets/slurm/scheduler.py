@@ -344,8 +344,8 @@ class SlurmScheduler(Scheduler[Entry]):
         code = SlurmRequest.of(definition).manifest["code"]
         return code["archive"] if code else None
 
-    def store_archive(self, address: str, stream: IO[bytes]) -> str:
-        self.shell.call("store", stream, path=address, size=os.fstat(stream.fileno()).st_size)
+    def store_archive(self, address: str, stream: IO[bytes], private: bool = False) -> str:
+        self.shell.call("store", stream, path=address, size=os.fstat(stream.fileno()).st_size, private=private)
         return ""
 
     def discard_archive(self, address: str) -> None:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Literal
 
+from trainstack.archives.code import Code
 from trainstack.archives.location import ArchiveLocation, archive
-from trainstack.archives.run_files import Code
 from trainstack.common.errors import Problem, TrainstackError, count, suggest
 from trainstack.common.names import Scope
 from trainstack.common.records import Document
