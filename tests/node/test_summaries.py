@@ -6,7 +6,8 @@ import pytest
 
 from trainstack_trainer.node import metric_lines, records
 from trainstack_trainer.node.metric_lines import STARTED_OVER
-from trainstack_trainer.node.relay import choose_relayed, relayed
+from trainstack_trainer.node.redaction import Redactor
+from trainstack_trainer.node.relay import Relay, choose_relayed, relayed
 from trainstack_trainer.node.summaries import Summaries
 
 
@@ -174,3 +175,16 @@ def test_the_last_node_relays_what_it_has_collected(run):
         assert choose_relayed(2, [{}, last].__getitem__) == {"step": 4, "loss": 2}
         assert choose_relayed(2, [{"accuracy": 1}, last].__getitem__) == {"accuracy": 1}
         assert choose_relayed(2, [last | {"step": 3}, last].__getitem__)["step"] == 4
+
+
+def test_unchanged_metrics_are_relayed_again_only_after_much_other_output(folder, monkeypatch):
+    monkeypatch.setattr("trainstack_trainer.node.relay._EVERY_SECONDS", 0)
+    printed = []
+    log = SimpleNamespace(copy_to_stdout=printed.append, redactor=Redactor([]))
+    relay = Relay(SimpleNamespace(output=folder.output, fingerprint="f"), 0, folder.begin(), log)
+    folder.write({"step": 1})
+    records.log_path(folder.output, 0).parent.mkdir()
+    for logged, lines in ((0, 1), (100, 1), (5000, 2), (5100, 2)):
+        records.log_path(folder.output, 0).write_text("x" * logged)
+        relay.tick()
+        assert len(printed) == lines

@@ -312,3 +312,22 @@ def test_a_missing_secret_or_key_is_a_warning(cluster):
     options = {"env_from": [{"secret": "hub", "key": "tokn"}], "volumes": [{"config_map": "c", "mount": "/c"}]}
     said = Run(cluster, "volcano", {"kubernetes": options}).preview()
     assert "Did you mean `token`?" in said and "There is no ConfigMap c" in said and "aHVu" not in said
+
+
+def test_metrics_come_from_the_last_pod_and_only_new_lines_are_asked_for(cluster):
+    run = Run(cluster, "volcano", {"nodes": 2})
+    first, last = pod({"running": {}}), pod({"running": {}}, uid="last")
+    last["metadata"] |= {"name": "pod-1", "labels": {"volcano.sh/task-index": "1"}}
+    line = b'[trainstack] metrics {"step": 7, "loss": 1, "trainstack.collector": 1}\n'
+    cluster.answers[f"{NAMESPACE}/pods/pod-0/log"] = [b"other output\n"]
+    asked_for_news = []
+
+    def log(request):
+        asked_for_news.append("sinceSeconds" in request.query)
+        return [b"\n" if asked_for_news[-1] else line]
+
+    cluster.answers[f"{NAMESPACE}/pods/pod-1/log"] = log
+    for _ in range(2):
+        assert run.status([first, last], state={"phase": "Running"}).metrics == {"step": 7, "loss": 1}
+    assert asked_for_news == [False, True]
+    assert read_history(run.scheduler, run.handle).losses == [(7, 1)]

@@ -183,10 +183,12 @@ def _read_relayed(history: History, scheduler: Scheduler[Any], handle: Handle) -
 
 def _read_log(chunks: Iterable[bytes], run: str, tries: list[Try], curve: LossCurve | None = None) -> None:
     """Adds the run's tries to the list, and the relayed metrics to the curve."""
-    current = None
+    current, relayed = None, ""
     for line in (each.decode(errors="replace") for _, each in _lines(chunks) if each.startswith(_OWN)):
         if line.startswith(MARK) and curve:
-            curve.add(metric_lines.parse(line.removeprefix(MARK).encode()))
+            if line != relayed:  # The launcher repeats itself in a busy log, and at the start of a try.
+                curve.add(metric_lines.parse(line.removeprefix(MARK).encode()))
+            relayed = line
         elif started := _STARTED.match(line, len(_OWN)):
             current = None
             if curve:

@@ -26,6 +26,8 @@ _EVERY_SECONDS = 3
 _LIMIT_BYTES = 4000
 _METRICS_BYTES = 1500
 _TEXT_BYTES = 500
+_REPEAT_AFTER_BYTES = 4096
+"""A client reads only the last lines of a pod's log, so the metrics are printed again after this much other output."""
 
 
 class Relay:
@@ -37,6 +39,7 @@ class Relay:
     def __init__(self, manifest: Manifest, node: int, summaries: Summaries, log: Log) -> None:
         self._manifest, self._node, self._summaries, self._log = manifest, node, summaries, log
         self._sent: dict[str, Any] = {}
+        self._sent_at_bytes = 0
         self._next = 0.0
 
     def tick(self) -> None:
@@ -45,9 +48,17 @@ class Relay:
         self._next = time.monotonic() + _EVERY_SECONDS
         with contextlib.suppress(OSError):
             metrics = metrics_to_relay(self._manifest)
-            if metrics != self._sent and self._node in (0, metrics.get(_COLLECTOR)):
-                self._sent = metrics
+            logged = self._logged_bytes()
+            is_due = metrics != self._sent or abs(logged - self._sent_at_bytes) > _REPEAT_AFTER_BYTES
+            if metrics and is_due and self._node in (0, metrics.get(_COLLECTOR)):
+                self._sent, self._sent_at_bytes = metrics, logged
                 self._log.copy_to_stdout(f"{MARK}{json.dumps(shown_metrics(metrics, self._log.redactor))}\n".encode())
+
+    def _logged_bytes(self) -> int:
+        try:
+            return records.log_path(self._manifest.output, self._node).stat().st_size
+        except OSError:
+            return 0
 
 
 def metrics_to_relay(manifest: Manifest) -> dict[str, Any]:
