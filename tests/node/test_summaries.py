@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -188,3 +189,23 @@ def test_unchanged_metrics_are_relayed_again_only_after_much_other_output(folder
         records.log_path(folder.output, 0).write_text("x" * logged)
         relay.tick()
         assert len(printed) == lines
+
+
+def test_a_cleared_folder_is_left_alone_until_it_is_restored(folder):
+    summaries = folder.begin()
+    shutil.rmtree(folder.output)
+    summaries.tick()
+    os.mkdir(folder.output)
+    folder.write({"step": 1})
+    summaries.restore()
+    assert records.summary_path(folder.output, "f", None).exists()
+    summaries.finish()
+    assert folder.metrics() == {"step": 1}
+
+
+def test_a_later_run_that_replaces_the_file_does_not_change_this_one_s_metrics(folder):
+    folder.one_try(losses(1, 2))
+    later = records.Record("run", "g", 0, 1, "host", 0, "running", 2.0, metrics_offset=folder.path().stat().st_size)
+    records.write_record(folder.output, later)
+    folder.path().write_text('{"step": 9}\n')
+    assert folder.metrics() == {"step": 2, "loss": 1.5}

@@ -106,7 +106,7 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
             scratch = Path(tempfile.mkdtemp(prefix="trainstack-node-")).absolute()
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
-            children.ticks.append(lambda: _restore_files(manifest, record, log))
+            children.ticks.append(lambda: _restore_files(manifest, record, summaries, log))
             _follow_lifeline(children)
             if stop_file:
                 children.stop_when_written(stop_file)
@@ -137,9 +137,10 @@ def _record_start(manifest: Manifest, record: Record) -> tuple[Record, Summaries
     return record, summaries
 
 
-def _restore_files(manifest: Manifest, record: Record, log: Log) -> None:
-    """Bring back the log and the record after a script has cleared the output folder."""
+def _restore_files(manifest: Manifest, record: Record, summaries: Summaries, log: Log) -> None:
+    """Bring back the log, the summaries and the record after a script has cleared the output folder."""
     if log.restore_when_due():
+        summaries.restore()
         with contextlib.suppress(OSError):
             records.write_record(manifest.output, record)
 

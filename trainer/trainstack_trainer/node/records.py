@@ -275,8 +275,11 @@ def _brought_up_to_date(summary: Summary, path: Path | None, end: int | None = N
     newer: dict[str, Any] = {}
     if path and not summary.has_secret_numbers:
         with contextlib.suppress(OSError), open_metrics(path) as file:
-            start, size = summary.position if summary.matches(file) else 0, file.seek(0, os.SEEK_END)
-            newer = metric_lines.latest(file, start, size if end is None else min(size, end))
+            size = file.seek(0, os.SEEK_END)
+            if summary.matches(file):
+                newer = metric_lines.latest(file, summary.position, size if end is None else min(size, end))
+            elif end is None:  # Otherwise it may be a later run that has replaced the file.
+                newer = metric_lines.latest(file, 0, size)
     if summary.has_secrets:
         known = {*summary.metrics, "step", "steps", "loss"}
         newer = {name: value for name, value in newer.items() if name in known and isinstance(value, (int, float))}

@@ -33,6 +33,7 @@ class Summaries:
 
     def __init__(self, manifest: Manifest, record: Record) -> None:
         self._manifest, self._node = manifest, record.node
+        self._record_path = records.record_path(manifest.output, manifest.fingerprint, record.node)
         self._secrets = [value for name in manifest.secrets if (value := os.environ.get(name, "").strip())]
         self._followers = [self._follower(record.node, 0)]
         if record.node == 0:
@@ -47,9 +48,18 @@ class Summaries:
 
     def tick(self) -> None:
         if time.monotonic() >= self._next:
+            # While a script has cleared the folder, a file of ours could make its `rmtree` or `mkdir` fail.
+            has_folder = os.path.exists(self._record_path)
             for follower in self._followers:
-                follower.update(_TICK_BYTES)
+                follower.read(_TICK_BYTES, to_the_end=False)
+                if has_folder:
+                    follower.write()
             self._next = time.monotonic() + _EVERY_SECONDS
+
+    def restore(self) -> None:
+        """Writes the summaries to a folder that was cleared. That must be done before the record is written."""
+        for follower in self._followers:
+            follower.write()
 
     def finish(self) -> None:
         """Reads what is left. A node that outlives node 0 also takes over the run's own file, which any may write."""
@@ -59,7 +69,8 @@ class Summaries:
                 if first and first.state != "running":
                     self._followers.append(self._follower(None, first.metrics_offset))
         for follower in self._followers:
-            follower.catch_up()
+            follower.read(_CATCH_UP_BYTES, to_the_end=True)
+            follower.write()
 
     def _follower(self, node: int | None, start: int) -> _Follower:
         output, fingerprint = self._manifest.output, self._manifest.fingerprint
@@ -85,20 +96,12 @@ class _Follower:
         self._in_long_line = False
 
     def begin_try(self) -> None:
-        self._read(_CATCH_UP_BYTES, to_the_end=True)
+        self.read(_CATCH_UP_BYTES, to_the_end=True)
         self._steps.begin_try()
         self.summary.tries = [*self.summary.tries, self.summary.position][-_MOST_TRIES:]
-        self._write()
+        self.write()
 
-    def update(self, most_bytes: int) -> None:
-        self._read(most_bytes, to_the_end=False)
-        self._write()
-
-    def catch_up(self) -> None:
-        self._read(_CATCH_UP_BYTES, to_the_end=True)
-        self._write()
-
-    def _read(self, most_bytes: int, to_the_end: bool) -> None:
+    def read(self, most_bytes: int, to_the_end: bool) -> None:
         """With `to_the_end`, nobody is writing: a last line needs no newline, and too long a backlog is skipped."""
         summary = self.summary
         with contextlib.suppress(OSError), records.open_metrics(self._source) as file:
@@ -150,12 +153,11 @@ class _Follower:
             return "[secret]" if is_secret else value
         return self._redactor.text(value) if isinstance(value, str) else value
 
-    def _write(self) -> None:
+    def write(self) -> None:
         """The summary of the run's own file is there before any line is, so that no client reads such a line itself."""
         self.summary.steps = dataclasses.asdict(self._steps)
         self.summary.started_over_after = self._steps.started_over_after()
         with contextlib.suppress(OSError):
-            # A script may have cleared the folder.
             if (self._is_own or self.summary.metrics) and (self.summary != self._written or not self._path.exists()):
                 records.write_summary(self._path, self.summary)
                 self._written = dataclasses.replace(self.summary)
