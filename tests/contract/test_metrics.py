@@ -55,3 +55,14 @@ def test_another_goal_picks_another_best_point_and_restarts_nothing(project):
     before = records()
     assert best_with(maximize="score") == "s/n=1"
     assert records() == before and len(before) == 2
+
+
+def test_the_last_node_s_lines_give_the_progress_and_the_curve(project):
+    line = " [2026-01-01 00:00:00] iteration $step/ 3 | consumed samples: 8 | lm loss: $step.500000E+00 |"
+    script = f'test "$TRAINSTACK_NODE_RANK" = 0 || for step in 1 2 3; do echo "{line}"; done'
+    project.write({"a": {"command": ["sh", "-c", script], "nodes": 2}})
+    project.up()
+    project.await_state("a", "completed")
+    assert "step 3/3, loss 3.5" in project.trainstack("status")
+    project.trainstack("report")
+    assert 'class="curve c0"' in (project.path / "report-test.html").read_text()

@@ -209,3 +209,9 @@ def test_a_later_run_that_replaces_the_file_does_not_change_this_one_s_metrics(f
     records.write_record(folder.output, later)
     folder.path().write_text('{"step": 9}\n')
     assert folder.metrics() == {"step": 2, "loss": 1.5}
+
+
+def test_a_damaged_summary_lets_only_progress_through(folder):
+    folder.one_try([{"step": 1, "checkpoint": "hunter2", "hunter2": 1}])
+    records.summary_path(folder.output, "f", None).write_text("")
+    assert folder.metrics() == {"step": 1}

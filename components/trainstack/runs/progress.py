@@ -176,9 +176,11 @@ def _read_relayed(history: History, scheduler: Scheduler[Any], handle: Handle) -
     """The last node has the loss of a pipeline whose nodes share no folder. What is read before an error is kept."""
     curve = LossCurve(is_sampled=True)
     history.losses = curve.points
-    _read_log(scheduler.relayed_log(handle), handle.run, history.tries, curve)
-    if handle.nodes > 1 and not curve.points:
-        _read_log(scheduler.relayed_log(handle, handle.nodes - 1), handle.run, [], curve)
+    try:
+        _read_log(scheduler.relayed_log(handle), handle.run, history.tries, curve)
+    finally:
+        if handle.nodes > 1 and not curve.points:
+            _read_log(scheduler.relayed_log(handle, handle.nodes - 1), handle.run, [], curve)
 
 
 def _read_log(chunks: Iterable[bytes], run: str, tries: list[Try], curve: LossCurve | None = None) -> None:

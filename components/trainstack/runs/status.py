@@ -172,7 +172,7 @@ def _is_numeric(value: Any) -> bool:
 
 def _with_numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """A shell script may quote a step or a loss, and `report` writes null for a loss that is not finite."""
-    changed = {}
+    changed: dict[str, float | str] = {}
     for name in metrics.keys() & {*_LOSSES, *_COUNTS}:
         if metrics[name] is None and name in _LOSSES:
             changed[name] = "nan"

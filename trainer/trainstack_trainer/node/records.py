@@ -82,10 +82,11 @@ class Summary:
 
     @classmethod
     def parse(cls, text: bytes) -> Summary | None:
-        """None for what is not a summary. Unknown keys are ignored."""
+        """None for what is not a summary in our format. Unknown keys are ignored."""
         try:
             stored = json.loads(text)
-            return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+            known = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
+            return cls(**known) if stored["format"] == SUMMARY_FORMAT else None
         except (ValueError, TypeError, KeyError):
             return None
 
@@ -255,11 +256,12 @@ def _metrics_size(output: str) -> int:
 def _own_metrics(output: str, fingerprint: str) -> dict[str, Any]:
     """A launcher of the first release keeps no summary, so there the end of the file is all that is read."""
     record = read_record(output, fingerprint, 0)
-    summary = read_summary(summary_path(output, fingerprint, None))
+    summary = read_summary(path := summary_path(output, fingerprint, None))
     if record is None:
         return _brought_up_to_date(summary, None) if summary else {}
     if summary is None or summary.start != record.metrics_offset:
-        has_secrets = summary is not None and summary.has_secrets
+        # A crash of the node can leave an empty summary.
+        has_secrets = summary.has_secrets if summary else path.exists()
         summary = Summary(position=record.metrics_offset, has_secrets=has_secrets)
     end = min((other.metrics_offset for other in _successors(output, record)), default=None)
     return _brought_up_to_date(summary, metrics_path(output), end)
