@@ -176,3 +176,10 @@ def test_the_last_node_s_curve_goes_back_to_the_epoch_that_a_try_resumes(tmp_pat
     assert folder_curve(tmp_path, nodes=3) == [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)]
     records.metrics_path(tmp_path).write_text(as_lines({"step": 1, "train_loss": "7"}))
     assert folder_curve(tmp_path, nodes=3) == [(1, 7)]
+
+
+def test_airflow_asks_the_last_node_for_a_loss_that_node_0_lacks():
+    run = DagRun(None, "d", "r")
+    relayed = {0: {"total_steps": 9, "trainstack.collector": 0}, 2: {"loss": 1, "trainstack.collector": 2}}
+    run.entry = lambda node: {"metrics": relayed[node]}
+    assert run.describe(Status(State.COMPLETED), 3).metrics == {"loss": 1}
