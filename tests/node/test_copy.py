@@ -100,7 +100,8 @@ def test_a_deepspeed_config_from_the_manifest_is_given_to_accelerate(tmp_path):
     config = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": "configs/zero.json"}}
     given = {"config": config, "deepspeed_config": {"zero_optimization": {"stage": 2}}}
     values = dict.fromkeys(["num_nodes", "node_rank", "master_addr", "master_port"], "1")
-    words = accelerate_command(Manifest("a", "f", {}, "", {}, "accelerate", given), sys.executable, values, tmp_path)
+    manifest = Manifest("a", "f", entry={}, output="", variables={}, launcher="accelerate", accelerate=given)
+    words = accelerate_command(manifest, sys.executable, values, tmp_path)
     told = json.loads((tmp_path / words[words.index("--config_file") + 1]).read_text())
     assert (
         json.loads((tmp_path / told["deepspeed_config"]["deepspeed_config_file"]).read_text())
