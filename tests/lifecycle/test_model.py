@@ -220,3 +220,15 @@ def test_a_job_that_pulumi_makes_again_after_a_refresh_has_todays_settings(order
     assert len(world.cluster.submitted) == 1
     world.up()
     assert [job.definition.next_job for job in world.cluster.live()] == [{"stop_grace": "2m"}]
+
+
+def test_a_job_that_a_killed_up_did_not_send_gets_a_change_that_was_made_since(decisions):
+    for moment in itertools.count():
+        world = World(KubernetesScheduler.abilities, 0, decisions)
+        if not world.killing(world.update, moment):
+            break
+        was_sent = bool(world.cluster.submitted)
+        world.programs.append(Program(runs={"a": Run(stop_grace="2m")}))
+        world.up()
+        (job,) = world.cluster.submitted
+        assert job.definition.next_job == (None if was_sent else {"stop_grace": "2m"})

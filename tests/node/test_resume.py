@@ -142,6 +142,7 @@ TENSORS = len(HEADER).to_bytes(8, "little") + HEADER + b"1234"
         ({"iter_0000020/a.pt": "x", "latest_checkpointed_iteration.txt": "20"}, None),
         ({"ckpt.pt": ""}, "it is empty"),
         ({"ckpt.pt.tmp": "x"}, "temporary"),
+        ({"tmp_model.pt": "x"}, None),
         ({"started": ""}, None),
     ],
 )

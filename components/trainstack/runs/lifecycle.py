@@ -342,7 +342,8 @@ def _action(
         return Action.SUBMIT, "it resumes"
     if recorded and recorded.missing and job is None and recorded.objects_next_job != wanted.next_job:
         return Action.SUBMIT, "its job is gone, and is made again as the run is defined now"
-    if abilities.declarative and before != after and recorded and _may_be_unsent(recorded, status):
+    is_changed = before != after or (recorded is not None and recorded.definition.next_job != wanted.next_job)
+    if abilities.declarative and is_changed and recorded and _may_be_unsent(recorded, status):
         return Action.SUBMIT, "its job is not there, so it is submitted with this change"
     if status.state is State.SUSPENDED:
         return Action.KEEP, ""
@@ -350,7 +351,7 @@ def _action(
 
 
 def _may_be_unsent(recorded: RecordedJob, status: Status) -> bool:
-    """An `up` may have been killed before Pulumi created the job. It would now create it with the old scheduling."""
+    """An `up` may have been killed before Pulumi created the job. It would now create it with the old settings."""
     return status.state is State.LOST and recorded.status.state is State.QUEUED
 
 

@@ -12,7 +12,7 @@ _TRAINER_STATE = "trainer_state.json"
 _SAVED_FIRST = {"config.json", "generation_config.json"}
 """What transformers writes before the weights."""
 _MEGATRON_LATEST = "latest_checkpointed_iteration.txt"
-_TEMPORARY = re.compile(r"^tmp[-_]|[._-](tmp|temp|part|partial)$|-tmp-[0-9]+$")
+_TEMPORARY = re.compile(r"^tmp-checkpoint-|\.(tmp|temp|part|partial)$|-checkpoint-tmp(-[0-9]+)?$")
 _NEVER_EMPTY = {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".zip", ".tar", ".npz", ".pkl"}
 _ZIP_START = b"PK\x03\x04"
 _LONGEST_HEADER_BYTES = 4 << 20

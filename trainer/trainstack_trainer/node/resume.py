@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from . import records
 from .agreement import agree
+from .checkout import SOURCE_FILE
 from .checkpoint_damage import damage
 from .checkpoint_order import newest_first
 from .errors import Failure
@@ -65,7 +66,7 @@ def _is_the_launchers(path: Path, output: str) -> bool:
     """Whether a wide glob has matched something that trainstack keeps in the output folder."""
     folder, path = Path(output).resolve(), path.parent.resolve() / path.name
     logs = records.log_path(output, 0).parent.resolve()
-    if path in (folder, logs, Path.cwd(), folder / records.metrics_path(output).name):
+    if path in (folder, logs, Path.cwd(), folder / records.metrics_path(output).name, folder / SOURCE_FILE):
         return True
     is_log = path.parent == logs and path.match("node-*.log")
     return is_log or any(path.is_relative_to(folder / name) for name in ("records", "slurm"))
