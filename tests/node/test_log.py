@@ -107,3 +107,8 @@ def test_a_lost_log_comes_back_once_the_folder_has(tmp_path, monkeypatch):
     assert [log.restore_when_due() for _ in range(3)] == [False, True, False]
     log.write("after\n")
     assert path.read_text().splitlines()[::2] == ["before", "after"]
+
+
+def test_a_script_may_take_its_time_to_make_the_folder_again(run):
+    line = 'echo "{\'loss\': 1.0, \'epoch\': 1.0}"; rm -r "$TRAINSTACK_OUTPUT"; sleep 2.5; mkdir "$TRAINSTACK_OUTPUT"'
+    assert run.shell(line).finish() == 0, run.log()

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from trainstack_trainer.node.setup_lines import with_checked_lists
+from trainstack_trainer.node.setup_lines import with_checked_lists, with_reusable_venvs
 
 FAILING = [
     "cd tools && echo made",
@@ -69,3 +69,9 @@ def test_conditions_and_text_are_left_as_they_are(shell, lines, tmp_path):
     for line in lines:
         script = f"{line}\necho went on\n"
         assert outcome(shell, with_checked_lists(script), tmp_path) == (0, outcome(shell, script, tmp_path)[1]), line
+
+
+def test_only_a_plain_uv_venv_is_told_to_keep_what_exists():
+    assert with_reusable_venvs("cd a && uv venv -q .venv\n") == "cd a && uv venv --allow-existing -q .venv\n"
+    for script in ("uv venv --clear\n", "uv venv .venv -qc\n", "echo 'uv venv'\n", "uv venv || echo there\n"):
+        assert with_reusable_venvs(script) == script

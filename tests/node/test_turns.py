@@ -1,6 +1,8 @@
 """Nodes that share a folder take turns at `setup` and pip."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -84,3 +86,10 @@ def test_which_packages_are_installed_one_node_at_a_time(tmp_path, monkeypatch):
     (tmp_path / "a.whl").touch()
     assert all(map(builds_in_place, [["."], [".[train]"], ["-e", "git+https://example.org/a"], ["-r", "local.txt"]]))
     assert not any(map(builds_in_place, [["numpy"], ["a.whl"], ["-r", "remote.txt"]]))
+
+
+def test_nodes_make_one_environment_with_uv(run):
+    uv = Path(sys.executable).with_name("uv")
+    setup = [f"{uv} venv -q --offline --python {sys.executable} .venv", "touch .venv/$TRAINSTACK_NODE_RANK"]
+    run.shell("ls .venv/0 .venv/1", nodes=2, setup=setup)
+    assert [node.wait() for node in [run.start(0), run.start(1)]] == [0, 0], run.log(1)

@@ -18,7 +18,7 @@ from .errors import Failure
 from .manifest import Manifest
 from .placement import substitute
 from .records import metrics_path
-from .setup_lines import with_checked_lists
+from .setup_lines import with_checked_lists, with_reusable_venvs
 
 _SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _END = b"\0\0"
@@ -65,10 +65,13 @@ def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, 
     report = EnvironmentReport(children, fifo)
     commands = f"{process_limits.export_command()}; {report_command(shlex.quote(str(fifo)))}"
     send = f"{{ {commands}; }} 2>/dev/null"  # Silent under `set -x`.
+    own = "\n".join([*lines, "", ""])
+    if "UV_VENV_CLEAR" not in env and "UV_VENV_CLEAR" not in own:
+        own = with_reusable_venvs(own)
     # The EXIT trap sends the environment after an early `exit 0`, and the last line does if the user replaces that
     # trap.
     # The trap shares the user's first line, so that line numbers in the shell's messages are the user's.
-    text = f"trap {shlex.quote(send)} EXIT; " + with_checked_lists("\n".join([*lines, "", ""])) + f"{send}\n"
+    text = f"trap {shlex.quote(send)} EXIT; {with_checked_lists(own)}{send}\n"
     script.write_bytes(os.fsencode(text))
     bash = shutil.which("bash") or shutil.which("bash", path=os.defpath)
     shell = [bash, "-e", "-o", "pipefail"] if bash else ["/bin/sh", "-e"]

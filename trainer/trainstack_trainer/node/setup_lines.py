@@ -1,8 +1,6 @@
-"""Makes a failing `a && b` in `setup` fail the node, unless what failed is a condition.
+"""What is added to the lines of `setup` before the shell reads them.
 
-Under `set -e` a shell goes on when any command of such a list fails, other than the last. So each list is followed by a
-command that returns the list's status, and `set -e` then acts on that. It still does not after `set +e` or in the test
-of an `if`. Nothing that is added has a line break, so the line numbers in the shell's messages stay the user's.
+Nothing that is added has a line break, so the line numbers in the shell's messages stay the user's.
 """
 
 from __future__ import annotations
@@ -20,6 +18,7 @@ _CONDITION = re.compile(
     | [2&]>\s*/dev/null | >\s*/dev/null\s+2>&1""",
     re.VERBOSE,
 )
+_PLAIN_UV_VENV = re.compile(r"(\S*/)?uv +venv(?!\S)(?!.*(clear|allow-existing|\s-[qv]*c))", re.DOTALL)
 _TOKEN = re.compile(
     r"""(?P<space>[ \t]+|\\\n) | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
     | <<< | <<-?[ \t]*(?P<heredoc>(?:'[^']*'|"[^"]*"|[^\s;&|<>()])+)
@@ -35,7 +34,11 @@ _SEPARATORS = ("\n", ";", "&", "&&", "||", ")")
 
 
 def with_checked_lists(script: str) -> str:
-    """The script with a check after each `&&` list in which something other than a condition may fail unnoticed."""
+    """Makes a failing `a && b` end the script, unless what failed is a condition.
+
+    Under `set -e` a shell goes on when any command of such a list fails, other than the last. So the list is followed
+    by a command that returns its status, and `set -e` acts on that. It still does not after `set +e`, or in an `if`.
+    """
     additions: list[tuple[int, str]] = []
     for commands in _lists(script):
         matters = [not _CONDITION.search(script[start:end]) for start, end in commands]
@@ -52,6 +55,17 @@ def with_checked_lists(script: str) -> str:
     for position, text in reversed(additions):
         script = script[:position] + text + script[position:]
     return _DEFINITION + script if additions else script
+
+
+def with_reusable_venvs(script: str) -> str:
+    """Lets a plain `uv venv` keep the environment that another node or an earlier try has made, as `-m venv` does.
+
+    uv refuses one that exists, and its only variable for this deletes it.
+    """
+    for start, end in reversed([span for commands in _lists(script) for span in commands]):
+        if found := _PLAIN_UV_VENV.match(script, start, end):
+            script = f"{script[: found.end()]} --allow-existing{script[found.end() :]}"
+    return script
 
 
 def _lists(script: str) -> Iterator[list[tuple[int, int]]]:
