@@ -7,6 +7,8 @@ import types
 
 import pytest
 
+from trainstack_trainer.node import records
+from trainstack_trainer.node.clearing import Clearing
 from trainstack_trainer.node.log import Log, Stream
 from trainstack_trainer.node.redaction import Redactor
 
@@ -95,20 +97,31 @@ def test_a_script_that_clears_its_output_folder_keeps_the_log(run):
     assert run.lines() == ["before", "after"] and run.record().exit_code == 3
 
 
-def test_a_lost_log_comes_back_once_the_folder_has(tmp_path, monkeypatch):
-    clock = itertools.count(step=60)
-    monkeypatch.setattr("trainstack_trainer.node.log.time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    path = tmp_path / "out" / "logs" / "node-0.log"
-    log = Log(path, Redactor([]))
+def test_the_log_and_the_record_come_back_after_the_folder(tmp_path, monkeypatch):
+    clock = itertools.count(1, step=20)
+    monkeypatch.setattr("trainstack_trainer.node.clearing.time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    output, writes = str(tmp_path / "out"), []
+    record = records.Record("a", "f", 0, 1, "host", 0, "running", 1.0)
+    log = Log(records.log_path(output, 0), Redactor([]))
+    clearing = Clearing(output, record, log, lambda: writes.append("metrics"), lambda: writes.append("summaries"))
     log.write("before\n")
-    shutil.rmtree(tmp_path / "out")
-    assert [log.restore_when_due() for _ in range(3)] == [False] * 3
-    (tmp_path / "out").mkdir()
-    assert [log.restore_when_due() for _ in range(3)] == [False, True, False]
+    shutil.rmtree(output)
+    clearing.tick()
+    clearing.tick()
+    os.mkdir(output)
+    assert writes == []
+    clearing.tick()
     log.write("after\n")
-    assert path.read_text().splitlines()[::2] == ["before", "after"]
+    assert records.log_path(output, 0).read_text().splitlines()[::2] == ["before", "after"]
+    assert records.read_records(output, "f") == [record] and writes == ["summaries", "metrics"]
 
 
 def test_a_script_may_take_its_time_to_make_the_folder_again(run):
-    line = 'echo "{\'loss\': 1.0, \'epoch\': 1.0}"; rm -r "$TRAINSTACK_OUTPUT"; sleep 2.5; mkdir "$TRAINSTACK_OUTPUT"'
-    assert run.shell(line).finish() == 0, run.log()
+    source = """
+        import shutil
+        shutil.rmtree(os.environ["TRAINSTACK_OUTPUT"])
+        print({"loss": 1.0, "epoch": 1.0})
+        time.sleep(1.5)
+        os.mkdir(os.environ["TRAINSTACK_OUTPUT"])
+        """
+    assert run.script(source).finish() == 0, run.log()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from . import left_out, records, slurm
 from .children import Children
+from .clearing import Clearing
 from .code import code_folder
 from .collect.collector import Collector
 from .errors import Failure, Stopped
@@ -102,11 +103,11 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
             cleanup.callback(summaries.finish)
             collector = Collector(manifest, record.node, record.restart, log)
             cleanup.callback(collector.close)
-            children.ticks += [collector.tick, summaries.tick]
+            clearing = Clearing(manifest.output, record, log, collector.tick, summaries.restore)
+            children.ticks += [clearing.tick, summaries.tick]
             scratch = Path(tempfile.mkdtemp(prefix="trainstack-node-")).absolute()
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             cleanup.callback(children.close)
-            children.ticks.append(lambda: _restore_files(manifest, record, summaries, log))
             _follow_lifeline(children)
             if stop_file:
                 children.stop_when_written(stop_file)
@@ -135,14 +136,6 @@ def _record_start(manifest: Manifest, record: Record) -> tuple[Record, Summaries
     except OSError as error:
         raise Failure(f"cannot write to the output folder: {error}") from None
     return record, summaries
-
-
-def _restore_files(manifest: Manifest, record: Record, summaries: Summaries, log: Log) -> None:
-    """Bring back the log, the summaries and the record after a script has cleared the output folder."""
-    if log.restore_when_due():
-        summaries.restore()
-        with contextlib.suppress(OSError):
-            records.write_record(manifest.output, record)
 
 
 def _follow_lifeline(children: Children) -> None:

@@ -22,7 +22,6 @@ _TAIL_LINES = 500
 _LAST_LINE_CHARACTERS = 1000
 _LINE_CHARACTERS = 64 * 1024
 _PROGRESS_SECONDS = 10
-_RESTORE_SECONDS = 10
 _COPY_BYTES = 256 * 1024
 _STDOUT = 1
 _LINE_END = re.compile(r"(\r*\n|\r)")
@@ -35,7 +34,6 @@ class Log:
         self.redactor = redactor
         self._path = path
         self._file: int | None = None
-        self._next_check, self._was_missing = 0.0, False
         self._stdout_stalled = False
         try:
             self._file = self._open()
@@ -62,26 +60,14 @@ class Log:
                 return
             data = data[os.write(_STDOUT, data[: select.PIPE_BUF]) :]
 
-    def restore_when_due(self) -> bool:
-        """Restore a log that has been missing for a while, and return whether that was done.
-
-        A file that came back at once would fail a script that is still deleting the folder, or is about to make it.
-        """
-        if time.monotonic() < self._next_check:
-            return False
-        was_missing, self._was_missing = self._was_missing, self._is_missing() and os.path.isdir(self._path.parents[1])
-        self._next_check = time.monotonic() + (_RESTORE_SECONDS if self._was_missing else 1)
-        return was_missing and self._was_missing and self.restore()
-
-    def restore(self) -> bool:
+    def restore(self) -> None:
         """If the file has been deleted or replaced, write it again from the descriptor, which still has all of it."""
-        if self._file is None or not self._is_missing():
-            return False
+        if self._file is None or not self.is_missing():
+            return
         try:
             old, self._file = self._file, self._open()
         except OSError:
-            return False
-        self._was_missing, copied = False, 0
+            return
         with contextlib.suppress(OSError):
             # What is there now may be a copy of the log's start, as after a folder was moved and copied back.
             size = os.fstat(self._file).st_size
@@ -92,13 +78,12 @@ class Log:
         with contextlib.suppress(OSError):
             os.close(old)
         self.say("this log was removed from the output folder, and has been written again")
-        return True
 
     def _open(self) -> int:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
 
-    def _is_missing(self) -> bool:
+    def is_missing(self) -> bool:
         try:
             return self._file is not None and not os.path.samestat(os.fstat(self._file), os.stat(self._path))
         except OSError:
