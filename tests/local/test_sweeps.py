@@ -137,3 +137,16 @@ pulumi.export("slow", points["s/n=slow"].state)
     assert "result of run `s/n=slow`, which has not completed" in project.preview(ok=False)
     project.write_program(program + user.format("done"))
     project.preview()
+
+
+def test_many_points_with_resources_of_their_own_get_a_warning(project):
+    first = {"command": ["echo", "${{ n }}"], "sweep": {"n": [1, 2, 3]}}
+    project.write({"first": first, "second": first | {"after": "first/n=${{ n }}"}})
+    project.write_program(
+        "import trainstack.components.pipeline\n"
+        "trainstack.components.pipeline.PRACTICAL_SEPARATE_POINTS = 2\n"
+        "trainstack.declare_stack()\n"
+    )
+    printed = project.preview()
+    assert "runs.first: each" not in printed
+    assert "runs.second: each of its 3 points has resources of its own, since they wait for different runs" in printed
