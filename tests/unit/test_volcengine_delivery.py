@@ -10,7 +10,7 @@ import pytest
 from tests.harness.volcengine_client import client as client
 from tests.testbed.volcengine import tos
 from tests.unit.stacks import errors, render
-from trainstack.archives.runtime import inline_bundle
+from trainstack.archives.runtime import inline_bundle, runtime_zip
 from trainstack.common.errors import TrainstackError
 from trainstack.common.records import UNKNOWN
 from trainstack.runs.model import InlineArchive
@@ -132,8 +132,10 @@ def test_the_trainer_is_left_out_of_the_variables_only_if_the_run_cannot_need_it
         return sum(int(each["Value"].strip("(").split()[0]) for each in shown)
 
     whole, unseen = size({"send_trainer": True}, **script(client)), {"workdir": "/code", "module": "train"}
-    assert size(**script(client)) < 0.7 * whole
-    assert size({"send_trainer": False}, **unseen) < 0.7 * whole
+    trainer = (len(runtime_zip()) - len(runtime_zip(with_trainer=False))) * 4 / 3  # In base64.
+    assert trainer > 50_000
+    assert size(**script(client)) == pytest.approx(whole - trainer, abs=1000)
+    assert size({"send_trainer": False}, **unseen) == pytest.approx(whole - trainer, abs=1000)
     for text in (FINDS_THE_TRAINER, "from trainstack_trainer import report, options\n"):
         assert size(**script(client, text)) > 0.95 * whole
     assert size(**unseen) > 0.95 * whole
