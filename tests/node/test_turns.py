@@ -28,6 +28,20 @@ def test_node_0_goes_first_on_every_try_and_workers_wait_for_all(run):
         (run.output / "order").unlink()
 
 
+def test_the_others_go_together_if_node_0_wrote_nothing_into_the_runs_folders(run):
+    (seen := run.folder / "seen").mkdir()
+    meet = 'until [ -e "$SEEN/1" ] && [ -e "$SEEN/2" ]; do sleep 0.02; done'
+    setup = [
+        'ls "$SEEN"',
+        'touch "$SEEN/$TRAINSTACK_NODE_RANK"',
+        f'if [ "$TRAINSTACK_NODE_RANK" != 0 ]; then {meet}; fi',
+    ]
+    run.shell("true", nodes=3, setup=setup, env={"SEEN": str(seen)})
+    nodes = [run.start(node) for node in (2, 1, 0)]
+    run.until(lambda: all(node.poll() == 0 for node in nodes))
+    assert (run.lines(0), run.lines(1)[0], run.lines(2)[0]) == ([], "0", "0")
+
+
 def test_a_node_with_a_folder_of_its_own_goes_on(run):
     assert run.shell("cat order", nodes=2, setup=ALONE, peer_timeout_seconds=0.2).finish(1) == 0
     assert run.lines(1) == ["1"]
@@ -36,7 +50,8 @@ def test_a_node_with_a_folder_of_its_own_goes_on(run):
 @pytest.mark.parametrize("stale", [{"stage": 1}, {"stage": 1, "error": "setup failed"}, {"stage": 2}])
 def test_a_marker_of_an_earlier_try_is_not_believed(run, stale):
     marker(run, 0).parent.mkdir(parents=True)
-    marker(run, 0).write_text(json.dumps({"restart": 0, "time": 1, "error": None, "exit_code": 1, "format": 1} | stale))
+    usual = {"restart": 0, "time": 1, "error": None, "exit_code": 1, "wrote": True, "format": 1}
+    marker(run, 0).write_text(json.dumps(usual | stale))
     assert run.shell("true", nodes=2, setup=ALONE, peer_timeout_seconds=0.2).finish(1) == 0
 
 

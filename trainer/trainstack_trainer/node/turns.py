@@ -1,4 +1,7 @@
-"""Lets the nodes that share an output folder run `setup` and pip one at a time, with node 0 first.
+"""Orders `setup` and pip among the nodes that share an output folder.
+
+Node 0 goes first. The others then go together, unless node 0 wrote into the run's folders. They would write the same
+files, so they then go one at a time.
 
 File locks do not reach across the nodes of every cluster, and their clocks differ. So each node keeps rewriting a
 marker of its own, and reads those of the others. A marker counts only once the reader has seen it change, which one
@@ -7,10 +10,12 @@ from an earlier try never does. A node whose marker does not appear in time is t
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,6 +34,9 @@ _NETWORK_ARRIVAL_SECONDS = 300
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "cifs", "smb", "fuse.")
 # NFS may answer from its cache for a minute.
 _SILENCE_SECONDS = 120
+_MOST_FILES_LOOKED_AT = 5000
+# What the launchers write meanwhile, with their drafts, and what Python writes safely.
+_OUR_OWN = re.compile(r"logs|records|__pycache__|\.code-.*|\.?(source\.json|\.git_archival\.txt).*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +47,8 @@ class _Marker:
     time: float = 0
     error: str | None = None
     exit_code: int = 1
+    wrote: bool = False
+    """On node 0: whether its latest turn changed the working folder or the output folder."""
     format: int = FORMAT
 
 
@@ -65,7 +75,7 @@ class Turns:
         nodes = manifest.nodes if manifest.setup or manifest.packages else 1
         self.others = [other for other in range(nodes) if other != node] if nodes > 1 else []
         self._folder = Path(manifest.output, "records", manifest.fingerprint)
-        self._node, self._children = node, children
+        self._node, self._children, self._output = node, children, manifest.output
         self._own = _Marker(restart)
         self._next_beat = 0.0
         self._found_at_start = {other: self._read(other) for other in self.others}
@@ -74,8 +84,8 @@ class Turns:
         self._silence_seconds = min(_SILENCE_SECONDS, max(manifest.peer_timeout_seconds, 5 * _BEAT_SECONDS))
 
     @contextlib.contextmanager
-    def turn(self, step: str, alone: bool = True) -> Iterator[None]:
-        """Waits for this node's turn, and afterwards for all the others'. Unless `alone`, only node 0 goes by itself.
+    def turn(self, step: str, alone: bool = False) -> Iterator[None]:
+        """Waits for this node's turn, and afterwards for all the others'. `alone` is for a step that surely writes.
 
         The second wait keeps the workers from reading what another node is still rewriting. It also keeps a long
         line of nodes from using up the time that they have for their rendezvous.
@@ -84,11 +94,16 @@ class Turns:
             yield
             return
         done = self._own.stage + 2
-        for other in range(self._node if alone else min(self._node, 1)):
+        if self._node:
+            first = self._await(0, step, lambda stage: stage >= done)
+            alone = alone or first is None or first.wrote
+        for other in range(1, self._node if alone else 0):
             self._await(other, step, lambda stage: stage >= done)
-        if alone:
+        if alone or not self._node:
             self._claim(step)
+        before = None if self._node else _contents(self._output)
         yield
+        self._own = dataclasses.replace(self._own, wrote=before is not None and before != _contents(self._output))
         self.publish(stage=done)
         for other in self.others:
             self._await(other, step, lambda stage: stage >= done)
@@ -98,9 +113,8 @@ class Turns:
             self.publish()
 
     def publish(self, stage: int | None = None, error: str | None = None, exit_code: int = 1) -> None:
-        self._own = _Marker(
-            self._own.restart, self._own.stage if stage is None else stage, time.time(), error, exit_code
-        )
+        stage = self._own.stage if stage is None else stage
+        self._own = dataclasses.replace(self._own, stage=stage, time=time.time(), error=error, exit_code=exit_code)
         self._next_beat = time.monotonic() + _BEAT_SECONDS
         draft = self._folder / f".setup-{self._node}.json"
         # Renaming changes the folder, which also makes NFS look up the other markers again.
@@ -129,8 +143,8 @@ class Turns:
             return False
         return marker != self._found_at_start[other] or time.monotonic() < self._arrival_deadline
 
-    def _await(self, other: int, step: str, is_enough: Callable[[int], bool]) -> None:
-        """Waits for a node to reach a stage. Returns without that if there is no sign of it, and raises if it ends."""
+    def _await(self, other: int, step: str, is_enough: Callable[[int], bool]) -> _Marker | None:
+        """The node's marker once it has reached a stage. None if there is no sign of it. Raises if it ends."""
         began = changed_at = time.monotonic()
         latest, has_said = None, False
         while True:
@@ -142,14 +156,14 @@ class Turns:
                 at = max(time.time(), latest.time + 1)
                 raise Failure(f"node {other} failed first: {latest.error}", exit_code=latest.exit_code, at=at)
             if latest and is_enough(latest.stage):
-                return
+                return latest
             if latest and now - changed_at > self._silence_seconds:
                 cause = f"node {other} has given no sign of life for {self._silence_seconds:g} s during {step}"
                 raise Failure(f"{cause}; read the log of that node")
             if not latest and now > self._arrival_deadline:
                 if has_said:
                     self._children.log.say(f"node {other} is late or does not share the output folder; going on")
-                return
+                return None
             if not has_said and now - began > _QUIET_WAIT_SECONDS:
                 self._children.log.say(f"waiting for node {other} to finish {step}")
                 has_said = True
@@ -163,6 +177,25 @@ class Turns:
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return marker if marker.restart == self._own.restart else None
+
+
+def _contents(output: str) -> dict[str, int]:
+    """When each file of the working folder and the output folder was changed. Of very many, the shallowest count."""
+    found: dict[str, int] = {}
+    folders = collections.deque([os.getcwd(), output])
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
+            for entry in entries:
+                if len(found) >= _MOST_FILES_LOOKED_AT:
+                    return found
+                if entry.path in found or _OUR_OWN.fullmatch(entry.name):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    found[entry.path] = 0
+                    folders.append(entry.path)
+                else:
+                    found[entry.path] = entry.stat(follow_symlinks=False).st_ctime_ns
+    return found
 
 
 def _is_on_a_network(folder: str) -> bool:
