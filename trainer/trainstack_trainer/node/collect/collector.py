@@ -24,6 +24,7 @@ _FILE_SECONDS = 0.06
 """How long one tick may spend on files. The workers' output waits in their pipes meanwhile."""
 _LAST_FILE_SECONDS = 6.0
 _LONGEST_BAR_PAUSE_SECONDS = 10
+_MOST_EXTRA_SEARCHES = 10
 
 
 class Collector:
@@ -43,7 +44,7 @@ class Collector:
         self._bar: Point = {}
         self._has_steps = False
         self._stepless: list[tuple[str, Point]] = []
-        self._has_searched = False
+        self._searched_for: set[str] = set()
 
     def begin(self) -> None:
         # A built-in workload writes the run's own metrics file.
@@ -106,10 +107,12 @@ class Collector:
         for worker in range(len(self._workers)):
             self._read_lines(worker, final)
         # If the same points are in a file, with their steps, the file is to give them.
-        needs_search = bool(self._stepless) and not self._has_searched
-        if self._files and (final or needs_search):
+        new_names = {
+            name for _, point in self._stepless for name in point if name.endswith("loss")
+        } - self._searched_for
+        if self._files and (final or (new_names and len(self._searched_for) < _MOST_EXTRA_SEARCHES)):
             self._files.hurry()
-            self._has_searched = True
+            self._searched_for |= new_names
         self._read_files(_LAST_FILE_SECONDS if final else _FILE_SECONDS)
         self._add_stepless()
         self._add_progress(final)

@@ -33,7 +33,8 @@ class TrainerOutput:
         self._bar: _Bar | None = None
         self._total = 0
         self._finished_total = 0
-        self._has_ended = False
+        self._end: _Bar | None = None
+        """The bar at the Trainer's summary. Later bars are those of evaluations, until a loss is printed again."""
         self._is_erased = False
         self._waiting: Point = {}
 
@@ -53,7 +54,7 @@ class TrainerOutput:
 
     def progress(self) -> Point:
         """How far the bar says that the training is. A resumed run's bar starts at 0 too, so that says nothing."""
-        if self._bar is None or self._bar.step == 0 or self._has_ended:
+        if self._bar is None or self._bar.step == 0 or self._end:
             return {}
         step, total = self._bar
         # A bar that starts again with the same length counts the batches of an epoch.
@@ -63,11 +64,11 @@ class TrainerOutput:
     def release(self) -> None:
         """Give the line that waits for a bar the step of the latest one."""
         point, self._waiting = self._waiting, {}
-        if point and self._bar:
-            self.is_certain, self._total = True, self._bar.total
-            point = {"step": self._bar.step, "total_steps": self._bar.total, **point}
-        if point:
-            self.points.append(point)
+        if "loss" in point or "train_runtime" in point:
+            self._end = self._bar if "train_runtime" in point else None
+        if point and (bar := self._end or self._bar):
+            self.is_certain, self._total = True, bar.total
+            self.points.append({"step": bar.step, "total_steps": bar.total, **point})
 
     def _draw(self, bar: _Bar) -> None:
         self._bar, self._is_erased = bar, False
@@ -83,12 +84,8 @@ class TrainerOutput:
         if not has_result or point.keys().isdisjoint(("epoch", "step", "eval_runtime", "train_runtime", "grad_norm")):
             return False
         self.release()
-        if "train_runtime" in point:
-            self._has_ended = True
-            if "train_loss" in point:
-                point["mean_loss"] = point.pop("train_loss")
-        elif "loss" in point:
-            self._has_ended = False
+        if "train_runtime" in point and "train_loss" in point:
+            point["mean_loss"] = point.pop("train_loss")  # It is the mean of all steps, and no point of the curve.
         if self._bar and not self._is_erased and not self.is_certain and self._bar.step == self._bar.total:
             self._bar = None  # It was the bar of something earlier, and the Trainer has none.
         if "step" in point or self._bar is None:
