@@ -19,7 +19,7 @@ from .points import Names, Point
 from .writer import Writer
 
 _TICK_SECONDS = 0.9
-_BATCH_CHARACTERS = 256 * 1024
+_BATCH_CHARACTERS = 32 * 1024
 _FILE_SECONDS = 0.06
 """How long one tick may spend on files. The workers' output waits in their pipes meanwhile."""
 _LAST_FILE_SECONDS = 6.0

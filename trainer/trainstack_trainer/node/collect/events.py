@@ -14,10 +14,10 @@ from collections.abc import Iterator
 
 from .points import Point
 
-_BLOCK_BYTES = 256 * 1024
-_RECORD_BYTES = 64 * 1024
+_BLOCK_BYTES = 64 * 1024
+_RECORD_BYTES = 32 * 1024
 """Larger records hold images and the like, and are not read."""
-_SKIMMED_RECORDS = 100
+_SKIMMED_RECORDS = 50
 # The high bytes of a length, the length's checksum, and the key of the time with which every event starts.
 _LIKE_A_HEADER = re.compile(rb"\0{4}(?=.{4}\x09)", re.DOTALL)
 _EVENT_STEP, _EVENT_SUMMARY = 2, 5

@@ -11,7 +11,7 @@ from .points import Point
 from .trainer import TrainerOutput
 
 _LINE_CHARACTERS = 8192
-_SKIMMED_LINES = 20
+_SKIMMED_LINES = 10
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 

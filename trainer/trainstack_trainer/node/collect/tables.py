@@ -9,8 +9,9 @@ import zlib
 
 from .points import Point, numbers
 
-_BLOCK_BYTES = 128 * 1024
-_SKIMMED_ROWS = 30
+_BLOCK_BYTES = 32 * 1024
+_MOST_ROWS = 1000
+_SKIMMED_ROWS = 10
 
 
 @dataclasses.dataclass
@@ -34,7 +35,7 @@ class CsvFile:
         block = os.pread(descriptor, _BLOCK_BYTES, self.offset) if "step" in header else b""
         if not block or self._header(descriptor)[0] != header:  # It may have been rewritten meanwhile.
             return None
-        *lines, unfinished = block.split(b"\n")
+        *lines, unfinished = block.split(b"\n", _MOST_ROWS)
         if not lines and len(block) < _BLOCK_BYTES:
             return None
         self.offset += len(block) - len(unfinished) if lines else len(block)
@@ -57,7 +58,7 @@ class CsvFile:
     @staticmethod
     def _header(descriptor: int) -> tuple[list[str], int, int]:
         """The columns, where the first row starts, and its checksum. There are no columns until it is whole."""
-        lines = os.pread(descriptor, _BLOCK_BYTES // 2, 0).split(b"\n", 2)
+        lines = os.pread(descriptor, _BLOCK_BYTES, 0).split(b"\n", 2)
         if len(lines) < 3:
             return [], 0, 0
         header = _cells(lines[0])

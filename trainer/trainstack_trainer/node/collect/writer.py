@@ -19,6 +19,7 @@ _LINE_BYTES = 4000
 _HALVING_BYTES = 2 * 1024 * 1024
 _HELD_SECONDS = 30
 _MOST_KINDS = 100
+_MOST_UNWRITTEN_LINES = 500
 _TAIL_BYTES = 256 * 1024
 
 
@@ -57,6 +58,8 @@ class Writer:
         kind.held, kind.skipped = point, kind.skipped + 1
         if kind.skipped >> (size // _HALVING_BYTES):
             self._release(kind)
+        if len(self._lines) >= _MOST_UNWRITTEN_LINES:
+            self.flush()
 
     def flush(self, final: bool = False) -> None:
         """Write the points. Those that a full disk does not take are lost."""
