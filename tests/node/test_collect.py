@@ -5,6 +5,7 @@ import os
 import signal
 
 from trainstack_trainer.node import records
+from trainstack_trainer.node.metric_lines import STARTED_OVER
 
 MEGATRON = " [2026-01-01 00:00:00] iteration {0:8d}/     100 | consumed samples: 8 | lm loss: {0}.500000E+00 |"
 
@@ -23,12 +24,12 @@ def test_a_run_without_metrics_gets_no_file(run):
     assert not records.collected_path(str(run.output), "abc123", 0).exists()
 
 
-def test_a_line_that_every_rank_of_two_nodes_prints_is_collected_once(run):
+def test_a_line_that_every_rank_prints_is_collected_once(run):
     run.script("for step in 1, 2: print(f'step: {step}  loss:  {step}.5  tps: 5,762')")
-    run.set(launcher="direct", nodes=2, processes_per_node=2)
-    assert run.finish(1) == run.finish(0) == 0
+    run.set(launcher="direct", processes_per_node=3)
+    assert run.finish() == 0
     points = [{"step": 1, "loss": 1.5, "tps": 5762}, {"step": 2, "loss": 2.5, "tps": 5762}]
-    assert collected(run, 0) + collected(run, 1) == [{"_try": 0, "_format": 1}, *points]
+    assert collected(run) == [{"_try": 0, "_format": 1}, *points]
 
 
 def test_the_last_rank_of_the_last_node_is_read_when_it_fails(run):
@@ -63,6 +64,14 @@ def test_a_killed_try_loses_nothing_and_nothing_is_collected_twice(run):
         {"_try": 1, "_format": 1},
         {"step": 2, "loss": 0.7},
     ]
+
+
+def test_what_a_killed_try_left_does_not_hide_that_the_next_began_from_zero(run):
+    assert run.shell("printf 'step,loss\\n1,0.9\\n50,0.5\\n' > metrics.csv; exit 1").finish() == 1
+    with (run.output / "metrics.csv").open("a") as file:
+        file.write("60,0.4\n")
+    assert run.shell("echo 'iter 1: loss 0.9, time 1ms'").finish(env={"T_TRY": "1"}) == 0
+    assert run.metrics()[STARTED_OVER] == 60
 
 
 def test_another_fingerprints_rows_are_not_collected(run):

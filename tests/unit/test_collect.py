@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -42,6 +43,7 @@ class Node(io.TextIOBase):
         self.path = records.collected_path(str(self.folder), "f", 0)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.collector = Collector(manifest, 0, restart, Log(self.folder / "log", Redactor([])))
+        self.collector.finish_earlier_try()
         self.collector.begin()
         self.listener = self.collector.listener()
         return self
@@ -236,6 +238,14 @@ def test_what_a_killed_try_printed_is_not_taken_from_its_events_again(node):
     append(node.path, b'{"step": 1, "lo')
     node.begin(restart=1).collector.close()
     assert node.path.read_text().splitlines()[2:] == ['{"step": 1, "lo', '{"step":2,"loss":0.2}']
+
+
+def test_a_folder_that_a_script_has_cleared_is_left_alone_until_the_end(node):
+    shutil.rmtree(node.folder / "records")
+    print("iter 1: loss 0.5, time 1ms", file=node)
+    node.look()
+    assert not (node.folder / "records").exists()
+    assert curve(node.end()) == [(1, 0.5)]
 
 
 def test_patterns_come_before_known_lines_and_share_a_lines_step(node):

@@ -99,9 +99,10 @@ def _run_try(manifest: Manifest, record: Record, log: Log, stop_file: str) -> Re
     deadline = None
     try:
         with contextlib.ExitStack() as cleanup:
+            collector = Collector(manifest, record.node, record.restart, log)
+            collector.finish_earlier_try()
             record, summaries = _record_start(manifest, record)
             cleanup.callback(summaries.finish)
-            collector = Collector(manifest, record.node, record.restart, log)
             cleanup.callback(collector.close)
             clearing = Clearing(manifest.output, record, log, collector.tick, summaries.restore)
             children.ticks += [clearing.tick, summaries.tick]

@@ -123,9 +123,13 @@ class Stream:
         self.tail.extend(kept)
         self.last_lines.extend(kept)
         if lines and not self.muted:
-            self._log.write("".join(f"{self._prefix}{line}\n" for line in lines))
+            self._log.write(self._prefix + f"\n{self._prefix}".join(lines) + "\n")
 
     def _split(self, text: str) -> list[str]:
+        if "\r" not in text and len(text) <= _LINE_CHARACTERS and text.count("\n") > 1:
+            # Plain lines need no more than this, which is much faster.
+            first, *whole, last = text.split("\n")
+            return [*self._split(f"{first}\n"), *whole, *self._split(last)]
         lines = []
         for piece in _LINE_END.split(text):
             if piece == "\r":

@@ -34,7 +34,7 @@ class Collector:
         self._manifest, self._node, self._restart, self._log = manifest, node, restart, log
         self._budget = Budget()
         self._names = Names(log.redactor)
-        self._owners = Owners(manifest, node)
+        self._owners = Owners()
         self._patterns = Patterns(manifest.metric_patterns, log.say)
         self._writer = Writer(records.collected_path(manifest.output, manifest.fingerprint, node), log.redactor)
         self._files = Files(manifest.output, manifest.fingerprint, self._budget) if node == 0 else None
@@ -46,15 +46,25 @@ class Collector:
         self._stepless: list[tuple[str, Point]] = []
         self._searched_for: set[str] = set()
 
+    def finish_earlier_try(self) -> None:
+        """Collect what a killed try had not yet read, as part of that try."""
+        with self._contained():
+            if self._files and (earlier := self._files.resume()):
+                self._writer.begin(earlier.restart, is_marked=self._writer.size > earlier.collected_bytes)
+                self._owners.start_from(self._writer.last_steps(earlier.collected_bytes))
+                self._read_files(_LAST_FILE_SECONDS)
+                self._writer.flush(final=True)
+                self._files.save()
+
     def begin(self) -> None:
         # A built-in workload writes the run's own metrics file.
         self._is_active = self._manifest.entry.get("kind") != "trainer"
-        self._began = time.monotonic()
+        self._began, self._has_steps = time.monotonic(), False
+        self._owners.start_from({})
+        self._writer.begin(self._restart)
         if self._is_active and self._files:
             with self._contained():
-                self._finish_earlier_try(self._files)
                 self._files.begin(self._restart, self._writer.size)
-        self._writer.begin(self._restart)
 
     def listener(self) -> Callable[[str], None]:
         """A function that takes the redacted output of one more worker."""
@@ -80,16 +90,6 @@ class Collector:
         except Exception as error:
             self._is_active = False
             self._log.say(f"no more metrics are collected in this try: {type(error).__name__}: {error}")
-
-    def _finish_earlier_try(self, files: Files) -> None:
-        """Collect what a killed try had not yet read, as part of that try."""
-        if earlier := files.open():
-            self._writer.begin(earlier.restart, is_marked=self._writer.size > earlier.collected_bytes)
-            self._owners.give_up(self._writer.last_steps(earlier.collected_bytes))
-            self._read_files(_LAST_FILE_SECONDS)
-            self._writer.flush(final=True)
-            self._owners.give_up({})
-            self._has_steps = False
 
     def _hear(self, worker: int, text: str) -> None:
         if not self._is_active:
@@ -127,25 +127,25 @@ class Collector:
         with self._budget.spending():
             matched, known = lines.read(self._budget.is_spent(), final)
             for point in matched:
-                self._add(f"{PATTERNS}{worker}", point, is_printed=True)
+                self._add(f"{PATTERNS}{worker}", point)
             for point in known:
                 if "step" in point or "epoch" not in point:
-                    self._add(f"lines of worker {worker}", point, is_printed=True)
+                    self._add(f"lines of worker {worker}", point)
                 elif self._node == 0:  # Without its bar, the Trainer prints the same lines on every node.
                     self._stepless.append((f"lines of worker {worker}", point))
 
     def _read_files(self, seconds: float) -> None:
         for source, point in self._files.read(seconds) if self._files else ():
-            self._add(source, point, is_printed=False)
+            self._add(source, point)
 
     def _add_stepless(self) -> None:
         with self._budget.spending():
             for source, point in self._stepless:
-                self._add(source, point, is_printed=True)
+                self._add(source, point)
         self._stepless.clear()
 
-    def _add(self, source: str, point: Point, is_printed: bool) -> None:
-        if point := self._owners.keep(source, self._names.apply(source, point), is_printed):
+    def _add(self, source: str, point: Point) -> None:
+        if point := self._owners.keep(source, self._names.apply(source, point)):
             if "step" in point and not self._has_steps:
                 self._has_steps = True
                 if self._bar and "total_steps" not in point and not self._workers[0].trainer.is_certain:

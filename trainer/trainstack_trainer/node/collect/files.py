@@ -46,39 +46,34 @@ class _Followed:
 
 
 class Files:
-    """Call `open`, read what the earlier try left, and then call `begin` before the workers start."""
+    """Call `resume`, read what the earlier try left, and then call `begin` before the workers start."""
 
     def __init__(self, output: str, fingerprint: str, budget: Budget) -> None:
         self._output, self._fingerprint, self._budget = output, fingerprint, budget
         self._path = records.collected_path(output, fingerprint, 0).with_name("bookmarks.json")
         self._search = Search(output)
         self._followed: dict[str, _Followed] = {}
-        self._bookmarks = Bookmarks(0, 0, began=math.inf)
+        self._bookmarks = Bookmarks(0, 0)
+        self._new_from = math.inf
         self._has_moved = False
 
-    def open(self) -> Bookmarks | None:
-        """Find the files that exist already, and pass over all but those of this fingerprint's earlier try."""
-        earlier = self._load()
-        began, ended = (earlier.began, self._next_run_began(earlier.began)) if earlier else (0, 0)
-        places = earlier.files if earlier else {}
-        for name in dict.fromkeys([*places, *self._find(_FIRST_SEARCH_SECONDS)]):
-            with contextlib.suppress(OSError, TypeError), self._opened(name) as (descriptor, status):
-                reader = _reader(name, places.get(name, {}))
-                is_ours = began <= status.st_mtime < ended
-                if not is_ours:
-                    reader.skip(descriptor, status.st_size)
-                if len(self._followed) < (_MOST_FILES // 2 if is_ours else _MOST_FILES // 10):
-                    self._followed[name] = _Followed(reader)
+    def resume(self) -> Bookmarks | None:
+        """Follow the files that this fingerprint's earlier try wrote, if there was one, from where it stopped."""
+        if earlier := self._load():
+            self._bookmarks = earlier
+            self._adopt(earlier.files, earlier.began, self._next_run_began(earlier.began))
         return earlier
 
     def begin(self, restart: int, collected_bytes: int) -> None:
-        self._bookmarks = Bookmarks(restart, collected_bytes)
-        self._has_moved = True
+        """Pass over what the other files have so far, such as those that came with the code, and follow new ones."""
+        self._search.start_again()
+        self._adopt({}, 0, 0)
+        self._bookmarks, self._has_moved = Bookmarks(restart, collected_bytes), True
         self.save()
         try:
-            self._bookmarks.began = self._path.stat().st_mtime
+            self._new_from = self._bookmarks.began = self._path.stat().st_mtime
         except OSError:
-            self._bookmarks.began = time.time()
+            self._new_from = self._bookmarks.began = time.time()
 
     def hurry(self) -> None:
         """Have the next `read` search again and look at every file, whatever pauses are under way."""
@@ -116,9 +111,20 @@ class Files:
     def _find(self, seconds: float) -> Iterator[str]:
         return (os.path.relpath(path, self._output) for path in self._search.advance(seconds))
 
+    def _adopt(self, places: dict[str, dict[str, int]], began: float, ended: float) -> None:
+        """Follow the files that exist, from their end unless they were last written between these times."""
+        for name in dict.fromkeys([*places, *self._find(_FIRST_SEARCH_SECONDS)]):
+            with contextlib.suppress(OSError, TypeError), self._opened(name) as (descriptor, status):
+                reader = _reader(name, places.get(name, {}))
+                is_ours = began <= status.st_mtime < ended
+                if not is_ours:
+                    reader.skip(descriptor, status.st_size)
+                if len(self._followed) < (_MOST_FILES // 2 if is_ours else _MOST_FILES // 10):
+                    self._followed.setdefault(name, _Followed(reader))
+
     def _follow(self, name: str) -> None:
         with contextlib.suppress(OSError):
-            is_new = os.lstat(os.path.join(self._output, name)).st_mtime >= self._bookmarks.began
+            is_new = os.lstat(os.path.join(self._output, name)).st_mtime >= self._new_from
             if is_new and len(self._followed) < _MOST_FILES:
                 self._followed[name] = _Followed(_reader(name, {}))
 

@@ -20,6 +20,8 @@ _HALVING_BYTES = 2 * 1024 * 1024
 _HELD_SECONDS = 30
 _MOST_KINDS = 100
 _MOST_UNWRITTEN_LINES = 500
+_SHORTEST_SECRET_NUMBER = 5
+"""A shorter number that equals a secret is taken to be chance, as when the step passes it."""
 _TAIL_BYTES = 256 * 1024
 
 
@@ -60,16 +62,19 @@ class Writer:
             self._release(kind)
         if len(self._lines) >= _MOST_UNWRITTEN_LINES:
             self.flush()
+            del self._lines[: -_MOST_UNWRITTEN_LINES // 2]
 
     def flush(self, final: bool = False) -> None:
-        """Write the points. Those that a full disk does not take are lost."""
+        """Write the points. While the disk is full, or a script has cleared its output folder, the latest ones wait."""
         for kind in self._kinds.values():
             if final or time.monotonic() - kind.written_at > _HELD_SECONDS:
                 self._release(kind)
-        lines, self._lines = self._lines, []
-        if lines:
+        if self._lines:
             with contextlib.suppress(OSError):
-                self._append("".join(lines))
+                if final:  # Any sooner, it could fail a script that is deleting the folder or is about to make it.
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._append("".join(self._lines))
+                self._lines.clear()
 
     def last_steps(self, start: int) -> Point:
         """The last step of each metric near the end of the file, and after this offset."""
@@ -96,7 +101,7 @@ class Writer:
         line = json.dumps(values, separators=(",", ":"))
         if self._redactor.text(line) != line:
             # A number in a file has not passed the log's redaction, and a secret may be a number.
-            kept = {name: value for name, value in values.items() if self._redactor.text(str(value)) != "[secret]"}
+            kept = {name: value for name, value in values.items() if not self._is_secret(str(value))}
             line = json.dumps(kept, separators=(",", ":"))
         if len(line) < _LINE_BYTES:
             yield line + "\n"
@@ -106,9 +111,10 @@ class Writer:
         for half in metrics[: len(metrics) // 2], metrics[len(metrics) // 2 :]:
             yield from self._encode({**position, **dict(half)})
 
+    def _is_secret(self, text: str) -> bool:
+        return len(text) >= _SHORTEST_SECRET_NUMBER and self._redactor.text(text) == "[secret]"
+
     def _append(self, text: str) -> None:
-        # The file is opened each time, since a script may clear its output folder.
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
