@@ -1,7 +1,7 @@
 """What finding metrics takes from a node: with a log of 1 GB, and with a million points in each kind of source.
 
 The worker only writes, as fast as it can, which is the worst case. So the launcher's CPU time is given in seconds,
-beside the CPU time that the workers must use for it to be 1% of theirs. `benchmarks.overhead` measures a real training.
+beside the CPU time that the workers must use for it to be 1% of theirs. In a last case the worker also computes.
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 from trainstack_trainer.node import records
 
 _POINTS = 1_000_000
+_PACED_STEPS, _STEP_SECONDS = 1200, 0.05
 _LOG_BYTES = 10**9
 _NOISE = "a line of the log that has no metric in it, and is about as long as such lines are, give or take\n"
 _PATTERN = r"batch (?P<step>\d+) cost (?P<loss>\S+)"
@@ -25,6 +26,7 @@ _CASES = {
     "pattern": "a million lines for a pattern",
     "events": "a million events",
     "csv": "a million rows of CSV",
+    "paced": "the Trainer's line for every step of 50 ms",
 }
 # The launcher reports on itself, since the figures that its parent gets include the workers.
 _LAUNCHER = """
@@ -57,6 +59,12 @@ def texts(case: str, points: int) -> Iterator[str]:
 
 
 def work(case: str, points: int) -> None:
+    if case == "paced":
+        for step in range(1, points + 1):
+            while time.process_time() < step * _STEP_SECONDS:
+                sum(range(10_000))
+            print(trainer_line(step, points), end="", flush=True)
+        return
     if case == "events":
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -94,14 +102,20 @@ def measure(case: str, points: int, folder: Path) -> bool:
         f"{len(lines):,} lines in {collected.stat().st_size / 1e6:.1f} MB; "
         f"peak memory {peak:.1f} MB (30 MB, and the last step: {'met' if met else 'MISSED'})"
     )
+    if case == "paced":
+        share = seconds / (points * _STEP_SECONDS)
+        print(
+            f"    of the worker's CPU time, with the launcher's start: {share:.2%} (1%: {'met' if share < 0.01 else 'MISSED'})"
+        )
+        return met and share < 0.01
     return met
 
 
-def main(points: int) -> bool:
+def main() -> bool:
     results = []
     for case in _CASES:
         with tempfile.TemporaryDirectory() as name:
-            results.append(measure(case, points, Path(name)))
+            results.append(measure(case, _PACED_STEPS if case == "paced" else _POINTS, Path(name)))
     return all(results)
 
 
@@ -109,4 +123,4 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         work(sys.argv[1], int(sys.argv[2]))
     else:
-        sys.exit(not main(_POINTS))
+        sys.exit(not main())
