@@ -104,9 +104,7 @@ def measure(case: str, points: int, folder: Path) -> bool:
     )
     if case == "paced":
         share = seconds / (points * _STEP_SECONDS)
-        print(
-            f"    of the worker's CPU time, with the launcher's start: {share:.2%} (1%: {'met' if share < 0.01 else 'MISSED'})"
-        )
+        print(f"    of the worker's, with the start: {share:.2%} (1%: {'met' if share < 0.01 else 'MISSED'})")
         return met and share < 0.01
     return met
 

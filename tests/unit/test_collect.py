@@ -254,6 +254,15 @@ def test_patterns_come_before_known_lines_and_share_a_lines_step(node):
     assert curve(node.end()) == [(1, 1200)]
 
 
+def test_a_pattern_that_is_slow_on_a_flood_of_lines_still_sees_the_newest(node, monkeypatch):
+    monkeypatch.setattr(budget.Budget, "is_spent", lambda _: True)
+    node.begin(r"(a+)+b=(?P<loss>\d)")
+    for _ in range(5000):
+        node.write("a" * 60 + "\n")
+    node.write("ab=3\n")
+    assert node.end() == [{"loss": 3}]
+
+
 def test_a_flood_is_thinned_and_keeps_its_end_and_its_validation(node, monkeypatch):
     monkeypatch.setattr(writer, "_HALVING_BYTES", 5000)
     for step in range(1, 5001):

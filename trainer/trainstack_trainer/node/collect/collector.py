@@ -94,18 +94,18 @@ class Collector:
     def _hear(self, worker: int, text: str) -> None:
         if not self._is_active:
             return
-        self._workers[worker].add(text)
-        if self._workers[worker].unread_characters > _BATCH_CHARACTERS:
+        if text and self._workers[worker].unread_characters + len(text) > _BATCH_CHARACTERS:
             with self._contained():
-                self._read_lines(worker, final=False)
+                self._read_lines(worker, more_follows=True)
                 self._add_stepless()
                 self._writer.flush()
+        self._workers[worker].add(text)
 
     def _collect(self, final: bool) -> None:
         if final:
             self._owners.end()
         for worker in range(len(self._workers)):
-            self._read_lines(worker, final)
+            self._read_lines(worker, final=final)
         # If the same points are in a file, with their steps, the file is to give them.
         new_names = {
             name for _, point in self._stepless for name in point if name.endswith("loss")
@@ -120,12 +120,12 @@ class Collector:
         if self._files:
             self._files.save()
 
-    def _read_lines(self, worker: int, final: bool) -> None:
+    def _read_lines(self, worker: int, final: bool = False, more_follows: bool = False) -> None:
         lines = self._workers[worker]
         if not (lines.unread_characters or final):
             return
         with self._budget.spending():
-            matched, known = lines.read(self._budget.is_spent(), final)
+            matched, known = lines.read(self._budget.is_spent(), final, more_follows)
             for point in matched:
                 self._add(f"{PATTERNS}{worker}", point)
             for point in known:

@@ -28,14 +28,14 @@ class Lines:
         self._unread.append(text)
         self.unread_characters += len(text)
 
-    def read(self, skim: bool, final: bool) -> tuple[list[Point], list[Point]]:
+    def read(self, skim: bool, final: bool, more_follows: bool) -> tuple[list[Point], list[Point]]:
         """The new points of the run's patterns, and those of the known formats. To skim is to read only a sample."""
         text = "".join([self._unfinished, *self._unread, "\n" if final else ""])
         self._unread, self.unread_characters = [], 0
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
         # Of a huge line, enough is kept to know that it is too long.
         text, self._unfinished = text[:end], text[end : end + _LINE_CHARACTERS + 1]
-        matched = list(self._match(text, skim)) if self._patterns else []
+        matched = list(self._match(text, skim, more_follows)) if self._patterns else []
         known = list(self._recognize(text, skim))
         self.trainer.peek(self._unfinished)
         if final:
@@ -44,10 +44,10 @@ class Lines:
         self.trainer.points.clear()
         return matched, known
 
-    def _match(self, text: str, skim: bool) -> Iterator[Point]:
+    def _match(self, text: str, skim: bool, more_follows: bool) -> Iterator[Point]:
         pieces = _ESCAPES.sub("", text).replace("\r", "\n").split("\n")
         lines = [piece for piece in pieces if 0 < len(piece) <= _LINE_CHARACTERS]
-        for line, point in self._patterns.read(lines, _SKIMMED_LINES if skim else None):
+        for line, point in self._patterns.read(lines, _SKIMMED_LINES if skim else None, more_follows):
             is_redrawn = "%|" in line and point == self._drawn
             self._drawn = point
             if not is_redrawn:

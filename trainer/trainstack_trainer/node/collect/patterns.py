@@ -35,10 +35,15 @@ class Patterns:
     def __bool__(self) -> bool:
         return bool(self._patterns)
 
-    def read(self, lines: Sequence[str], most: int | None) -> list[tuple[str, Point]]:
-        """The lines that have metrics, each with those of all patterns. `most` keeps each pattern's last matches."""
+    def read(self, lines: Sequence[str], most: int | None, more_follows: bool) -> list[tuple[str, Point]]:
+        """The lines that have metrics, each with those of all patterns. `most` keeps each pattern's last matches.
+
+        If more lines are waiting, a pattern that has used up its time leaves these out, so as not to hold up the log.
+        """
         points: dict[int, Point] = {}
         for pattern, budget in self._patterns.items():
+            if more_follows and budget.is_spent():
+                continue
             budget.add(len(lines) * _FAIR_SECONDS_PER_LINE)
             with budget.spending():
                 matches = self._search(pattern, lines, budget)
