@@ -39,11 +39,28 @@ UNCHANGED = [
     "cat <<'END'\ncd tools && echo made\nEND",
     'echo \'a && b\' "$(echo "a && b; c")" `cd / && pwd` a\\&\\&b',
     "cd / && export A=1 && echo $A\necho $LINENO $PWD",
+    "if [ -d tools ] && cd tools && ls; then echo yes; else echo no; fi",
+    "i=0; while [ $i -lt 2 ] && i=$((i + 1)) && echo $i; do [ $((j += 1)) -lt 5 ]; done",
+    "f() { [ -f .env ] && . .env; echo more; }; f",
+    "f() {\n[ -d tools ] && cd tools && ls\n}\nf || echo no",
+    "has() { command -v $1; }\nhas no-such-tool && echo found",
+    "cd tools && echo made || :\nif cd tools && :; then :; fi\ncd / && [ -f .env ] && . .env",
+    "LC_ALL=C /bin/grep -q a /dev/null && echo found",
+    "python3 -c 'import no_such_module' && echo found",
+    "mkdir . && echo made",
+    "git clone -q no-such-repository . && echo cloned",
+    "for x in a; do [ -d $x ] && echo $x; done && echo after",
+    "cd / && { [ -f .env ] && . .env; }",
+    "case a in (a) cd / && pwd;; esac; case a in\n(a) cd / && pwd;; esac",
 ]
 BASH_ONLY = [
     "[[ -f a && -f b ]] && echo both",
     "(( 1 > 2 )) && echo more",
     "cd / && a=(1 2) && cat <<< ${a[1]} &>/dev/null",
+    "function f { [ -f .env ] && . .env; echo more; }; f",
+    "f() {\ncd / && pwd\n}\nexport -f f; bash -ec f",
+    "[ -d / ] && : / && cd $_ && pwd | cat; echo ${PIPESTATUS[@]}",
+    "cd / && time for x in a; do echo $x; done",
 ]
 
 

@@ -8,16 +8,30 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-_RETURN = "_trainstack_return"
-_MATTERS = "_trainstack_matters"
-_DEFINITION = f'{_RETURN}() {{ return "$1"; }}; '
+# The first goes around a command before `&&` and notes its failure. The second follows the list: it fails in a way that
+# `set -e` acts on if a failure was noted, and otherwise keeps the list's status. bash 3 ignores a failing `(exit 1)`.
+_NOTE = ("{ ", " || ! _trainstack_failed=$?; }")
+_CHECK = (
+    '; case $?:${_trainstack_failed-} in 0:*) ;; *:) /bin/sh -c "exit $?" && :;; '
+    '*) _trainstack_status=$_trainstack_failed _trainstack_failed=; /bin/sh -c "exit $_trainstack_status";; esac'
+)
 
 _CONDITION = re.compile(
-    r"""(\A|\|)[({\s]*(\[\[?|!|test|true|false|command\s+-[vV]|which|type|hash|[efp]?grep|cmp|mountpoint)(\s|\Z)
+    r"""(\A|\|) [({\s]* (\w+=\S*\s+|sudo\s+)* (\S*/)?
+      ( \[\[? | ! | test | true | false | command\s+-[vV] | which | type | hash | [efp]?grep | cmp | diff | mountpoint
+      | ls | stat | id | nvidia-smi | rocm-smi | python[\d.]*\s+-c | pip3?\s+show | git\s+(diff|rev-parse)
+      # These fail if another node or an earlier try has already made the thing.
+      | mkdir(?!.*\s(-\w*p|--parents)) | ln | git\s+clone
+      ) (\s|\Z)
     | \A\(\( | \A"?\$\{?\w+(:?-\w*)?\}?"?\s*\Z
-    | [2&]>\s*/dev/null | >\s*/dev/null\s+2>&1""",
+    | [2&]>\s*(/dev/null|&-) | >\s*/dev/null\s+2>&1""",
     re.VERBOSE,
 )
+# Text before `&&` that also opens or closes a block, or has a pattern of `case`, cannot be put in braces.
+_PART_OF_A_BLOCK = re.compile(
+    r"(fi|done|esac|\}|case|for|select|function|coproc|time)(?![\w./-])|[^\s=$]+\s*\(\s*\)|\(.*[^)]\Z", re.DOTALL
+)
+_FUNCTION = re.compile(r"\bfunction\s+([\w:.-]+)(?:\s*\(\s*\))?|(?<![\w:.-])([\w:.-]+)\s*\(\s*\)")
 _PLAIN_UV_VENV = re.compile(r"(\S*/)?uv +venv(?!\S)(?!.*(clear|allow-existing|\s-[qv]*c))", re.DOTALL)
 _TOKEN = re.compile(
     r"""(?P<space>[ \t]+|\\\n) | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
@@ -37,24 +51,22 @@ def with_checked_lists(script: str) -> str:
     """Makes a failing `a && b` end the script, unless what failed is a condition.
 
     Under `set -e` a shell goes on when any command of such a list fails, other than the last. So the list is followed
-    by a command that returns its status, and `set -e` acts on that. It still does not after `set +e`, or in an `if`.
+    by a command that fails too, and `set -e` acts on that. It still does not after `set +e`, or in an `if`.
     """
+    functions = {first or second for first, second in _FUNCTION.findall(script)}
+
+    def must_succeed(command: str) -> bool:
+        is_condition = _CONDITION.search(command) or command.partition(" ")[0] in functions
+        return not (is_condition or _PART_OF_A_BLOCK.match(command))
+
     additions: list[tuple[int, str]] = []
     for commands in _lists(script):
-        matters = [not _CONDITION.search(script[start:end]) for start, end in commands]
-        if not any(matters[:-1]):
-            continue
-        if all(matters[:-1]):
-            additions.append((commands[-1][1], f"; {_RETURN} $?"))
-            continue
-        # The list has conditions too, so a variable notes which kind of command ran last.
-        for index, (start, _) in enumerate(commands[:-1]):
-            if index == 0 or matters[index] != matters[index - 1]:
-                additions.append((start, f"{_MATTERS}={int(matters[index])} && "))
-        additions.append((commands[-1][1], f"; {_RETURN} $(($? * {_MATTERS}))"))
+        if checked := [(start, end) for start, end in commands[:-1] if must_succeed(script[start:end])]:
+            additions += [pair for span in checked for pair in zip(span, _NOTE)]
+            additions.append((commands[-1][1], _CHECK))
     for position, text in reversed(additions):
         script = script[:position] + text + script[position:]
-    return _DEFINITION + script if additions else script
+    return script
 
 
 def with_reusable_venvs(script: str) -> str:
@@ -73,7 +85,9 @@ def _lists(script: str) -> Iterator[list[tuple[int, int]]]:
     commands: list[tuple[int, int]] = []
     span, has_or = None, False
     for token, start, end in _outer_tokens(script):
-        if token not in _SEPARATORS:
+        if token == "{" and span and not commands and _FUNCTION.fullmatch(script, *span):
+            span = None
+        elif token not in _SEPARATORS:
             if span or token not in _LEADING_WORDS:
                 span = (span[0] if span else start, end)
         elif span:
@@ -112,5 +126,7 @@ def _outer_tokens(script: str) -> Iterator[tuple[str, int, int]]:
                 last = re.compile(rf"^\t*{re.escape(heredocs.pop(0))}$\n?", re.MULTILINE).search(script, position)
                 position = last.end() if last else len(script)
         yield ("" if is_hidden or closers else token), found.start(), found.end()
+        if starts_command and token in ("time", "!"):
+            continue
         starts_command = token in (*_SEPARATORS, "|", "(", "$(") or (starts_command and token in _LEADING_WORDS)
         previous = previous if token == "\n" and previous in ("&&", "||") else token
