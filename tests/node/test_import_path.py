@@ -59,3 +59,25 @@ def test_a_colon_in_the_output_folder(run):
     run.output = run.folder / "12:30"
     files = {"pyproject.toml": "", "model.py": "print('model')", "src/lab.py": "print('lab')"}
     assert train(run, "import model, lab", files, output=str(run.output)) == ["model", "lab"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"launcher": "torchrun"},
+        {"launcher": "accelerate"},
+        {"entry": {"kind": "function", "name": "fit", "path": "scripts/train.py"}},
+        {"entry": {"kind": "function", "name": "fit", "source": "import tokenize\ndef fit(): print(tokenize.NAME)"}},
+    ],
+)
+def test_the_code_hides_nothing_of_python_s_from_an_agent_or_a_function(run, keys):
+    source = b"import tokenize\ndef fit(): print(tokenize.NAME)\nif __name__ == '__main__': fit()"
+    code = snapshot(run.folder, {"scripts/train.py": source, "tokenize.py": b"exit(9)", "types.py": b"exit(9)"})
+    assert run.set(**{"code": code, "entry": SCRIPT, **keys}).finish() == 0, run.log()
+    assert run.lines()[-1] == "1"
+
+
+def test_a_function_s_module_may_have_the_name_of_one_of_python_s(run):
+    code = snapshot(run.folder, {"trace.py": b"def fit(): print('own')"})
+    assert run.set(code=code, entry={"kind": "function", "name": "trace:fit"}).finish() == 0, run.log()
+    assert run.lines() == ["own"]
