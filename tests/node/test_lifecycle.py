@@ -71,12 +71,13 @@ def test_a_script_with_a_data_loader_finishes_its_save(run):
     assert (node.wait(), run.lines()[-1]) == (143, "saved at 5")
 
 
-@pytest.mark.parametrize("line", ["exec {}", "{}; true", "trap : TERM; {}; true", "sh -c '{}; true' | cat"])
+@pytest.mark.parametrize("line", ["exec {}", "{}; true", "trap : TERM; {}; true", "sh -c '{}; true' | tee copy"])
 def test_a_program_under_shells_keeps_its_helpers_while_it_saves(run, line):
     source = """
         helper = subprocess.Popen(["sleep", "600"])
         def save(*_):
             time.sleep(0.2)
+            print("saving")
             json.dump(helper.poll(), open("helper", "w"))
             sys.exit(0)
         signal.signal(signal.SIGTERM, save)

@@ -22,7 +22,11 @@ SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "t
 class _Process(NamedTuple):
     parent: int
     group: int
-    is_shell: bool
+    program: str
+
+    @property
+    def is_shell(self) -> bool:
+        return self.program in SHELLS
 
 
 class GroupStop:
@@ -34,7 +38,8 @@ class GroupStop:
     def __init__(self, leaders: Iterable[int]) -> None:
         self._groups = set(leaders)
         self._members = self._living(None)
-        self._unsignalled = set(self._members)
+        # `tee` ends by itself with its input. If it ended first, the next line that the program prints would raise.
+        self._unsignalled = {pid for pid, process in self._members.items() if process.program != "tee"}
 
     def advance(self) -> None:
         """Signal the processes whose turn has come."""
@@ -66,21 +71,21 @@ def _from_proc(among: Iterable[int] | None) -> dict[int, _Process]:
             # The command's name comes first, and may hold spaces and brackets.
             state, parent, group = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:3]
             if state != b"Z":
-                found[pid] = _Process(int(parent), int(group), _runs_a_shell(pid))
+                found[pid] = _Process(int(parent), int(group), _program(pid))
     return found
 
 
-def _runs_a_shell(pid: int) -> bool:
+def _program(pid: int) -> str:
     with contextlib.suppress(OSError):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in SHELLS
-    return False
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return ""
 
 
 def _from_ps(among: Iterable[int] | None) -> dict[int, _Process]:
     listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,pgid=,state=,comm="], capture_output=True, check=False)
     rows = (line.split(None, 4) for line in os.fsdecode(listing.stdout).splitlines())
     found = {
-        int(pid): _Process(int(parent), int(group), os.path.basename("".join(name)) in SHELLS)
+        int(pid): _Process(int(parent), int(group), os.path.basename("".join(name)))
         for pid, parent, group, state, *name in rows
         if not state.startswith("Z")
     }
