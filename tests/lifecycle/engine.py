@@ -75,6 +75,7 @@ class Command(Engine):
         self.steps, self._kept = [], kept
         self._registered, self._is_destroy = [], False
         self._listed = next((load_runs(each.inputs) for each in state if each.urn == "ledger"), {})
+        self._job_objects = {each.inputs["name"] for each in state if each.urn.startswith("object/")}
         self._call = Call("", lambda level, message: None, threading.Event(), self, connect, Memory(self))
 
     def is_partial(self):
@@ -85,6 +86,9 @@ class Command(Engine):
 
     def listed_runs(self):
         return self._listed
+
+    def lacks_job_object(self, name):
+        return name not in self._job_objects
 
     def destroys_everything(self):
         return self._is_destroy

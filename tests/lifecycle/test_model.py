@@ -232,3 +232,17 @@ def test_a_job_that_a_killed_up_did_not_send_gets_a_change_that_was_made_since(d
         world.up()
         (job,) = world.cluster.submitted
         assert job.definition.next_job == (None if was_sent else {"stop_grace": "2m"})
+
+
+@pytest.mark.parametrize("change", [{"queue": "large"}, {"stop_grace": "2m"}])
+def test_a_failed_job_that_comes_back_after_a_killed_destroy_has_todays_settings(change, decisions):
+    for moment in itertools.count():
+        world = World(KubernetesScheduler.abilities, 0, decisions)
+        for step in (world.up, world.fail, world.refresh):
+            step()
+        world.programs.append(Program(runs={"a": Run(**change)}))
+        world.up()
+        if not world.killing(world.destroy, moment):
+            break
+        world.up()
+        assert all(job.definition.settings == world.program.definition("a").settings for job in world.cluster.live())

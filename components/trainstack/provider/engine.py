@@ -15,7 +15,7 @@ import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import psutil
@@ -52,8 +52,10 @@ class StackState:
     """The ledger's stored inputs, or nothing for a stack without one."""
     run_outputs: str
     """The stack output `runs`, as JSON."""
-    versions: Mapping[str, Version] = field(default_factory=dict)
+    versions: Mapping[str, Version]
     """By the runs' names on the scheduler."""
+    job_objects: frozenset[str | None]
+    """The names of its Kubernetes jobs. None stands for those that the state has encrypted."""
 
 
 class Engine(ABC):
@@ -68,6 +70,10 @@ class Engine(ABC):
     @abstractmethod
     def listed_runs(self) -> Mapping[str, LedgerRun]:
         """The runs of the ledger in the state. There are none if the state cannot be read."""
+
+    @abstractmethod
+    def lacks_job_object(self, name: str) -> bool:
+        """Whether the state is sure to have no Kubernetes job of this name."""
 
     @abstractmethod
     def destroys_everything(self) -> bool:
@@ -130,6 +136,10 @@ class PulumiProcess(Engine):
     def listed_runs(self) -> Mapping[str, LedgerRun]:
         return load_runs(state.ledger) if (state := self.state()) else {}
 
+    def lacks_job_object(self, name: str) -> bool:
+        state = self.state()
+        return state is not None and state.job_objects.isdisjoint((name, None))
+
     def state(self) -> StackState | None:
         """It is read once, at the first call. None if it cannot be read."""
         with self._reading:
@@ -174,7 +184,8 @@ def _state_of(resources: Sequence[Document]) -> StackState:
     )
     current = [each for each in resources if not each.get("delete")]  # Those were replaced, and await their deletion.
     versions = {stored["name"]: Version.of(stored) for each in current for stored in _definitions_in(each)}
-    return StackState(kept_runs_in(resources), ledger, json.dumps(outputs.get("runs")), versions)
+    job_objects = frozenset(_metadata(each).get("name") for each in current if _is_kubernetes_job(each))
+    return StackState(kept_runs_in(resources), ledger, json.dumps(outputs.get("runs")), versions, job_objects)
 
 
 def kept_runs_in(resources: Sequence[Document]) -> KeptRuns:
@@ -196,10 +207,18 @@ def _definitions_in(resource: Document) -> list[Document]:
 
 def _runs_of(resource: Document) -> list[str]:
     """The names of the runs whose jobs the resource stands for."""
-    if resource["type"].startswith("kubernetes:") and resource["type"].endswith("Job"):
-        labels = resource.get("inputs", {}).get("metadata", {}).get("labels", {})
+    if _is_kubernetes_job(resource):
+        labels = _metadata(resource).get("labels", {})
         return [labels[RUN]] if RUN in labels else []
     return [stored["name"] for stored in _definitions_in(resource)]
+
+
+def _is_kubernetes_job(resource: Document) -> bool:
+    return bool(resource["type"].startswith("kubernetes:") and resource["type"].endswith("Job"))
+
+
+def _metadata(resource: Document) -> Document:
+    return dict(resource.get("inputs", {}).get("metadata", {}))
 
 
 def _lineage(resource: Document | None, by_urn: Mapping[str, Document]) -> Iterator[Document]:

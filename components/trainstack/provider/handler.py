@@ -71,7 +71,7 @@ class Call:
 
     @property
     def service(self) -> RunService:
-        return RunService(self.connect, self.log, self.room)
+        return RunService(self.connect, self.log, self.room, self.engine.lacks_job_object)
 
     @property
     def room(self) -> Room:

@@ -194,6 +194,8 @@ class Observation:
     """What that job was submitted with, if that is known."""
     has_rival: bool = False
     """Whether another stack of the same name has a different run live under this name."""
+    has_outdated_objects: bool = False
+    """Whether its job is gone, and Pulumi would make it again from objects that have earlier settings."""
 
 
 @dataclass(frozen=True)
@@ -340,7 +342,7 @@ def _action(
         return Action.SUBMIT, ""
     if was_suspended or (before != after and _may_resume(status, before, job, after, abilities)):
         return Action.SUBMIT, "it resumes"
-    if recorded and recorded.missing and job is None and recorded.objects_next_job != wanted.next_job:
+    if observed and observed.has_outdated_objects:
         return Action.SUBMIT, "its job is gone, and is made again as the run is defined now"
     is_changed = before != after or (recorded is not None and recorded.definition.next_job != wanted.next_job)
     if abilities.declarative and is_changed and recorded and _may_be_unsent(recorded, status):

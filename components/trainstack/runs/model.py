@@ -212,6 +212,11 @@ class JobDefinition(Record):
         """Whether a preview knows enough to ask the scheduler about this job."""
         return self.connection.is_known and self.unknown <= _NOT_NEEDED_TO_ASK
 
+    @property
+    def settings(self) -> str:
+        """A digest of what may differ between two jobs of one run."""
+        return digest([self.scheduling.revision, self.next_job])[:16]
+
     def handle(self, origin: str = "") -> Handle:
         identity = self.connection, self.name, self.run, self.fingerprint, self.output, self.nodes, self.gpus
         return Handle(*identity, origin, suspended=self.scheduling.suspend, revision=self.scheduling.revision)
@@ -244,8 +249,8 @@ class JobOutputs(Record):
     """On a declarative scheduler: the ids of the run's latest jobs, none of which may be used again."""
     deferred: str | None = None
     """Why there was no room for the job that the run is due. A later `up` submits it."""
-    objects_next_job: Mapping[str, Any] | None = None
-    """On a declarative scheduler: the `next_job` of the definition from which `objects` were made."""
+    objects_settings: str | None = None
+    """On a declarative scheduler: the `settings` of the definition from which `objects` were made."""
     missing: bool | None = None
     """On a declarative scheduler: whether a refresh has found the job gone, so that Pulumi is to create it again."""
 
@@ -274,19 +279,24 @@ class RecordedJob:
     objects: str | None = None
     used_ids: tuple[str, ...] = ()
     deferred: str | None = None
-    objects_next_job: Mapping[str, Any] | None = None
+    objects_settings: str | None = None
     missing: bool | None = None
 
     @classmethod
     def of(cls, definition: JobDefinition, outputs: JobOutputs) -> Self:
         assert outputs.handle and outputs.status and outputs.claim is not None
-        rest = outputs.objects, outputs.used_ids or (), outputs.deferred, outputs.objects_next_job, outputs.missing
+        rest = outputs.objects, outputs.used_ids or (), outputs.deferred, outputs.objects_settings, outputs.missing
         return cls(definition, outputs.handle, outputs.status, outputs.claim, *rest)
 
     @property
     def outputs(self) -> JobOutputs:
-        rest = self.objects, self.used_ids or None, self.deferred, self.objects_next_job, self.missing
+        rest = self.objects, self.used_ids or None, self.deferred, self.objects_settings, self.missing
         return JobOutputs(self.handle, self.status, self.claim, *rest)
+
+    @property
+    def settings_of_objects(self) -> str:
+        """Earlier releases did not record them, so those of the definition stand in."""
+        return self.objects_settings or self.definition.settings
 
     def as_stoppable(self) -> Stoppable:
         return Stoppable(self.definition.connection, self.handle.name, self.definition.ledger, self.claim)

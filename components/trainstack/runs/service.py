@@ -58,8 +58,16 @@ class _Plan:
 class RunService:
     """Each method may be cut short at any point, and then repeated."""
 
-    def __init__(self, connect: Connect, log: Log, room: Room | None = None) -> None:
+    def __init__(
+        self,
+        connect: Connect,
+        log: Log,
+        room: Room | None = None,
+        lacks_job_object: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`lacks_job_object` takes a job's id, and tells whether Pulumi's state is without that job's object."""
         self._connect, self._log, self._room = connect, log, room or Room()
+        self._lacks_job_object = lacks_job_object
 
     def journal(self, connection: Connection, stack_id: str, location: JournalLocation | None = None) -> Journal:
         scheduler = self._connect(connection)
@@ -154,9 +162,9 @@ class RunService:
             return JobOutputs(handle, status, claim, deferred=no_room)
         earlier = [each for each in (recorded.used_ids if recorded else ()) if each != handle.id]
         used_ids = (*earlier, handle.id)[-_USED_IDS_KEPT:]
-        outputs = JobOutputs(handle, status, claim, plan.objects, used_ids, no_room, wanted.next_job)
+        outputs = JobOutputs(handle, status, claim, plan.objects, used_ids, no_room, wanted.settings)
         if recorded and plan.objects == recorded.objects and handle.id == recorded.handle.id:
-            return replace(outputs, objects_next_job=recorded.objects_next_job)
+            return replace(outputs, objects_settings=recorded.settings_of_objects)
         return outputs
 
     def refresh(self, recorded: RecordedJob) -> JobOutputs:
@@ -263,7 +271,9 @@ class RunService:
             return None
         has_rival = wanted.is_known and any(_is_rival(job, wanted) for job in sighting.jobs)
         if (job := sighting.job) is None:
-            return Observation(self._without_a_job(sighting.status, recorded, wanted), has_rival=has_rival)
+            status = self._without_a_job(sighting.status, recorded, wanted)
+            is_outdated = recorded is not None and self._has_outdated_objects(recorded, wanted)
+            return Observation(status, has_rival=has_rival, has_outdated_objects=is_outdated)
         expected = {"", wanted.scheduling.revision, recorded.definition.scheduling.revision if recorded else ""}
         scheduling = job.scheduling
         if scheduling is None and job.status.state.live and job.metadata.revision not in expected and wanted.is_known:
@@ -273,6 +283,13 @@ class RunService:
             ]
             scheduling = next((each for each in tried if each.revision == job.metadata.revision), None)
         return Observation(sighting.status, job.metadata, scheduling, has_rival)
+
+    def _has_outdated_objects(self, recorded: RecordedJob, wanted: JobDefinition) -> bool:
+        """Pulumi makes a job again once its object has left the state, by a refresh or a `destroy` that was killed."""
+        is_unfinished = bool(recorded.objects) and recorded.status.state is not State.COMPLETED
+        if not is_unfinished or "scheduling" in wanted.unknown or recorded.settings_of_objects == wanted.settings:
+            return False
+        return bool(recorded.missing) or self._lacks_job_object(recorded.handle.id)
 
     def _without_a_job(self, status: Status, recorded: RecordedJob | None, wanted: JobDefinition) -> Status:
         """What the journal adds to the status of a run that has no job and no result.
