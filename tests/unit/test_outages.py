@@ -91,7 +91,7 @@ def test_wait_sits_out_an_outage(monkeypatch, capsys):
             raise answer
         return answer
 
-    run = SimpleNamespace(status=status, after=(), awaits_object=False, sweep=None)
+    run = SimpleNamespace(status=status, after=(), awaits_object=False, awaits_up=False, sweep=None)
     monkeypatch.setattr(watch, "deployed_runs", lambda stack: {"a": run})
     monkeypatch.setattr(watch.time, "sleep", lambda seconds: None)
     watch.wait(Namespace(stack=None, run=None, timeout=None))

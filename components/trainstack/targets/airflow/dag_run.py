@@ -1,5 +1,6 @@
 """Finds our DAG runs, and reads what their tasks say of a run."""
 
+import functools
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -73,14 +74,15 @@ class DagRun:
         leader = self.leader() if status.state is State.RUNNING else {}
         # A task that has yet to run for the first time has published nothing.
         is_new = leader.get("try_number", 0) <= 1 and leader.get("state", "") in (None, "scheduled", "queued")
-        first = {} if is_new else self.entry(0)
+        entry = functools.cache(self.entry)
+        first = {} if is_new else entry(0)
         if status.state is State.RUNNING:
             status = self._progress(leader, first)
         elif status.state is State.FAILED:
-            status = self._failure([first, *map(self.entry, range(1, nodes))])
+            status = self._failure([first, *map(entry, range(1, nodes))])
         if not first:
             return status
-        metrics = choose_relayed(nodes, lambda node: (self.entry(node) if node else first).get("metrics", {}))
+        metrics = choose_relayed(nodes, lambda node: entry(node).get("metrics", {}))
         return replace(status, metrics=metrics)
 
     def _progress(self, leader: Mapping[str, Any], first: Entry) -> Status:
