@@ -1,18 +1,24 @@
 """A snapshot has what the checkout has, and its digest follows only the files."""
 
 import os
+import shutil
+import subprocess
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from tests.harness.repository import commit, git, write_files
+from trainstack import targets
 from trainstack.archives import checkout, snapshot
 from trainstack.common.names import Scope
+from trainstack.components.older_rules import OlderRuns
 from trainstack.planning.identity import computation
 from trainstack.planning.manifest import manifest
 from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
 from trainstack.planning.versions import Version, keeps_older_rules
+from trainstack.spec.defaults import with_defaults
 from trainstack.targets import parse_target
 
 
@@ -22,7 +28,7 @@ def plan(root, is_deployed=None, others=None, **keys):
     return plan_stack(config, Planner(Scope("p", "s", root), is_deployed=is_deployed), parse_target)
 
 
-def code(root, **keys):
+def code(root, /, **keys):
     return plan(root, **keys).runs["a"].run_files.code
 
 
@@ -95,6 +101,19 @@ def test_a_checkout_is_dirty_if_what_ships_differs_from_its_commit(tmp_path, nam
     commit(tmp_path, {"train.py": "", "Pulumi.dev.yaml": ""})
     write_files(tmp_path, {name: "edited"})
     assert code(tmp_path).checkout["source"]["dirty"] is dirty
+
+
+@pytest.mark.parametrize(
+    ("script", "dirty"), [("[a].py", False), ("a.py", True), ("new/b.py", True), ("logs/c.py", True), ("log.py", True)]
+)
+def test_a_script_that_ships_alone_is_dirty_only_by_itself(tmp_path, script, dirty):
+    commit(tmp_path, {"[a].py": "", "a.py": "", ".gitignore": "log*"})
+    write_files(tmp_path, dict.fromkeys(["a.py", "new/b.py", "logs/c.py", "log.py"], "edited"))
+    assert code(tmp_path, code=None, module=None, script=script).checkout["source"]["dirty"] is dirty
+
+
+def test_a_run_with_a_workdir_inherits_no_links():
+    assert with_defaults({"workdir": "/work"}, {"code": ".", "links": ["data"]}) == {"workdir": "/work"}
 
 
 def test_the_lists_that_travel_are_bounded(tmp_path):
@@ -184,8 +203,44 @@ def test_a_deployed_run_stays_until_it_or_a_tracked_file_changes(tmp_path, relea
     assert replanned(tmp_path, version(kept), frozen=True).fingerprint == released.fingerprint
 
 
-def test_a_file_that_is_added_by_force_changes_a_run_of_todays_rules(tmp_path, released):
-    assert "log.py" in replanned(tmp_path, version(released)).run_files.code.files
+def test_a_file_that_is_added_by_force_changes_a_run_of_todays_rules(tmp_path):
+    commit(tmp_path, {"train.py": "", ".gitignore": "log*"})
+    recorded = version(plan(tmp_path).runs["a"])
+    commit(tmp_path, {"log.py": ""})
+    assert "log.py" in replanned(tmp_path, recorded).run_files.code.files
+
+
+@pytest.mark.parametrize("lack", ["program", "repository", "index"])
+def test_an_up_from_where_git_cannot_answer_does_not_make_the_next_one_retrain(tmp_path, released, monkeypatch, lack):
+    copy = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy"))
+    with monkeypatch.context() as patched:
+        if lack == "program":
+            patched.setenv("PATH", str(copy / "nothing"))
+        elif lack == "repository":
+            shutil.rmtree(copy / ".git")
+        else:
+            (copy / ".git" / "index").write_text("damaged")
+        without_git = replanned(copy, version(released, by_today=False))
+    assert without_git.fingerprint == replanned(tmp_path, version(without_git)).fingerprint == released.fingerprint
+
+
+def test_the_older_snapshot_costs_no_further_call_of_git_and_no_second_reading(tmp_path, released, monkeypatch):
+    commands, paths, run, read = [], [], subprocess.run, snapshot._read
+    monkeypatch.setattr(subprocess, "run", lambda words, **more: commands.append(words[1]) or run(words, **more))
+    monkeypatch.setattr(snapshot, "_read", lambda path: paths.append(path.name) or read(path))
+    assert code(tmp_path).older.checkout["source"]["commit"]
+    assert (commands, paths) == (["ls-files", "log", "describe", "status"], [".gitignore", "log.py", "train.py"])
+
+
+def test_a_new_sweep_lists_the_schedulers_jobs_once(tmp_path, released, monkeypatch):
+    scheduler, older_runs = Mock(), OlderRuns(Scope("p", "s", tmp_path))
+    scheduler.list_jobs.return_value, scheduler.read_file.return_value = [], None
+    monkeypatch.setattr(targets, "connect", lambda _: scheduler)
+    monkeypatch.setattr(OlderRuns, "_in_state", {})
+    monkeypatch.setattr(OlderRuns, "_in_journal", lambda *_: {})
+    runs = plan(tmp_path, older_runs.has, args="${{ seed }}", sweep={"seed": [1, 2, 3]}).runs
+    assert [run.older_rules for run in runs.values()] == [False] * 3
+    assert (scheduler.list_jobs.call_count, scheduler.jobs.call_count) == (1, 0)
 
 
 def test_a_run_whose_fingerprint_is_uncertain_stays_until_its_attempt_changes(tmp_path, released):

@@ -88,6 +88,21 @@ def test_runs_that_the_release_destroyed_are_found_by_their_folders(project):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.targets("local")
+def test_undoing_a_change_finds_the_run_that_the_release_completed(project):
+    project.finish("train")
+    project.write({"train": project.probe("train", wait="completed")})
+    project.up()
+    before = ids(project)
+
+    project.environment = project.todays
+    for keys in ({"env": {"RATE": "2"}}, {}):
+        project.write({"train": project.probe("train", wait="completed", **keys)})
+        project.up()
+    assert ids(project) == before and len(project.starts("train")) == 2
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.targets("local")
 def test_a_programs_runs_stay_although_frozen_or_given_an_output(project):
     program = f"""import pulumi, trainstack
 trainstack.TrainingRun("plain", command="sleep 600")

@@ -37,22 +37,20 @@ def describe(listing: Listing, files: Collection[str], links: Collection[str]) -
         "empty_folders": empty[:MAX_LISTED],
         "private": _private(folder, files),
         "left_out": left_out(folder, listing.left_out),
-        "source": _source(folder, listing.has_untracked_files),
+        "source": _source(folder, has_untracked_files=listing.has_untracked_files) if listing.knows_git else None,
     }
     return {key: value for key, value in described.items() if value}, warnings
 
 
 def describe_file(path: Path) -> dict[str, Any]:
     """The same for a script that is shipped alone."""
-    folder, beside, is_untracked = path.parent, [], True
+    folder, beside = path.parent, []
     with contextlib.suppress(OSError):
         beside = [each for each in folder.iterdir() if each != path and not is_never_shipped(each.name)]
-    with contextlib.suppress(TrainstackError):
-        is_untracked = not git.can_ask(folder) or path not in git.tracked(folder).paths
     described = {
         "private": _private(folder, [path.name]),
         "left_out": left_out(folder, {each: Reason.NO_CODE for each in beside if not each.name.startswith(".")}),
-        "source": _source(folder, is_untracked),
+        "source": _source(folder, path.name) if git.can_ask(folder) else None,
     }
     return {key: value for key, value in described.items() if value}
 
@@ -111,10 +109,10 @@ def _private(folder: Path, files: Collection[str]) -> list[list[Any]]:
     return [[name, mask] for name, mask in masks.items()]
 
 
-def _source(folder: Path, has_untracked_files: bool) -> dict[str, Any] | None:
+def _source(folder: Path, file: str | None = None, has_untracked_files: bool = False) -> dict[str, Any] | None:
     try:
-        head = git.head(folder) if git.can_ask(folder) else None
-    except TrainstackError:  # The listing has warned of it.
+        head = git.head(folder, file)
+    except TrainstackError:  # The run is the same without its commit.
         return None
     if head is None:
         return None

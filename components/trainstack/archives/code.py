@@ -33,6 +33,8 @@ class Code:
     """The snapshot as it was taken before git was asked which files it tracks, if that has other files."""
     refusal: str | None = None
     """Why only that older snapshot could be taken, which this one then is."""
+    may_lack_tracked_files: bool = False
+    """Whether git could not say what it tracks, so that another checkout of the same code may ship more."""
 
 
 def of_file(path: Path, project: Path) -> Code:
@@ -53,7 +55,7 @@ def of_folder(folder: Path, project: Path, links: Sequence[str]) -> Code:
     if not depends_on_git:
         return code
     try:
-        older = _take(folder, project, (), asks_git=False)[0]
+        older = _take(folder, project, (), asks_git=False, known=code.files)[0]
     except (TrainstackError, OSError):  # Then no run has been deployed with it.
         return code
     if older.digest == code.digest:
@@ -61,18 +63,21 @@ def of_folder(folder: Path, project: Path, links: Sequence[str]) -> Code:
     return replace(code, label=f"{code.label} (all tracked files)", older=_as_older(older, code))
 
 
-def _take(folder: Path, project: Path, links: Sequence[str], asks_git: bool) -> tuple[Code, bool]:
+def _take(
+    folder: Path, project: Path, links: Sequence[str], asks_git: bool, known: Mapping[str, str] | None = None
+) -> tuple[Code, bool]:
     """The snapshot, and whether git may have made a difference to it."""
     from trainstack.archives.checkout import describe
     from trainstack.archives.listing import Listing
 
     listing = Listing(folder, project, links, asks_git)
-    files, size = scan(folder, listing.files())
+    files, size = scan(folder, listing.files(), known)
     if not files:
         raise TrainstackError(f"{folder} has no files but ignored ones. See .gitignore and .trainstackignore.")
     checkout, warnings = describe(listing, files, links)
     label = os.path.relpath(folder, project)
-    return Code(str(folder), label, tree_digest(files), files, size, checkout, tuple(warnings)), listing.depends_on_git
+    code = Code(str(folder), label, tree_digest(files), files, size, checkout, tuple(warnings))
+    return replace(code, may_lack_tracked_files=not listing.knows_git), listing.depends_on_git
 
 
 def _as_older(older: Code, todays: Code) -> Code:

@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainstack.common.errors import TrainstackError
+from trainstack.common.errors import TrainstackError, shorten
 
 _SUBMODULE_MODE = "160000"
 # Git sets these for its hooks. They would make it answer for that repository, whichever folder it is asked about.
@@ -27,7 +27,7 @@ class Head:
     description: str
     """The nearest tag that has a digit and the distance to it, as in `v1.2-3-g0a1b2c3`. Empty if there is none."""
     edited: tuple[str, ...]
-    """The folder's tracked files and submodules that differ from the commit, from the top of the repository."""
+    """The files and submodules that differ from the commit, from the top of the repository."""
 
 
 def repository_of(folder: Path) -> Path | None:
@@ -50,23 +50,29 @@ def tracked(folder: Path) -> Tracked:
     return Tracked(frozenset(paths), frozenset(submodules))
 
 
-def head(folder: Path) -> Head | None:
-    """None in a repository that has no commit yet."""
+def head(folder: Path, file: str | None = None) -> Head | None:
+    """None in a repository that has no commit yet.
+
+    It compares the folder's tracked files with the commit, or else the one `file` in it, whether tracked or not.
+    """
     shown = _git(folder, "log", "-1", "--ignore-missing", "--no-show-signature", "--format=%H %cI", "HEAD", "--")
     if not shown:
         return None
     commit, date = shown.split()
     described = _git(folder, "describe", "--tags", "--long", "--always", "--match", "*[0-9]*").strip()
-    status = _git(folder, "status", "--porcelain", "-z", "--untracked-files=no", "--no-renames", "--", ".")
+    described = described.encode(errors="replace").decode()  # A tag that is not UTF-8 could not be sent.
+    untracked = ("--untracked-files=all", "--ignored") if file else ("--untracked-files=no",)
+    status = _git(folder, "status", "--porcelain", "-z", *untracked, "--no-renames", "--", f":(literal){file or '.'}")
     edited = tuple(line[3:] for line in status.split("\0") if line)
     return Head(commit, date, "" if commit.startswith(described) else described, edited)
 
 
 def _git(folder: Path, *arguments: str) -> str:
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
-    command = ["git", "--no-optional-locks", *arguments]
-    done = subprocess.run(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    env["GIT_OPTIONAL_LOCKS"] = "0"  # An older git refuses the flag that says the same.
+    done = subprocess.run(["git", *arguments], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().partition("\n")[0].rstrip(".")
+        # The later lines often hold the fix, as they do for a repository of another user.
+        reason = shorten(" ".join(done.stderr.decode(errors="replace").split()), 600).rstrip(".")
         raise TrainstackError(f"git cannot read {folder} ({reason})")
     return os.fsdecode(done.stdout)

@@ -77,6 +77,8 @@ class Listing:
         self.left_out: dict[Path, Reason] = {}
         self.warnings: list[str] = []
         self.has_untracked_files = False
+        self.knows_git = False
+        """Whether git has said which of the folder's files it tracks."""
         self.depends_on_git = False
         """Whether the files may differ from those of a listing without `asks_git`."""
 
@@ -166,10 +168,13 @@ class Listing:
 
     def _tracked(self, folder: Path) -> git.Tracked:
         try:
-            return git.tracked(folder) if self._asks_git and git.can_ask(folder) else git.Tracked()
+            if self._asks_git and git.can_ask(folder):
+                tracked = git.tracked(folder)
+                self.knows_git |= folder == self.folder
+                return tracked
         except TrainstackError as error:
             self.warnings.append(f"{error}, so tracked files that .gitignore names are left out. Mend that.")
-            return git.Tracked()
+        return git.Tracked()
 
 
 def _is_skipped(folder: Path) -> bool:

@@ -39,6 +39,14 @@ class RunFiles:
         return files_digest(self.code.digest[:16] if self.code else None, self.deepspeed_digest)
 
     @property
+    def todays_digest(self) -> str | None:
+        """The `digest`, unless these may be only the files of the older rules. A record of it would then make a
+        checkout that has them all look edited."""
+        code = self.code
+        is_unsure = code and (code.refusal or (code.may_lack_tracked_files and self.deepspeed_config is None))
+        return None if is_unsure else self.digest
+
+    @property
     def deepspeed_digest(self) -> str | None:
         return None if self.deepspeed_config is None else digest(self.deepspeed_config)[:16]
 

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -17,10 +17,10 @@ MAX_FILES = 50_000
 _FIX = "List what is not code in .trainstackignore, and keep data on a `storage`."
 
 
-def scan(folder: Path, paths: Iterable[Path]) -> tuple[dict[str, str], int]:
+def scan(folder: Path, paths: Iterable[Path], known: Mapping[str, str] | None = None) -> tuple[dict[str, str], int]:
     """Returns each file's mode and hash by its relative path, and the total size.
 
-    The limits on the number and size of files are checked before any file is read.
+    The limits on the number and size of files are checked before any file is read. Those in `known` are not read again.
     """
     sizes: dict[str, int] = {}
     for path in paths:
@@ -36,7 +36,7 @@ def scan(folder: Path, paths: Iterable[Path]) -> tuple[dict[str, str], int]:
         raise TrainstackError(
             f"this is {_mib(total)}, and a snapshot holds {_mib(MAX_BYTES)}. Largest: {largest}. {_FIX}"
         )
-    return {name: _read(folder / name)[0] for name in sizes}, total
+    return {name: (known or {}).get(name) or _read(folder / name)[0] for name in sizes}, total
 
 
 def pack(folder: Path, names: Iterable[str], digest: str, stream: IO[bytes]) -> None:

@@ -1,6 +1,7 @@
 """Mistakes in how a run's processes are started: a launcher inside a launcher, and two runs pinned to one GPU."""
 
 import contextlib
+import functools
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -29,12 +30,18 @@ def nested_launcher(plan: RunPlan) -> Iterator[Problem]:
         return
     words = [*spec.command, *spec.args] if spec.command else ["python", "-m", str(spec.module)]
     text = _shell_text(words, plan.run_files.code.folder if plan.run_files.code else None)
-    # A script that reads LOCAL_RANK may start its launcher only when it has not been started by one.
-    commands = [] if "LOCAL_RANK" in text else re.split(r"[;&|(\n]", re.sub(r"(?m)(^|\s)#.*", "", text))
-    if found := next(filter(None, map(_LAUNCHER.match, [" ".join(words), *commands])), None):
+    if found := _LAUNCHER.match(" ".join(words)) or _launcher_in(text):
         cause = f"`{found[1] or found[2]}` starts ranks itself, and it would be started {spec.node_processes} times"
         fix = "Set `launcher: none`, or give only the training program as the run's `script` or `module`."
         yield Problem.on_start((spec.entry,), f"{cause} on each node, so the run would train as many times. {fix}")
+
+
+@functools.lru_cache(16)  # The points of a sweep mostly share one script.
+def _launcher_in(shell_text: str) -> re.Match[str] | None:
+    if "LOCAL_RANK" in shell_text:  # It may start its launcher only when it has not been started by one.
+        return None
+    commands = re.split(r"[;&|(\n]", re.sub(r"(?m)(^|\s)#.*", "", shell_text))
+    return next(filter(None, map(_LAUNCHER.match, commands)), None)
 
 
 def _shell_text(words: Sequence[str], code_folder: str | None) -> str:

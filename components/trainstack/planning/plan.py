@@ -103,7 +103,7 @@ class RunPlan:
     is_certain: bool = True
     """False if its fingerprint may turn out otherwise, since it or an earlier run is frozen or has a stand-in."""
     todays_files: str | None = None
-    """The digest of its files under today's rules. It is None if those refuse them."""
+    """The digest of its files under today's rules. It is None if that is not known."""
     older_rules: bool = False
     """Whether it was deployed under older rules of what is shipped, and so is planned under them."""
 

@@ -121,14 +121,13 @@ class Planner:
             paths={path: target.node_path(path, scope) for path in _project_paths(spec)},
             after=before,
             is_certain=check and not spec.frozen and all(runs.are_certain for runs in before.values()),
-            todays_files=None if run_files.code and run_files.code.refusal else run_files.digest,
+            todays_files=run_files.todays_digest,
         )
         if self._is_deployed and (older_files := run_files.under_older_rules()):
             earlier, output = identity(older_files)
             older = replace(plan, run_files=older_files, fingerprint=earlier, output=output, older_rules=True)
-            if (
-                key not in self._keeps_older_rules
-            ):  # A later planning must agree, since the snapshot is declared by then.
+            # A later planning must agree, since the snapshot is declared by then.
+            if key not in self._keeps_older_rules:
                 self._keeps_older_rules[key] = self._is_deployed(older, plan, target)
             plan = older if self._keeps_older_rules[key] else plan
         if queue and not queue.spec.existing:

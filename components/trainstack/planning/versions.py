@@ -53,6 +53,12 @@ def keeps_older_rules(versions: Sequence[Version], older: "RunPlan", todays: "Ru
     return is_alike and _has_no_edit(latest, todays)
 
 
+def is_another_version(recorded: Version, older: "RunPlan", todays: "RunPlan") -> bool:
+    """Whether the run has surely changed since it was recorded, under both rules. It may have changed back to an
+    earlier version."""
+    return older.is_certain and recorded.fingerprint not in (None, older.fingerprint, todays.fingerprint)
+
+
 def _has_no_edit(version: Version, todays: "RunPlan") -> bool:
     """Whether the files that only today's rules ship are as they were, as far as that has been recorded."""
     if version.todays_files is None:

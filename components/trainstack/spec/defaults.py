@@ -39,6 +39,8 @@ def with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
     entry = own & set(ENTRIES) or {snake_case(key) for key in defaults} & set(ENTRIES)
     if entry & {"function", "trainer", "nanotron"}:
         unwanted |= {"args", "resume"}
+    if "code" in unwanted:
+        unwanted.add("links")
     if "function" not in entry:
         unwanted.add("params")
     if run.get("launcher", "accelerate") != "accelerate":
