@@ -16,6 +16,7 @@ from trainstack.provider.handler import Call
 from trainstack.runs.status import State, Status
 from trainstack.targets.airflow import api as airflow
 from trainstack.targets.airflow.dag_run import DagRun
+from trainstack_trainer.airflow.board import task_id
 
 
 class Stub(BaseHTTPRequestHandler):
@@ -76,7 +77,7 @@ def test_airflows_redirect_is_not_followed(server):
 )
 def test_airflow_blames_no_node_that_only_followed_another(first, blamed):
     def call(method, route, **_):
-        return {"value": entries.pop(0)}
+        return {"value": entries[f"/{task_id(1)}/" in route]}
 
     entries = [first, {"error": "no memory"}]
     status = DagRun(SimpleNamespace(call=call), "dag", "run").describe(Status(State.FAILED), 2)
