@@ -46,6 +46,12 @@ def test_a_slow_pattern_and_a_huge_line_cost_only_their_own_lines(run):
     assert run.log().count("is too slow on some lines") == 1
 
 
+def test_the_log_names_the_patterns_that_found_nothing(run):
+    patterns = [r"got (?P<loss>\S+)", r"got (?P<never>\\d)", r"(?P<word>got)"]
+    assert run.shell("echo got 0.5", metric_patterns=patterns).finish() == 0
+    assert [f"`{pattern}` found no number" in run.log() for pattern in patterns] == [False, True, True]
+
+
 def test_a_killed_try_loses_nothing_and_nothing_is_collected_twice(run):
     table = run.output / "code-0" / "version_0" / "metrics.csv"
     table.parent.mkdir(parents=True)

@@ -86,6 +86,14 @@ def test_a_failure_on_a_file_that_was_left_out_says_how_to_bring_it(run, repo, s
     assert advice in error if advice else "left out" not in error
 
 
+def test_the_advice_names_what_else_the_folder_lacks(run, repo):
+    write_files(repo, dict.fromkeys(["sets/train.bin", "sets/val.bin", "sets/meta.pkl", "other/a.bin"], ""))
+    write_files(repo, {"train.py": "open('sets/train.bin')", ".gitignore": "*.bin\n*.pkl"})
+    ship(run, repo)
+    assert run.finish() == 1
+    assert run.record().error.endswith("Also left out of sets: meta.pkl, val.bin")
+
+
 def test_following_the_advice_ships_the_file(run, repo):
     script = "open('sets/train.bin'); open('cache/deep/x'); open('logs/vocab')"
     commit(repo, {"train.py": script, ".gitignore": "*.bin\ncache/\nlogs/", "logs/README": ""})

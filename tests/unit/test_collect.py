@@ -328,6 +328,9 @@ def test_spellings_of_the_losses():
         ({"patterns": r"(?P<_try>\S+)"}, "cannot start with"),
         ({"patterns": r"a|(?P<loss>\S++)"}, "possessive"),
         ({"patterns": r"(?=(?>a))(?P<loss>\S+)"}, "atomic"),
+        ({"patterns": "\bloss (?P<loss>.+)"}, "single quotes"),
+        ({"minimize": True}, "not a switch"),
+        ("val_loss", "as in {minimize: val_loss"),
         ({"minimize": "a", "maximize": "b"}, "only one metric"),
     ],
 )

@@ -40,6 +40,8 @@ def manifest_of(run):
         ({"resume": RESUME | {"if_exists": "${{ storage.data }}/a.pt"}}, "is not mounted"),
         ({"resume": RESUME | {"args": []}}, "nothing to add"),
         ({"resume": {"args": "--resume"}}, "this key is needed"),
+        ({"resume": True}, "as in {if_exists: "),
+        ({"resume": RESUME | {"if_exists": True}}, "not a switch"),
         ({"stop_grace": 30}, "without units"),
     ],
 )
@@ -136,6 +138,22 @@ def test_kill_wait_is_warned_of_only_if_it_is_shorter():
 def test_a_glob_in_a_workdir_is_warned_of(tmp_path, glob, warns):
     stack = planned(tmp_path, {"workdir": ".", "resume": RESUME | {"if_exists": glob}})
     assert any("from their checkpoints" in str(problem) for problem in stack.problems) == warns
+
+
+@pytest.mark.parametrize(
+    ("glob", "words"),
+    [
+        ("{{ output }}/a.pt", "A substitution is written"),
+        ("${output}/a.pt", "A substitution is written"),
+        ("$SCRATCH/a.pt", "no shell reads this"),
+        ("~/a.pt", "no shell reads this"),
+        ("${{ output }}/*.{pt,ckpt}", "a glob has no"),
+        ("${{ output }}/a,b/${{ run }}.pt", None),
+    ],
+)
+def test_a_glob_that_would_never_match_is_warned_of(tmp_path, glob, words):
+    stack = planned(tmp_path, {"resume": RESUME | {"if_exists": glob}})
+    assert [words in str(problem) for problem in stack.problems] == ([True] if words else [])
 
 
 def test_kubernetes_waits_for_a_pod_as_long_as_its_grace(monkeypatch):

@@ -19,7 +19,7 @@ _SECONDS = {
 }
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
 _LONGEST = 100
-_DURATION_FIX = "Write it with units, such as 90m, 12h, 1h30m or 1-12:00:00."
+_DURATION_FIX = "Write it with units, such as 45s, 90m, 12h, 1h30m or 1-12:00:00."
 _SIZE_FIX = "Write it with a unit, such as 512Mi, 64Gi or 64 GB."
 
 

@@ -17,8 +17,6 @@ def resume_problems(plan: RunPlan) -> Iterator[Problem]:
     for name in names(glob):
         if isinstance(known.get(name), list):
             yield Problem(_PATH, f"`{name}` stands for all of a sweep's folders. Name one of its points.", glob)
-    if glob.startswith(("~/", "$")) and not glob.startswith("${{"):
-        yield Problem(_PATH, "no shell reads this, so it is taken as it is. Write the folder out.", glob, warning=True)
-    elif plan.workdir and not glob.startswith(("/", "${{")):
+    if plan.workdir and not glob.startswith(("/", "~/", "$")):
         cause = "other runs and versions may save in `workdir` too, and this one would resume from their checkpoints"
         yield Problem(_PATH, f"{cause}. Save under ${{{{ output }}}}, and look there.", glob, warning=True)

@@ -35,6 +35,14 @@ _TILDE = (
     re.compile(r"(\A|:)~(/|\Z)"),
     "no shell reads this, so `~` is passed as it is. Write the path out, or `export NAME=~/...` in `setup`.",
 )
+_BRACES = (
+    re.compile(r"\{[^{}]*,[^{}]*\}"),
+    "a glob has no `{a,b}`, so this is taken as it is. Use `*`, `?` or `[ab]`.",
+)
+_STARTS_AS_IN_A_SHELL = (
+    re.compile(r"\A(~/|\$(?!\{\{))"),
+    "no shell reads this, so it is taken as it is. Write the folder out, or ${{ output }}.",
+)
 _VARIABLE_IN_PATH = re.compile(r"(?<![^/_-])\$(\{[A-Za-z_][^{}]*\}|[A-Za-z_]\w*)")
 _SEVERAL = (re.compile(r"\A\w\S*(?<![;@=<>~]),? +[A-Za-z]"), "pip gets this as one name. Write [first, second].")
 _TYPOS = {
@@ -84,8 +92,10 @@ def likely_typos(spec: RunSpec) -> Iterator[Problem]:
     for key, kinds in _TYPOS.items():
         for index, word in enumerate(getattr(spec, key) or ()):
             yield from _typo((key, index), word, kinds)
-    for index, word in enumerate(spec.resume.args if spec.resume else ()):
-        yield from _typo(("resume", "args", index), word, _TYPOS["args"])
+    if spec.resume:
+        yield from _typo(("resume", "if_exists"), spec.resume.if_exists, (_MISSPELT, _STARTS_AS_IN_A_SHELL, _BRACES))
+        for index, word in enumerate(spec.resume.args):
+            yield from _typo(("resume", "args", index), word, _TYPOS["args"])
     for name, value in spec.env.items():
         yield from _typo(("env", name), value, (_MISSPELT, _UNEXPANDED, _TILDE))
 

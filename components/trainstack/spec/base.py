@@ -6,7 +6,7 @@ Keys may be written in snake_case, camelCase or kebab-case. Unknown keys are err
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
@@ -85,6 +85,9 @@ class Model(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
+    example: ClassVar[str | None] = None
+    """What to show someone who gave a single value in place of the keys, as in `resume: true`."""
+
     def conflicts(self) -> Iterator[Conflict]:
         """Yields the violations of rules that involve several keys. Subclasses override it."""
         yield from ()
@@ -93,6 +96,8 @@ class Model(BaseModel):
     @classmethod
     def _report_everything(cls, data: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
         if not isinstance(data, Mapping):
+            if cls.example and not isinstance(data, cls):
+                raise ValueError(f"expected keys with values, as in {cls.example}.")
             return handler(data)
         known, errors = cls._sort_keys(data)
         bad: set[str | int] = set()

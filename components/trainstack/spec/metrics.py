@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import Shorthand
-from trainstack.spec.values import Name, listed
+from trainstack.spec.values import Name, listed, no_switch
 
 _EXAMPLE = r"'loss (?P<loss>\S+)'"
 _NEWER_SYNTAX = {"POSSESSIVE_REPEAT": "a possessive repeat such as `*+`", "ATOMIC_GROUP": "an atomic group, `(?>...)`,"}
@@ -19,6 +19,8 @@ _NEWER_SYNTAX = {"POSSESSIVE_REPEAT": "a possessive repeat such as `*+`", "ATOMI
 
 @functools.lru_cache(maxsize=256)  # Every point of a sweep has the same patterns.
 def _pattern(text: str) -> str:
+    if "\b" in text:
+        raise ValueError(r"in double quotes, YAML reads `\b` as a backspace. Put the pattern in single quotes.")
     with warnings.catch_warnings(action="ignore"):
         try:
             groups = re.compile(text).groupindex
@@ -49,14 +51,17 @@ def _operations(parsed: Any) -> Iterator[str]:
 
 
 _Patterns = Annotated[tuple[Annotated[Name, AfterValidator(_pattern)], ...], BeforeValidator(listed), Shorthand(Name)]
+_MetricName = Annotated[Name, no_switch("a metric's name, such as val_loss")]
 
 
 class Metrics(Model):
+    example = f"{{minimize: val_loss, patterns: [{_EXAMPLE}]}}"
+
     patterns: _Patterns = Field(
         (), description="Regular expressions for lines of the log. Their named groups are metrics."
     )
-    minimize: Name | None = Field(None, description="The metric whose lowest value makes a sweep's best point.")
-    maximize: Name | None = Field(None, description="Instead of `minimize`: the highest value is the best.")
+    minimize: _MetricName | None = Field(None, description="The metric whose lowest value makes a sweep's best point.")
+    maximize: _MetricName | None = Field(None, description="Instead of `minimize`: the highest value is the best.")
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.minimize and self.maximize:

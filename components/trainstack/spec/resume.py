@@ -8,13 +8,16 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from trainstack.spec import template
 from trainstack.spec.base import Conflict, Model
 from trainstack.spec.roles import Shorthand
-from trainstack.spec.values import Name, Text, split_words
+from trainstack.spec.values import Name, Text, no_switch, split_words
 
 _Argument = Annotated[Text, AfterValidator(lambda text: template.check(text, also=(template.CHECKPOINT,)))]
+_Glob = Annotated[Name, AfterValidator(template.check), no_switch("a checkpoint's path, as in ${{ output }}/ckpt.pt")]
 
 
 class Resume(Model):
-    if_exists: Annotated[Name, AfterValidator(template.check)] = Field(
+    example = '{if_exists: "${{ output }}/*.pt", args: [--resume, "${{ checkpoint }}"]}'
+
+    if_exists: _Glob = Field(
         description="A glob that matches the script's checkpoints, from the working directory. `**` is any folders."
     )
     args: Annotated[tuple[_Argument, ...], BeforeValidator(split_words), Shorthand(str)] = Field(

@@ -39,6 +39,17 @@ def _text(value: Any) -> Any:
     return value
 
 
+def no_switch(expected: str) -> BeforeValidator:
+    """For a key that sounds like a switch but takes text, where `true` would otherwise be taken for the word."""
+
+    def refuse(value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError(f"this is not a switch. Give {expected}.")
+        return value
+
+    return BeforeValidator(refuse)
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number.")

@@ -7,7 +7,7 @@ import enum
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .code import code_folder
@@ -24,6 +24,7 @@ _QUOTED = re.compile(r"'([^']+)'|\"([^\"]+)\"")
 _WORD = re.compile(r"[^\s'\"`,:;=()\[\]<>]+")
 # A bare word such as `data` is a file's name only in these forms, as in "cat: data: No such file or directory".
 _BARE_NAME = re.compile(r"([^\s:'\"]+): (?:No such file|not found)")
+_MOST_NEIGHBOURS = 5
 
 
 class Reason(enum.Enum):
@@ -54,7 +55,7 @@ def explain(manifest: Manifest, lines: Iterable[str]) -> str:
         for path in _missing_paths(line, folder):
             for name, reason in listed:
                 if _is_about(path, name, folder):
-                    return _advice(name, Reason(reason))
+                    return _advice(name, Reason(reason)) + _neighbours(name, reason, listed)
     return ""
 
 
@@ -92,6 +93,20 @@ def _is_about(path: str, name: str, folder: Path) -> bool:
         ):
             return True
     return False
+
+
+def _neighbours(name: str, reason: str, listed: Iterable[Sequence[str]]) -> str:
+    """Names what else is missing from a data folder, since a script may go on without it and train something else."""
+    parent = posixpath.dirname(name)
+    others = sorted(
+        posixpath.basename(other)
+        for other, why in listed
+        if why == reason and other != name and posixpath.dirname(other) == parent
+    )
+    if not (parent and others):
+        return ""
+    more = f" and {len(others) - _MOST_NEIGHBOURS} more" if len(others) > _MOST_NEIGHBOURS else ""
+    return f". Also left out of {parent}: {', '.join(others[:_MOST_NEIGHBOURS])}{more}"
 
 
 def _advice(name: str, reason: Reason) -> str:

@@ -14,6 +14,10 @@ from trainstack.runs.status import metric_text, result_names
 _COLOURS = 8
 _SETTING_COLUMNS = 5
 _CHIPS = 8
+_NO_LOSS = (
+    "No loss has been reported. If a run prints one, describe the line in metrics.patterns. "
+    "Otherwise have it log to TensorBoard or to Lightning's CSV, inside its output folder."
+)
 
 
 def section(title: str, results: Sequence[Result], varied: Sequence[str]) -> Markup:
@@ -27,7 +31,7 @@ def section(title: str, results: Sequence[Result], varied: Sequence[str]) -> Mar
         classes[winner.result.name] = "c0 best"
     drawn = chart([Curve(each.name, each.history.losses, classes.get(each.name, "rest")) for each in ranked[::-1]])
     parts = [tag("h2", title), _best_point(results, winner) if is_sweep else "", _in_common(results, varied)]
-    parts.append(tag("div", drawn, class_="scroll") if drawn else tag("p", "No loss has been reported.", class_="note"))
+    parts.append(tag("div", drawn, class_="scroll") if drawn else tag("p", _NO_LOSS, class_="note"))
     if sum(bool(each.history.losses) for each in results) > _COLOURS:
         hint = f"The first {_COLOURS} runs of the table have colours. Point at a curve for its name."
         parts.append(tag("p", hint, class_="note"))

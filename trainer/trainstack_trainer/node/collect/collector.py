@@ -81,6 +81,8 @@ class Collector:
         if self._is_active:
             with self._contained():
                 self._collect(final=True)
+                if self._node == 0:  # The other nodes often print nothing.
+                    self._patterns.name_fruitless()
         self._is_active = False
 
     @contextlib.contextmanager

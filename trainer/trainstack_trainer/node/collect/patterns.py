@@ -23,6 +23,7 @@ class Patterns:
         self._say = say
         self._patterns: dict[re.Pattern[str], Budget] = {}
         self._slow: set[re.Pattern[str]] = set()
+        self._fruitful: set[re.Pattern[str]] = set()
         self._is_searching = False
         for text in texts:
             try:
@@ -48,8 +49,16 @@ class Patterns:
             with budget.spending():
                 matches = self._search(pattern, lines, budget)
             for index, match in matches[:most]:
-                points.setdefault(index, {}).update(numbers(match.groupdict()))
-        return [(lines[index], points[index]) for index in sorted(points) if points[index]]
+                if found := numbers(match.groupdict()):
+                    points.setdefault(index, {}).update(found)
+                    self._fruitful.add(pattern)
+        return [(lines[index], points[index]) for index in sorted(points)]
+
+    def name_fruitless(self) -> None:
+        """Say which patterns have found nothing, since a mistake in one has no other sign."""
+        for pattern in self._patterns:
+            if pattern not in self._fruitful:
+                self._say(f"the metrics pattern `{pattern.pattern}` found no number in this node's output")
 
     def _search(
         self, pattern: re.Pattern[str], lines: Sequence[str], budget: Budget
