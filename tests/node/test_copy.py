@@ -94,6 +94,14 @@ def test_the_advice_names_what_else_the_folder_lacks(run, repo):
     assert run.record().error.endswith("Also left out of sets: meta.pkl, val.bin")
 
 
+@pytest.mark.parametrize(("call", "is_advised"), [("check_call", True), ("call", False)])
+def test_a_failure_of_git_points_to_the_commit(run, repo, call, is_advised):
+    commit(repo, {"train.py": f"import subprocess; subprocess.{call}(['git', 'log']); 1 / 0"})
+    ship(run, repo)
+    assert run.finish() == 1
+    assert ("TRAINSTACK_COMMIT" in run.record().error) == is_advised
+
+
 def test_following_the_advice_ships_the_file(run, repo):
     script = "open('sets/train.bin'); open('cache/deep/x'); open('logs/vocab')"
     commit(repo, {"train.py": script, ".gitignore": "*.bin\ncache/\nlogs/", "logs/README": ""})

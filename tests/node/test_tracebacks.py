@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from trainstack_trainer.node.agent import module_command
 from trainstack_trainer.node.tracebacks import exception_in
 
 LR = "KeyError: 'lr'"
@@ -107,3 +108,9 @@ def test_the_reason_is_recorded_without_secrets(run):
     assert run.finish(env={"TOKEN": "hunter2" * 9, "TRAINSTACK_TERMINATION_LOG": str(ending)}) == 1
     expected = f"rank 0 exited with code 1: ValueError: {'x' * 180}[secret] (train.py, line 2)"
     assert run.record().error == json.loads(ending.read_text())["error"] == expected
+
+
+def test_the_script_that_starts_an_agent_is_not_the_users_code(tmp_path):
+    command = module_command(sys.executable, "no_such_agent", tmp_path)
+    lines = subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()
+    assert exception_in(lines, 1, str(tmp_path)) == "ImportError: No module named no_such_agent"

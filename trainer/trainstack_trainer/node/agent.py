@@ -47,7 +47,7 @@ def rendezvous_options(peer_timeout_seconds: float) -> str:
 
 def module_command(python: str, module: str, scratch: Path) -> list[str]:
     """Like `python -m`, which would let a `types.py` in the working folder hide Python's own."""
-    script = scratch / "start-agent.py"
+    script = scratch / "trainstack_agent.py"
     source = f"import runpy\nrunpy.run_module({module!r}, run_name='__main__', alter_sys=True)\n"
     script.write_text(source)
     return [python, str(script)]

@@ -24,6 +24,8 @@ _QUOTED = re.compile(r"'([^']+)'|\"([^\"]+)\"")
 _WORD = re.compile(r"[^\s'\"`,:;=()\[\]<>]+")
 # A bare word such as `data` is a file's name only in these forms, as in "cat: data: No such file or directory".
 _BARE_NAME = re.compile(r"([^\s:'\"]+): (?:No such file|not found)")
+_GIT_FAILED = re.compile(r"CalledProcessError: .*\bgit\b|InvalidGitRepositoryError|exited with code 128\b")
+_NO_REPOSITORY = re.compile(r"fatal: not a git repository|InvalidGitRepositoryError")
 _MOST_NEIGHBOURS = 5
 
 
@@ -39,7 +41,8 @@ class Reason(enum.Enum):
 
 def explained(failed: Record, manifest: Manifest) -> Record:
     """The record, with the advice added to its error if there is any."""
-    advice = explain(manifest, [failed.error or "", *failed.last_lines])
+    lines = [failed.error or "", *failed.last_lines]
+    advice = explain(manifest, lines) or _about_git(manifest, lines)
     return dataclasses.replace(failed, error=f"{(failed.error or '').rstrip('.')}. {advice}") if advice else failed
 
 
@@ -56,6 +59,14 @@ def explain(manifest: Manifest, lines: Iterable[str]) -> str:
             for name, reason in listed:
                 if _is_about(path, name, folder):
                     return _advice(name, Reason(reason)) + _neighbours(name, reason, listed)
+    return ""
+
+
+def _about_git(manifest: Manifest, lines: Sequence[str]) -> str:
+    """Advice if the failure is git's. Many libraries only warn that there is no repository, which explains nothing."""
+    has_commit = manifest.code and manifest.checkout.get("source")
+    if has_commit and _GIT_FAILED.search(lines[0]) and any(_NO_REPOSITORY.search(line) for line in lines):
+        return "The snapshot has no .git. Take the commit from the variable TRAINSTACK_COMMIT"
     return ""
 
 

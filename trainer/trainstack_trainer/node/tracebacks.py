@@ -29,7 +29,7 @@ _HYDRA_START, _HYDRA_END = "Error executing job with overrides", "Set the enviro
 _OUTERMOST = ("<module>", "_run_module_as_main", None)
 # Frames of Python, of installed packages and their commands, and of ours.
 _INSTALLED = re.compile(
-    r"\A<|/(site|dist)-packages/|/lib(64)?/python\d|/bin/[\w-]+\Z|\.pyx\Z|/trainstack_(trainer/|function\.py)"
+    r"\A<|/(site|dist)-packages/|/lib(64)?/python\d|/bin/[\w-]+\Z|\.pyx\Z|/trainstack_(trainer/|(function|agent)\.py)"
 )
 
 
