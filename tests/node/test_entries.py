@@ -109,6 +109,12 @@ def test_a_script_that_cannot_run_says_why(run, text, argv, fault):
     assert fault in run.record().error
 
 
+def test_a_function_whose_result_cannot_be_written_has_still_completed(run):
+    source = "import os\ndef f():\n    os.mkdir(os.environ['TRAINSTACK_METRICS'])\n    return {'loss': 1}"
+    assert run.set(entry={"kind": "function", "name": "f", "source": source}).finish() == 0
+    assert "cannot add the function's result to the metrics" in run.log()
+
+
 def test_a_function_s_traceback_shows_its_source(run):
     assert run.set(entry={"kind": "function", "name": "f", "source": "def f():\n    return 1 / 0"}).finish() == 1
     assert "    return 1 / 0" in run.record().last_lines

@@ -51,6 +51,22 @@ def test_the_code_is_importable_and_hides_nothing_of_python_s(run):
     assert train(run, source, files) == ["model", "1 namespace()"]
 
 
+def test_the_code_wins_over_a_module_of_python_s_that_libraries_do_not_import(run):
+    assert train(run, "import trace", {"trace.py": "print('own')"}) == ["own"]
+
+
+@pytest.mark.parametrize(("name", "printed"), [("lab.job:fit", "1 own"), ("tokenize:main", "own tokenize")])
+def test_a_function_in_a_module_beside_files_with_names_of_python_s(run, name, printed):
+    files = {
+        "types.py": b"exit(9)",
+        "tokenize.py": b"import dataclasses\ndef main(): print('own tokenize')",
+        "secrets.py": b"KEY = 'own'",
+        "lab/job.py": b"import secrets, tokenize\ndef fit(): print(tokenize.NAME, secrets.KEY)",
+    }
+    assert run.set(code=snapshot(run.folder, files), entry={"kind": "function", "name": name}).finish() == 0, run.log()
+    assert run.lines() == [printed]
+
+
 def test_a_user_s_own_pythonpath_still_hides_python_s_modules(run):
     assert train(run, "import statistics", {"statistics.py": "print('own')"}, env={"PYTHONPATH": "."}) == ["own"]
 

@@ -30,9 +30,11 @@ def test_node_0_goes_first_on_every_try_and_workers_wait_for_all(run):
 
 def test_the_others_go_together_if_node_0_wrote_nothing_into_the_runs_folders(run):
     (seen := run.folder / "seen").mkdir()
+    (run.output / "slurm").mkdir(parents=True)
     meet = 'until [ -e "$SEEN/1" ] && [ -e "$SEEN/2" ]; do sleep 0.02; done'
     setup = [
         'ls "$SEEN"',
+        "echo as Slurm copies the log >>slurm/slurm-1.log",
         'touch "$SEEN/$TRAINSTACK_NODE_RANK"',
         f'if [ "$TRAINSTACK_NODE_RANK" != 0 ]; then {meet}; fi',
     ]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainstack.common.errors import Problem
 from trainstack.planning.plan import RunPlan
-from trainstack_trainer.node.stopping import SHELLS
+from trainstack_trainer.node.process_list import SHELLS
 
 _LAUNCHER_MODULES = (
     r"torch\.distributed\.(?:run|launch)|accelerate\.commands\.launch|deepspeed\.launcher\.(?:runner|launch)"

@@ -1,4 +1,4 @@
-"""The worker's side of a `function` entry: which a small script starts with the path of its call."""
+"""The worker's side of a `function` entry. A small script calls `main` with the file that describes the call."""
 
 from __future__ import annotations
 
@@ -22,8 +22,10 @@ def main(path: str) -> None:
     is_first = os.environ["TRAINSTACK_NODE_RANK"] == "0" and os.environ.get("LOCAL_RANK", "0") == "0"
     redactor = Redactor(os.environ.get(name, "") for name in call["secrets"])
     module, _, name = call["name"].rpartition(":")
-    # A module is found as under `python -m`. For other functions the working folder must not hide Python's own modules.
-    sys.path.insert(0 if call["is_in_module"] else len(sys.path), os.getcwd())
+    if call["is_in_module"]:
+        _put_working_folder_first(module.partition(".")[0])
+    else:
+        sys.path.append(os.getcwd())
     imported = _import_file(call["file"]) if call["file"] else importlib.import_module(module)
     result = _find(imported, name)(**call["params"])
     if isinstance(result, Coroutine):
@@ -31,7 +33,20 @@ def main(path: str) -> None:
 
         result = asyncio.run(result)
     if is_first and isinstance(result, Mapping):
-        _append_metrics(redactor.value(_plain(result)))
+        try:
+            _append_metrics(redactor.value(_plain(result)))
+        except OSError as error:
+            print(f"[trainstack] cannot add the function's result to the metrics: {error}", file=sys.stderr)
+
+
+def _put_working_folder_first(package: str) -> None:
+    """Does as `python -m` does, after loading what nearly every library needs, such as `tokenize` and `logging`."""
+    was_loaded = package in sys.modules
+    for name in ("inspect", "logging"):
+        importlib.import_module(name)
+    if not was_loaded and os.path.isfile(f"{package}.py"):
+        sys.modules.pop(package, None)  # The function itself may be in a tokenize.py.
+    sys.path.insert(0, os.getcwd())
 
 
 def _import_file(path: str) -> ModuleType:

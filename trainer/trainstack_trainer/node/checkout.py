@@ -13,6 +13,7 @@ from typing import Any
 from .errors import Failure
 from .log import Log
 from .manifest import Manifest
+from .records import replace_file
 
 SOURCE_FILE = "source.json"
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
@@ -38,7 +39,7 @@ def complete(folder: Path, manifest: Manifest, log: Log) -> None:
                 (folder / name).mkdir(parents=True, exist_ok=True)
         if source := checkout.get("source"):
             log.say(f"code from commit {source['commit']}" + (", with uncommitted changes" if source["dirty"] else ""))
-            _write(Path(manifest.output, SOURCE_FILE), json.dumps({"format": 1, **source}, indent=1) + "\n")
+            replace_file(Path(manifest.output, SOURCE_FILE), json.dumps({"format": 1, **source}, indent=1))
             _write_git_archival(folder, source)
     except OSError as error:
         raise Failure(f"cannot complete the copy of the code: {error}") from None
@@ -72,12 +73,5 @@ def _write_git_archival(folder: Path, source: Mapping[str, Any]) -> None:
     if any(
         _VERSION_FROM_GIT.search((folder / name).read_bytes()) for name in _BUILD_FILES if (folder / name).is_file()
     ):
-        text = f"node: {source['commit']}\nnode-date: {source['date']}\ndescribe-name: {source['describe']}\n"
-        _write(folder / ".git_archival.txt", text)
-
-
-def _write(path: Path, text: str) -> None:
-    """Other nodes may be reading or writing the same file."""
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+        text = f"node: {source['commit']}\nnode-date: {source['date']}\ndescribe-name: {source['describe']}"
+        replace_file(folder / ".git_archival.txt", text)

@@ -36,7 +36,10 @@ def with_import_path(
         links.mkdir()
         for name, file in hidden.items():
             (links / os.path.basename(file)).symlink_to(file)
-            log.say(f"`import {name}` finds {file} before the code's own, unless that is beside the script")
+            log.say(
+                f"`import {name}` finds {file} before the code's own, unless that is beside the script "
+                "or its folder is in the run's PYTHONPATH"
+            )
         first.insert(0, str(links))
     runtime = _without_colon(_RUNTIME, scratch / "runtime")
     return {**env, "PYTHONPATH": search_path(*first, env.get("PYTHONPATH"), runtime)}

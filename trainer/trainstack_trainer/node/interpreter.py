@@ -23,11 +23,14 @@ _RUN_MODULE = _WITHOUT_WORKING_FOLDER + "import runpy; runpy.run_module(sys.argv
 _PROBE = r"""
 import importlib.machinery, importlib.util, json, os, re, site, sys
 
+# Python has modules of these names, but libraries do not import them, so a script that does means its own.
+YIELDING = "chunk formatter mailbox parser sched sitecustomize symbol test trace turtle".split()
+
 def modules(folder):
     for entry in os.listdir(folder):
         if entry.endswith(".py") or os.path.isfile(os.path.join(folder, entry, "__init__.py")):
             name = entry[:-3] if entry.endswith(".py") else entry
-            if name.isidentifier() and not name.startswith("__") and name not in ("test", "sitecustomize"):
+            if name.isidentifier() and not name.startswith("__") and name not in YIELDING:
                 yield name
 
 def hidden(folder, places):

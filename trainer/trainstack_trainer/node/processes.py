@@ -9,9 +9,10 @@ import contextlib
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import time
+
+from .process_list import list_processes
 
 _LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
@@ -36,7 +37,8 @@ def kill_children() -> None:
     """
     deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     while _reap_and_look_for_more() and time.monotonic() < deadline:
-        for pid in _children():
+        own = [pid for pid, process in list_processes().items() if process.parent == os.getpid()]
+        for pid in own:
             with contextlib.suppress(OSError):
                 # This raises for anything but our child, whatever the process listing said.
                 if os.waitpid(pid, os.WNOHANG)[0] == 0:
@@ -56,20 +58,3 @@ def _reap_and_look_for_more() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _children() -> list[int]:
-    own = os.getpid()
-    if _LINUX:
-        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent(name) == own]
-    listing = subprocess.run(["pgrep", "-P", str(own)], capture_output=True, check=False)
-    return [int(pid) for pid in listing.stdout.split()]
-
-
-def _parent(pid: str) -> int | None:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            # The command's name comes first, and may hold spaces and brackets.
-            return int(file.read().rpartition(b")")[2].split()[1])
-    except (OSError, IndexError):
-        return None

@@ -118,13 +118,30 @@ def record_path(output: str, fingerprint: str, node: int) -> Path:
     return Path(output, "records", fingerprint, f"node-{node}.json")
 
 
+def replace_file(path: Path, text: str, sync: bool = False) -> None:
+    """Writes the text and a line break, so that a reader sees the old file or the new one and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
 def write_record(output: str, record: Record) -> None:
-    _replace(record_path(output, record.fingerprint, record.node), json.dumps(record.dump(), indent=2), sync=True)
+    path = record_path(output, record.fingerprint, record.node)
+    replace_file(path, json.dumps(record.dump(), indent=2), sync=True)
 
 
 def write_summary(path: Path, summary: Summary) -> None:
     """The first one is synced. Later ones come every second, and the launcher's loop must not wait for the disk."""
-    _replace(path, json.dumps(vars(summary)), sync=summary.has_secrets and not path.exists())
+    replace_file(path, json.dumps(vars(summary)), sync=summary.has_secrets and not path.exists())
 
 
 def read_summary(path: Path) -> Summary | None:
@@ -215,22 +232,6 @@ def metrics_offset(output: str, fingerprint: str) -> int:
     own = _read(record_path(output, fingerprint, 0))
     size = _metrics_size(output)
     return size if own is None or _successors(output, own) else min(own.metrics_offset, size)
-
-
-def _replace(path: Path, text: str, sync: bool) -> None:
-    """Replaces a file, so that a reader sees the old one or the new one and never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
-    try:
-        with draft.open("w", encoding="ascii") as file:
-            file.write(text + "\n")
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _read(path: Path) -> Record | None:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from .errors import Failure
-from .stopping import SHELLS
+from .process_list import SHELLS
 
 _FIRST_LINE_BYTES = 4096
 

@@ -10,23 +10,9 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import subprocess
-import sys
 from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
 
-SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "busybox"})
-
-
-class _Process(NamedTuple):
-    parent: int
-    group: int
-    program: str
-
-    @property
-    def is_shell(self) -> bool:
-        return self.program in SHELLS
+from .process_list import Process, list_processes
 
 
 class GroupStop:
@@ -59,34 +45,8 @@ class GroupStop:
             above = self._members.get(above.parent)
         return above is None
 
-    def _living(self, among: Iterable[int] | None) -> dict[int, _Process]:
-        found = _from_proc(among) if sys.platform == "linux" else _from_ps(among)
-        return {pid: process for pid, process in found.items() if process.group in self._groups}
-
-
-def _from_proc(among: Iterable[int] | None) -> dict[int, _Process]:
-    found = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if among is None else among:
-        with contextlib.suppress(OSError, ValueError):
-            # The command's name comes first, and may hold spaces and brackets.
-            state, parent, group = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:3]
-            if state != b"Z":
-                found[pid] = _Process(int(parent), int(group), _program(pid))
-    return found
-
-
-def _program(pid: int) -> str:
-    with contextlib.suppress(OSError):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    return ""
-
-
-def _from_ps(among: Iterable[int] | None) -> dict[int, _Process]:
-    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,pgid=,state=,comm="], capture_output=True, check=False)
-    rows = (line.split(None, 4) for line in os.fsdecode(listing.stdout).splitlines())
-    found = {
-        int(pid): _Process(int(parent), int(group), os.path.basename("".join(name)))
-        for pid, parent, group, state, *name in rows
-        if not state.startswith("Z")
-    }
-    return found if among is None else {pid: found[pid] for pid in among if pid in found}
+    def _living(self, among: Iterable[int] | None) -> dict[int, Process]:
+        found = list_processes(among)
+        return {
+            pid: process for pid, process in found.items() if process.group in self._groups and not process.has_ended
+        }

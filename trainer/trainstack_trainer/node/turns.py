@@ -23,6 +23,7 @@ from pathlib import Path
 from .children import Children
 from .errors import Failure
 from .manifest import Manifest
+from .records import replace_file
 
 FORMAT = 1
 _POLL_SECONDS = 0.05
@@ -35,8 +36,8 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "p
 # NFS may answer from its cache for a minute.
 _SILENCE_SECONDS = 120
 _MOST_FILES_LOOKED_AT = 5000
-# What the launchers write meanwhile, with their drafts, and what Python writes safely.
-_OUR_OWN = re.compile(r"logs|records|__pycache__|\.code-.*|\.?(source\.json|\.git_archival\.txt).*")
+# What the launchers and Slurm write meanwhile, with their drafts, and what Python writes safely.
+_OUR_OWN = re.compile(r"logs|records|slurm|__pycache__|\.code-.*|\.?(source\.json|\.git_archival\.txt).*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,12 +117,9 @@ class Turns:
         stage = self._own.stage if stage is None else stage
         self._own = dataclasses.replace(self._own, stage=stage, time=time.time(), error=error, exit_code=exit_code)
         self._next_beat = time.monotonic() + _BEAT_SECONDS
-        draft = self._folder / f".setup-{self._node}.json"
         # Renaming changes the folder, which also makes NFS look up the other markers again.
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(dataclasses.asdict(self._own)), encoding="ascii")
-            draft.replace(self._folder / f"setup-{self._node}.json")
+            replace_file(self._folder / f"setup-{self._node}.json", json.dumps(dataclasses.asdict(self._own)))
 
     def _claim(self, step: str) -> None:
         """Waits until no other node has a turn, as one may if this node came late. Of two claims, the lower wins."""
