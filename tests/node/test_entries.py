@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import trainstack_trainer
+from trainstack.archives.runtime import runtime_zip
 
 DUMP = "json.dump({'argv': sys.argv[1:], 'env': dict(os.environ)}, open(f'seen-{os.environ.get(\"RANK\")}', 'w'))"
 
@@ -115,6 +116,14 @@ def test_a_function_whose_result_cannot_be_written_has_still_completed(run):
     assert "cannot add the function's result to the metrics" in run.log()
 
 
+def test_the_launcher_goes_on_after_its_zip_has_been_removed(run):
+    (run.folder / "runtime.zip").write_bytes(runtime_zip())
+    run.command = [sys.executable, "-I", "-S", "runtime.zip"]
+    resume = {"if_exists": "saved", "args": ["resumed"]}
+    run.shell("echo $0", setup=[f"rm '{run.folder}/runtime.zip'", "touch saved"], resume=resume)
+    assert (run.finish(), run.lines()) == (0, ["resumed"])
+
+
 def test_a_function_s_traceback_shows_its_source(run):
     assert run.set(entry={"kind": "function", "name": "f", "source": "def f():\n    return 1 / 0"}).finish() == 1
     assert "    return 1 / 0" in run.record().last_lines
@@ -123,8 +132,9 @@ def test_a_function_s_traceback_shows_its_source(run):
 def test_the_zipped_runtime_runs_the_trainer_with_nothing_installed(run):
     archive = run.folder / "runtime.zip"
     with zipfile.ZipFile(archive, "w") as runtime:
-        for path in (Path(trainstack_trainer.__file__).parent / "node").glob("*.py"):
-            runtime.write(path, f"trainstack_trainer/node/{path.name}")
+        package = Path(trainstack_trainer.__file__).parent
+        for path in (package / "node").rglob("*.py"):
+            runtime.write(path, path.relative_to(package.parent))
         runtime.writestr("trainstack_trainer/__init__.py", "")
         runtime.writestr("trainstack_trainer/__main__.py", "import sys; print(sys.argv[1])")
         runtime.writestr("__main__.py", "from trainstack_trainer.node.launcher import main; raise SystemExit(main())")

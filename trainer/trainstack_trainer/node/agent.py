@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .children import Children
@@ -96,7 +96,7 @@ class Agent:
     def ended(self) -> bool:
         return self._process.status is not None
 
-    def rendezvous(self, timeout_seconds: float, explain: Callable[[], Failure]) -> list[dict[str, str]]:
+    def rendezvous(self, python: str, values: Mapping[str, str], timeout_seconds: float) -> list[dict[str, str]]:
         """Wait for the other nodes, and return each local rank's environment."""
         reports, children = self._reports, self._children
 
@@ -109,7 +109,7 @@ class Agent:
         if self.ended:
             raise self.failure()
         if not all_arrived():
-            failure = explain()
+            failure = missing_nodes_failure(python, values, self._env, children, timeout_seconds)
             # The last node may have come while the store was being asked.
             if not all_arrived():
                 raise failure
@@ -130,8 +130,7 @@ def _write_stub(scratch: Path, local_rank: str) -> Path:
     folder = shlex.quote(str(scratch))
     report = report_command(f"{folder}/rank-{local_rank}")
     path = scratch / "stand-in.sh"
-    # The stub opens the `release` FIFO first, while the launcher surely holds it, so the launcher's death ends the
-    # read.
+    # The stub opens `release` first, while the launcher surely holds that FIFO, so the launcher's death ends the read.
     path.write_bytes(os.fsencode(f"exec <{folder}/release\n{report}\nread -r released\n"))
     return path
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from .errors import Failure
 from .manifest import Manifest
-from .nanotron import KEPT_CONFIG
 from .placement import substitute
 
 _SOURCE_MODULE = "trainstack_function"
@@ -41,6 +40,8 @@ def _entry_command(entry: Mapping[str, Any], values: Mapping[str, str], python: 
     if kind == "trainer":
         return [python, "-m", "trainstack_trainer", json.dumps(substitute(entry.get("options") or {}, values))]
     if kind == "nanotron":
+        from .nanotron import KEPT_CONFIG
+
         return [python, _script(entry["path"]), "--config-file", str(scratch / KEPT_CONFIG)]
     if kind != "command":
         raise Failure(f"the entry's kind is {kind!r}; expected script, module, function, command, trainer or nanotron")

@@ -18,7 +18,6 @@ from .errors import Failure
 from .manifest import Manifest
 from .placement import substitute
 from .records import metrics_path
-from .setup_lines import with_checked_lists, with_reusable_venvs
 
 _SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _END = b"\0\0"
@@ -61,6 +60,8 @@ def _for_a_nameless_user() -> dict[str, str]:
 
 def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, scratch: Path) -> dict[str, str]:
     """Run the lines in one shell, and return the environment that they leave. Later children get its limits."""
+    from .setup_lines import with_checked_lists, with_reusable_venvs
+
     fifo, script = scratch / "setup-environment", scratch / "setup.sh"
     report = EnvironmentReport(children, fifo)
     commands = f"{process_limits.export_command()}; {report_command(shlex.quote(str(fifo)))}"
@@ -68,8 +69,7 @@ def run_setup(lines: Sequence[str], env: Mapping[str, str], children: Children, 
     own = "\n".join([*lines, "", ""])
     if "UV_VENV_CLEAR" not in env and "UV_VENV_CLEAR" not in own:
         own = with_reusable_venvs(own)
-    # The EXIT trap sends the environment after an early `exit 0`, and the last line does if the user replaces that
-    # trap.
+    # The trap sends the environment after an early `exit 0`. The last line does so if the user replaces the trap.
     # The trap shares the user's first line, so that line numbers in the shell's messages are the user's.
     text = f"trap {shlex.quote(send)} EXIT; {with_checked_lists(own)}{send}\n"
     script.write_bytes(os.fsencode(text))

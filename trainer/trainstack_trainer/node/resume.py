@@ -25,8 +25,7 @@ _CHUNK_BYTES = 1 << 20
 
 def resume_arguments(manifest: Manifest, values: Mapping[str, str], archive: str | None, log: Log) -> list[str]:
     """The arguments to add. It is called in the working directory, and `archive` is the snapshot unpacked there."""
-    if not manifest.resume:
-        return []
+    assert manifest.resume
     written = manifest.resume["if_exists"]
     escaped = {name: glob.escape(value) for name, value in values.items()}
     pattern = os.path.join(glob.escape(os.getcwd()), substitute(written, escaped))

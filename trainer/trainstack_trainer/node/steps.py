@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import checkout, nanotron
+from . import checkout
 from .children import Children
 from .code import code_folder, unpack
 from .collect.collector import Collector
@@ -16,9 +16,9 @@ from .environment import initial_environment, run_setup, with_defaults
 from .errors import Failure, Stopped
 from .import_path import own_folders, with_import_path
 from .interpreter import builds_in_place, find_interpreter, install_packages
+from .late_imports import load_what_the_run_needs
 from .manifest import Manifest
 from .placement import node_values
-from .resume import resume_arguments
 from .turns import Turns, taking_turns
 from .workers import run_workers
 
@@ -28,6 +28,7 @@ _STORE = "TRAINSTACK_STORE_"
 
 def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Path, collector: Collector) -> None:
     """Return if the node has completed; else raise `Failure` or `Stopped`."""
+    load_what_the_run_needs(manifest)
     values, archive = node_values(manifest), _archive(manifest, scratch)
     os.chdir(_working_directory(manifest, children, scratch))
     env = initial_environment(manifest, values, restart)
@@ -39,11 +40,16 @@ def run_steps(manifest: Manifest, restart: int, children: Children, scratch: Pat
     _log_devices(env, children)
     command = worker_command(manifest, values, python, scratch)
     if manifest.entry["kind"] == "nanotron":
-        prepared = nanotron.prepare(manifest, values, python, env, children, scratch)
+        from .nanotron import prepare
+
+        prepared = prepare(manifest, values, python, env, children, scratch)
         if prepared is None:
             return
         env = prepared
-    command += resume_arguments(manifest, values, archive, children.log)
+    if manifest.resume:
+        from .resume import resume_arguments
+
+        command += resume_arguments(manifest, values, archive, children.log)
     if children.told_to_stop:
         raise Stopped
     run_workers(manifest, values, command, python, env, children, scratch, collector)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .accelerate import accelerate_command, device_variables, uses_torchrun
-from .agent import Agent, missing_nodes_failure, torchrun_command
 from .children import STOP_SIGNALS, Child, Children
 from .collect.collector import Collector
 from .errors import Failure, Stopped
@@ -18,6 +16,9 @@ from .network import GLOO_INTERFACE, gloo_interface, reachable_master
 from .rank_variables import framework_variables, rank_variables, torchrun_variables
 from .rendezvous import Rendezvous
 from .scripts import explaining_script
+
+if TYPE_CHECKING:
+    from .agent import Agent
 
 _PEER_GRACE_SECONDS = 5
 _STOPPED_STATUSES = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
@@ -40,20 +41,25 @@ def run_workers(
     agent = None
     ranks: Sequence[int | None] = range(first, first + count)
     timeout_seconds = manifest.peer_timeout_seconds if manifest.nodes > 1 else math.inf
-    explain = functools.partial(missing_nodes_failure, python, values, env, children, timeout_seconds)
     rendezvous = Rendezvous(manifest.fingerprint, scheduled, children)
     with contextlib.closing(rendezvous), explaining_script(command, env):
         if manifest.launcher == "torchrun" and manifest.without_agent:
             rendezvous.meet(timeout_seconds)
             environments = [env | torchrun_variables(manifest, values, index, env, scratch) for index in range(count)]
         elif manifest.launcher == "torchrun":
+            from .agent import Agent, torchrun_command
+
             launch = torchrun_command(python, values, manifest.peer_timeout_seconds, scratch)
             agent = Agent("torchrun", launch, count, env, children, scratch)
-            environments = agent.rendezvous(timeout_seconds, explain)
+            environments = agent.rendezvous(python, values, timeout_seconds)
         elif manifest.launcher == "accelerate":
+            from .accelerate import accelerate_command, device_variables, uses_torchrun
+            from .agent import Agent
+
             launch = accelerate_command(manifest, python, values, scratch)
             agent = Agent("accelerate launch", launch, count, env, children, scratch, uses_torchrun(manifest))
-            environments = [each | device_variables(manifest) for each in agent.rendezvous(timeout_seconds, explain)]
+            given = agent.rendezvous(python, values, timeout_seconds)
+            environments = [each | device_variables(manifest) for each in given]
         elif manifest.launcher == "direct":
             environments = [env | rank_variables(manifest, values, index) for index in range(count)]
         elif manifest.launcher == "none":
