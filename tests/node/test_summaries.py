@@ -126,6 +126,12 @@ def test_no_secret_is_read_before_or_after_the_launcher_has_seen_it(folder, monk
     assert (found["checkpoint"], found["of [secret]"], found["by"]) == ("s3://me:[secret]@host/a", 2, {"[secret]": 3})
 
 
+def test_a_step_that_is_a_secret_is_not_stored(folder, monkeypatch):
+    monkeypatch.setenv("TOKEN", "1234567")
+    folder.one_try([{"step": 1234567, "loss": 1}], secrets=["TOKEN"])
+    assert "1234567" not in records.summary_path(folder.output, "f", None).read_text()
+
+
 @pytest.mark.parametrize("node", [None, 2])
 @pytest.mark.parametrize(
     ("tries", "lost"),

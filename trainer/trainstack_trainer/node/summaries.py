@@ -135,7 +135,8 @@ class _Follower:
     def _take(self, lines: Sequence[dict[str, Any]]) -> None:
         latest: dict[str, Any] = {}
         for line in lines:
-            self._steps.see(line)
+            # The steps are stored too.
+            self._steps.see(self._redacted(metric_lines.bounded(line)) if self.summary.has_secret_numbers else line)
             latest.update(line)
         if not self._is_own:
             latest = records.without_markers(latest)
