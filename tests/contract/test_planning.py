@@ -67,7 +67,7 @@ def upgraded_trainstack(folder):
         shutil.copytree(Path(package.__file__).parent, folder / package.__name__)
     with (folder / "trainstack_trainer" / "node" / "launcher.py").open("a") as launcher:
         launcher.write("# A later release.\n")
-    with (folder / "trainstack" / "planning" / "manifest.py").open("a") as manifest:
+    with (folder / "trainstack" / "planning" / "manifest_format.py").open("a") as manifest:
         manifest.write("STOP_GRACE_SECONDS += 1\n")
     return folder
 

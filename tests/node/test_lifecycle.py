@@ -55,13 +55,13 @@ LOADER = """
     import torch
     stop = []
     signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
-    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1, collate_fn=sum))
     next(batches)
     print("ready")
     while not stop:
         time.sleep(0.01)
     time.sleep(0.3)
-    print("saved at", [next(batches).item() for _ in range(5)][-1])
+    print("saved at", [next(batches) for _ in range(5)][-1])
 """
 
 
