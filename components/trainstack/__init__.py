@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from trainstack.common.errors import SpecError
     from trainstack.components.arguments import QueueArgs, RunArgs, StorageArgs, SweepArgs, TargetArgs
     from trainstack.components.capacity import Queue, Storage
-    from trainstack.components.program import declare_stack
     from trainstack.components.run import Sweep, TrainingRun
+    from trainstack.components.start import declare_stack
     from trainstack.planning.sizing import estimate_memory
     from trainstack.spec.queue import QueueSpec
     from trainstack.spec.run import RunSpec
@@ -42,7 +42,7 @@ _MODULES = {
     "RunSpec": "spec.run",
     "SpecError": "common.errors",
     "StorageSpec": "spec.storage",
-    "declare_stack": "components.program",
+    "declare_stack": "components.start",
     "estimate_memory": "planning.sizing",
 }
 

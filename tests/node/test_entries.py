@@ -1,11 +1,13 @@
 import json
 import sys
 import zipfile
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 import pytest
 
 import trainstack_trainer
+from trainstack.archives import runtime
 from trainstack.archives.runtime import runtime_zip
 
 DUMP = "json.dump({'argv': sys.argv[1:], 'env': dict(os.environ)}, open(f'seen-{os.environ.get(\"RANK\")}', 'w'))"
@@ -183,3 +185,12 @@ def test_a_node_that_cannot_tell_who_it_is_writes_nothing(run, keys, env, error)
     assert run.shell("true", **keys).finish(env=env) == 1
     assert error in run.stderr
     assert not run.output.exists()
+
+
+@pytest.mark.parametrize("magic", [MAGIC_NUMBER, b"\0\0\r\n"], ids=["this Python", "another Python"])
+def test_the_compiled_runtime_runs_whichever_python_compiled_it(run, monkeypatch, magic):
+    monkeypatch.setattr(runtime, "MAGIC_NUMBER", magic)
+    (run.folder / "runtime.zip").write_bytes(runtime.compiled_runtime_zip())
+    run.command = [sys.executable, "-I", "-S", "-v", "runtime.zip"]
+    assert (run.shell("echo trained").finish(), run.lines()) == (0, ["trained"])
+    assert ("node/launcher.pyc\n" in run.stderr) == (magic == MAGIC_NUMBER)

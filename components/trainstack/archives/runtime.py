@@ -4,8 +4,10 @@ import base64
 import functools
 import io
 import json
+import marshal
 import zipfile
 from collections.abc import Mapping
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,22 @@ def runtime_zip(with_trainer: bool = True) -> bytes:
     with zipfile.ZipFile(stream, "w") as archive:
         for name, content in sorted({"__main__.py": _MAIN.encode(), **files}.items()):
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return stream.getvalue()
+
+
+def compiled_runtime_zip() -> bytes:
+    """With the launcher's bytecode beside its source, which Python otherwise compiles at every start.
+
+    Another version of Python passes the bytecode over. A function's worker is left out, so that its frames in a
+    traceback have their whole path.
+    """
+    stream = io.BytesIO(runtime_zip())
+    unchecked = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # The header of PEP 552.
+    with zipfile.ZipFile(stream, "a") as archive:
+        for name in archive.namelist():
+            if name.startswith("trainstack_trainer/node/") and not name.endswith("/call.py"):
+                code = compile(archive.read(name), name, "exec", dont_inherit=True, optimize=0)
+                archive.writestr(zipfile.ZipInfo(f"{name}c"), unchecked + marshal.dumps(code))
     return stream.getvalue()
 
 

@@ -30,11 +30,8 @@ class Declared:
     sweeps: dict[str, Sweep]
 
 
-def declare_stack(*, ignore: Collection[str] = ()) -> Declared:
-    """Declares what the stack's config describes, or nothing if any of it is wrong.
-
-    `ignore` names config keys that the program reads itself. Any other unknown key is taken for a typo.
-    """
+def declare_stack_file(ignore: Collection[str]) -> Declared:
+    """Does the work of `declare_stack`."""
     deployment = Deployment.current()
     planner = deployment.planner
     source, written, pitfalls = _read_file(planner.scope)

@@ -95,9 +95,9 @@ def _operation(method: Callable[["Provider", AnyHandler, Call, Any], Any]) -> Ca
 
 
 class Provider(provider_pb2_grpc.ResourceProviderServicer):
-    def __init__(self, engine_address: str) -> None:
+    def __init__(self, engine_address: str, process: PulumiProcess | None = None) -> None:
         self.cancelled = threading.Event()
-        self.engine = PulumiProcess()
+        self.engine = process or PulumiProcess()
         self.memory = Memory(self.engine)
         self.reached: set[str] = set()
         channel = grpc.insecure_channel(engine_address, [("grpc.enable_http_proxy", 0)])
@@ -128,7 +128,9 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return Empty()
 
     def Invoke(self, request: Any, context: Any) -> Any:
-        """The one function, `getDeployed`, tells a program what the state has of its sweeps."""
+        """`getDeployed` tells a program what the state has. `start` only makes the engine start this plugin."""
+        if request.tok == "trainstack:index:start":
+            return provider_pb2.InvokeResponse()
         answer: dict[str, Any] = {"return": encode(deployed(self.engine, **decode(request.args)).dump())}
         return provider_pb2.InvokeResponse(**answer)
 
@@ -196,10 +198,10 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return Empty()
 
 
-def main() -> None:
+def main(process: PulumiProcess | None = None) -> None:
     if len(sys.argv) < 2 or sys.argv[-1].startswith("-"):
         sys.exit("This is a plugin that Pulumi starts. You may be looking for `trainstack`.")
-    engine, provider = os.getppid(), Provider(sys.argv[-1])
+    engine, provider = os.getppid(), Provider(sys.argv[-1], process)
     server = grpc.server(ThreadPoolExecutor(max_workers=10_000), options=_LIMITS)
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(provider, server)
     port = server.add_insecure_port("127.0.0.1:0")

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from trainstack.archives.runtime import runtime_zip
+from trainstack.archives.runtime import compiled_runtime_zip, runtime_zip
 from trainstack.common.errors import TrainstackError
 from trainstack.common.files import link_or_copy, mark_output, replacing
 from trainstack.planning.connection import Connection, JournalLocation
@@ -263,7 +263,7 @@ class LocalScheduler(Scheduler[JobFolder]):
         shared = self.spool.path / "runtimes" / _runtime_name()
         if not shared.exists():
             with replacing(shared) as stream:
-                stream.write(runtime_zip())
+                stream.write(compiled_runtime_zip())
         (folder.path / "runtime.zip").unlink(missing_ok=True)
         link_or_copy(shared, folder.path / "runtime.zip")
 
