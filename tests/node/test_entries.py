@@ -1,6 +1,7 @@
 import json
 import sys
 import zipfile
+import zipimport
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
@@ -191,6 +192,7 @@ def test_a_node_that_cannot_tell_who_it_is_writes_nothing(run, keys, env, error)
 def test_the_compiled_runtime_runs_whichever_python_compiled_it(run, monkeypatch, magic):
     monkeypatch.setattr(runtime, "MAGIC_NUMBER", magic)
     (run.folder / "runtime.zip").write_bytes(runtime.compiled_runtime_zip())
-    run.command = [sys.executable, "-I", "-S", "-v", "runtime.zip"]
+    run.command = [sys.executable, "-I", "-S", "runtime.zip"]
     assert (run.shell("echo trained").finish(), run.lines()) == (0, ["trained"])
-    assert ("node/launcher.pyc\n" in run.stderr) == (magic == MAGIC_NUMBER)
+    package = zipimport.zipimporter(str(run.folder / "runtime.zip" / "trainstack_trainer" / "node"))
+    assert package.get_filename("launcher").endswith(".pyc" if magic == MAGIC_NUMBER else ".py")

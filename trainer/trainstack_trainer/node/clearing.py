@@ -14,7 +14,7 @@ from . import records
 from .log import Log
 from .records import Record
 
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS = 0.5
 _WAIT_SECONDS = 10
 _WAIT_WITHOUT_FOLDER_SECONDS = 60
 

@@ -19,7 +19,7 @@ from .records import Record, Summary
 from .redaction import Redactor
 from .starting_over import Steps
 
-_EVERY_SECONDS = 1
+_EVERY_SECONDS = 2
 _BLOCK_BYTES = 512 * 1024
 _TICK_BYTES = 16 * 1024 * 1024
 _CATCH_UP_BYTES = 256 * 1024 * 1024
