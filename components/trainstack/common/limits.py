@@ -1,7 +1,7 @@
 """Limits on the size of a stack. docs/stack-file.md lists them."""
 
 MAX_RUNS = 10_000
-PRACTICAL_SEPARATE_POINTS = 200
+PRACTICAL_SEPARATE_POINTS = 100
 """How many points with a resource each Pulumi handles well, as on Kubernetes. docs/benchmarks.md has the figures."""
 MAX_NODES = 10_000
 MAX_PER_NODE = 4096
