@@ -21,7 +21,7 @@ from tests.harness.beds import BEDS
 from tests.harness.project import Project, isolated_environment
 from tests.harness.slurm_bed import slurm
 
-_SIZES = {"local": (100, 1000, 10_000), "slurm": (100, 1000), "kubeflow": (25, 100, 200, 400)}
+_SIZES = {"local": (100, 1000, 10_000), "slurm": (100, 1000), "kubeflow": (25, 50, 100)}
 _COMMANDS = ("up", "unchanged up", "status", "destroy")
 _AGAINST_SBATCH = 400
 _HELD_BACK = "now+1hour"
