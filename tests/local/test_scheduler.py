@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -21,6 +22,7 @@ from trainstack.planning.planner import Planner
 from trainstack.planning.stack import plan_stack
 from trainstack.targets import connect, parse_target
 from trainstack.targets.local.queue import LocalQueue, LocalQueueInputs
+from trainstack.targets.local.spool import JobFolder
 from trainstack_trainer.node import devices
 
 GPUS = "0, GPU-aa, NVIDIA H100 80GB HBM3\n1, GPU-bb, NVIDIA H100 80GB HBM3\n2, GPU-cc, NVIDIA A10\n"
@@ -194,3 +196,14 @@ def test_files_of_a_newer_release_are_refused(machine):
     next(machine.bed.spool.glob("jobs/*/status.json")).write_text('{"format": 2}')
     with pytest.raises(TrainstackError, match="newer trainstack"):
         machine.status(job)
+
+
+def test_a_run_resumes_if_its_replacement_was_killed_between_the_two_jobs(machine, monkeypatch):
+    old = machine.submit("a")
+    machine.watch.await_starts("a")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(JobFolder, "set_job", Mock(side_effect=KeyboardInterrupt))
+        machine.submit("a", env={"CHANGED": "yes"})
+    assert machine.status(old).needs_new_job
+    machine.submit("a", previous=old)
+    assert machine.watch.await_starts("a", 2)[1]["resumed"]

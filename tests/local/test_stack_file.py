@@ -31,7 +31,8 @@ config:
     assert "stacks/Pulumi.test.yaml has 7 errors" in printed and "Traceback" not in printed
     for path in ("qeues", "a.script", "a.time_limit = 90", "a.gpu", "a.queue", "b.trainer.step", "b.args[0]"):
         assert path in printed
-    assert [resource["type"] for resource in project.resources()] == ["pulumi:pulumi:Stack"]
+    # Pulumi notes every plugin that it has started.
+    assert {each["type"] for each in project.resources()} == {"pulumi:pulumi:Stack", "pulumi:providers:trainstack"}
     assert project.bed.objects() == []
 
 

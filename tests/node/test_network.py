@@ -99,7 +99,7 @@ def test_two_hosts_reduce_although_one_name_is_loopback_and_the_other_unknown(ru
         (1, "10.7.0.7 node1", "10.9.0.1", {}, "cable"),
         (1, "10.9.0.2 node1", "10.9.0.1", {}, "unset"),
         (1, DEBIAN[1], "node0", {"env": {"GLOO_SOCKET_IFNAME": "mine"}}, "mine"),
-        (1, DEBIAN[1], "node0", {"setup": ["export GLOO_SOCKET_IFNAME="]}, ""),
+        (1, DEBIAN[1], "node0", {"setup": ["export GLOO_SOCKET_IFNAME="], "peer_timeout_seconds": 0.2}, ""),
         (1, "", "127.0.0.1", {}, "lo"),
         (0, "", "node0", {"nodes": 1}, "lo"),
         (0, DEBIAN[0], "node0", {"nodes": 1}, "unset"),

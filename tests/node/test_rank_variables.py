@@ -21,7 +21,8 @@ def test_a_worker_knows_its_node_and_the_master(run, launcher):
 
 
 def test_the_user_s_own_values_stay(run):
-    found = seen(run, STEP, env={"MASTER_PORT": "1234", "SLURM_PROCID": "5"}, setup=["export NODE_RANK=9"])
+    run.set(setup=["export NODE_RANK=9"], peer_timeout_seconds=0.2)  # The other node is not started.
+    found = seen(run, STEP, env={"MASTER_PORT": "1234", "SLURM_PROCID": "5"})
     assert (found["MASTER_PORT"], found["SLURM_PROCID"], found["NODE_RANK"]) == ("1234", "5", "9")
 
 

@@ -98,8 +98,9 @@ class LocalScheduler(Scheduler[JobFolder]):
         status = self.read_folder(handle)
         if status.state is not State.COMPLETED and self.is_elsewhere(handle):
             return Status(State.LOST)  # A failure in a shared folder may be one that the other machine is retrying.
-        # An `up` that was killed may have put another version of the run in its place.
-        return INTERRUPTED if status.state is State.LOST and others else status
+        # An `up` that was killed may have put another version of the run in its place, or emptied its folder for one.
+        is_displaced = bool(others) or self.spool.folder(handle.name).path.is_dir()
+        return INTERRUPTED if status.state is State.LOST and is_displaced else status
 
     def lock(self, name: str, ledger: str) -> contextlib.AbstractContextManager[object]:
         return self.spool.lock(f"job-{name}")
@@ -114,7 +115,7 @@ class LocalScheduler(Scheduler[JobFolder]):
         if self._holds(folder, handle):
             folder.set_progress(Progress(Phase.WITHDRAWN, tries=folder.progress().tries))
         else:
-            self._discard(folder)
+            self._empty(folder)
         folder.path.mkdir(parents=True, exist_ok=True)
         job = self._spooled(folder, submission, None)
         folder.set_job(job)
@@ -292,10 +293,17 @@ class LocalScheduler(Scheduler[JobFolder]):
             processes.await_stop(folder)
 
     def _discard(self, folder: JobFolder) -> None:
+        self._empty(folder)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder.path)
+
+    def _empty(self, folder: JobFolder) -> None:
+        """Stops the folder's job and removes its files. The folder stays, as a sign that the job did not vanish."""
         if folder.path.exists():
             self._stop([folder])
             (folder.path / "request.json").unlink(missing_ok=True)
-            shutil.rmtree(folder.path)
+            for path in folder.path.iterdir():
+                path.unlink(missing_ok=True)
             self.spool.unmark("supervised", folder.name)
 
 
