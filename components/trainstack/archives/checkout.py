@@ -13,6 +13,7 @@ from typing import Any
 
 from trainstack.archives import git
 from trainstack.archives.listing import Listing, is_never_shipped
+from trainstack.archives.snapshot import is_utf8
 from trainstack.common.errors import TrainstackError
 from trainstack_trainer.node.left_out import Reason
 
@@ -73,11 +74,7 @@ def left_out(folder: Path, reasons: Mapping[Path, Reason]) -> list[list[str]]:
 def _names(folder: Path, paths: Iterable[Path]) -> list[str]:
     """The shallowest first. A name that is not UTF-8 cannot be sent."""
     names = [path.relative_to(folder).as_posix() for path in paths]
-    return sorted(filter(_is_text, names), key=lambda name: (name.count("/"), name))
-
-
-def _is_text(name: str) -> bool:
-    return name == name.encode(errors="replace").decode()
+    return sorted(filter(is_utf8, names), key=lambda name: (name.count("/"), name))
 
 
 def _target(folder: Path, name: str, files: Collection[str]) -> str:

@@ -25,7 +25,7 @@ def scan(folder: Path, paths: Iterable[Path], known: Mapping[str, str] | None = 
     sizes: dict[str, int] = {}
     for path in paths:
         name = path.relative_to(folder).as_posix()
-        if name != name.encode(errors="replace").decode():
+        if not is_utf8(name):
             raise TrainstackError(f"the name of {name!a} is not UTF-8. Rename it, or list it in .trainstackignore.")
         sizes[name] = path.stat().st_size
         if len(sizes) > MAX_FILES:
@@ -37,6 +37,11 @@ def scan(folder: Path, paths: Iterable[Path], known: Mapping[str, str] | None = 
             f"this is {_mib(total)}, and a snapshot holds {_mib(MAX_BYTES)}. Largest: {largest}. {_FIX}"
         )
     return {name: (known or {}).get(name) or _read(folder / name)[0] for name in sizes}, total
+
+
+def is_utf8(name: str) -> bool:
+    """False for a file's name with other bytes, which cannot be sent."""
+    return name == name.encode(errors="replace").decode()
 
 
 def pack(folder: Path, names: Iterable[str], digest: str, stream: IO[bytes]) -> None:

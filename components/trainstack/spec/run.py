@@ -261,6 +261,11 @@ class RunSpec(Model):
         return self.launcher or ("none" if self.entry == "command" else "torchrun")
 
     @property
+    def needs_torch(self) -> bool:
+        """Whether its entry or its launcher is sure to import PyTorch."""
+        return bool(self.trainer or self.nanotron or self.launcher in ("torchrun", "accelerate"))
+
+    @property
     def launcher_python(self) -> str:
         """The interpreter that starts the node launcher.
 

@@ -140,7 +140,7 @@ def write_record(output: str, record: Record) -> None:
 
 
 def write_summary(path: Path, summary: Summary) -> None:
-    """The first one is synced. Later ones come every second, and the launcher's loop must not wait for the disk."""
+    """The first one is synced. Later ones come often, and the launcher's loop must not wait for the disk."""
     replace_file(path, json.dumps(vars(summary)), sync=summary.has_secrets and not path.exists())
 
 

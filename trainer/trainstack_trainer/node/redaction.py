@@ -11,6 +11,8 @@ from typing import Any
 _MASK = b"[secret]"
 # Shorter lines of a secret, such as a JSON key file's braces, would mask innocent output.
 _SHORTEST_LINE = 8
+_SHORTEST_SECRET_NUMBER = 5
+"""A shorter number that equals a secret is taken to be chance, as when the step passes it."""
 
 
 class Redactor:
@@ -21,6 +23,10 @@ class Redactor:
 
     def text(self, text: str) -> str:
         return self.whole(text.encode("utf-8", "backslashreplace")).decode("utf-8", "replace")
+
+    def is_secret_number(self, text: str) -> bool:
+        """Whether a number, written out, is a secret."""
+        return len(text) >= _SHORTEST_SECRET_NUMBER and self.text(text) == "[secret]"
 
     def value(self, value: Any) -> Any:
         """A JSON value with every text in it redacted."""

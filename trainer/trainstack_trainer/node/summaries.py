@@ -24,8 +24,6 @@ _BLOCK_BYTES = 512 * 1024
 _TICK_BYTES = 16 * 1024 * 1024
 _CATCH_UP_BYTES = 256 * 1024 * 1024
 _MOST_TRIES = 200
-_SHORTEST_SECRET_NUMBER = 5
-"""A shorter number that equals a secret is taken to be chance, as when the step passes it."""
 
 
 class Summaries:
@@ -149,9 +147,7 @@ class _Follower:
         if isinstance(value, list):
             return [self._redacted(item) for item in value]
         if isinstance(value, (int, float)) and self.summary.has_secret_numbers:
-            text = str(value).removesuffix(".0")
-            is_secret = len(text) >= _SHORTEST_SECRET_NUMBER and self._redactor.text(text) == "[secret]"
-            return "[secret]" if is_secret else value
+            return "[secret]" if self._redactor.is_secret_number(str(value).removesuffix(".0")) else value
         return self._redactor.text(value) if isinstance(value, str) else value
 
     def write(self) -> None:

@@ -21,7 +21,7 @@ def checks(target: LocalTarget, stack: StackPlan) -> Iterator[Check]:
 
 def _needs_our_torch(spec: RunSpec) -> bool:
     brings_its_own = spec.python or spec.packages or spec.setup
-    return not brings_its_own and bool(spec.trainer or spec.nanotron or spec.launcher in ("torchrun", "accelerate"))
+    return not brings_its_own and spec.needs_torch
 
 
 def _scheduler(target: LocalTarget) -> str:

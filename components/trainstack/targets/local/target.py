@@ -152,8 +152,8 @@ def _spool() -> Spool:
 
 
 def _check_torch(spec: RunSpec) -> Iterator[Problem]:
-    needed = spec.trainer or spec.nanotron or spec.launcher in ("torchrun", "accelerate")
-    if needed and not (spec.python or spec.setup or spec.packages or "PYTHONPATH" in spec.env or find_spec("torch")):
+    brings_its_own = spec.python or spec.setup or spec.packages or "PYTHONPATH" in spec.env
+    if spec.needs_torch and not (brings_its_own or find_spec("torch")):
         fix = 'Install trainstack with its extra "torch", or name another `python`.'
         yield Problem((), f"it needs PyTorch, which this environment lacks. {fix}", warning=True)
 

@@ -20,8 +20,6 @@ _HALVING_BYTES = 2 * 1024 * 1024
 _HELD_SECONDS = 30
 _MOST_KINDS = 100
 _MOST_UNWRITTEN_LINES = 500
-_SHORTEST_SECRET_NUMBER = 5
-"""A shorter number that equals a secret is taken to be chance, as when the step passes it."""
 _TAIL_BYTES = 256 * 1024
 
 
@@ -101,7 +99,7 @@ class Writer:
         line = json.dumps(values, separators=(",", ":"))
         if self._redactor.text(line) != line:
             # A number in a file has not passed the log's redaction, and a secret may be a number.
-            kept = {name: value for name, value in values.items() if not self._is_secret(str(value))}
+            kept = {name: value for name, value in values.items() if not self._redactor.is_secret_number(str(value))}
             line = json.dumps(kept, separators=(",", ":"))
         if len(line) < _LINE_BYTES:
             yield line + "\n"
@@ -110,9 +108,6 @@ class Writer:
         metrics = [item for item in point.items() if item[0] not in POSITION]
         for half in metrics[: len(metrics) // 2], metrics[len(metrics) // 2 :]:
             yield from self._encode({**position, **dict(half)})
-
-    def _is_secret(self, text: str) -> bool:
-        return len(text) >= _SHORTEST_SECRET_NUMBER and self._redactor.text(text) == "[secret]"
 
     def _append(self, text: str) -> None:
         with self._path.open("a+b", buffering=0) as file:
