@@ -1,0 +1,81 @@
+"""Finding GPUs with the real nvidia-smi, and starting workers on one."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from trainstack_trainer.node import devices
+
+pytestmark = pytest.mark.skipif(not (shutil.which("nvidia-smi") and devices.real_gpus()), reason="needs a GPU")
+
+SEEN = "'GPU-' + str(torch.cuda.get_device_properties(0).uuid), torch.cuda.get_device_name(0)"
+
+
+@pytest.fixture
+def gpu():
+    devices._installed.cache_clear()
+    return devices.real_gpus()[0]
+
+
+@pytest.mark.parametrize("item", ["{index}", "{uuid}", "{uuid:.12}", "{index},-1", "-1,{index}", "GPU-none", ""])
+def test_we_see_the_gpus_that_cuda_sees(gpu, monkeypatch, item):
+    for name, value in {**devices.DEVICE_ORDER, "CUDA_VISIBLE_DEVICES": item.format(**vars(gpu))}.items():
+        monkeypatch.setenv(name, value)
+    source = f"import json, torch; print(json.dumps([[{SEEN}]] if torch.cuda.is_available() else []))"
+    seen = json.loads(subprocess.check_output([sys.executable, "-c", source]))
+    assert [[each.uuid, each.name] for each in devices.real_gpus()] == seen
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "direct"])
+def test_the_built_in_trainer_takes_the_gpu_that_the_node_was_given(run, gpu, launcher):
+    options = {"workload": "mlp", "steps": 2}
+    run.set(entry={"kind": "trainer", "options": options}, launcher=launcher, gpus_per_node=1)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
+    assert "1 rank(s) on cuda" in run.log() and gpu.name in run.log()
+    assert run.metrics()["step"] == 2
+
+
+def test_a_script_under_torchrun_reduces_over_nccl(run, gpu):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_reduce(total := torch.ones(3, device="cuda"))
+        json.dump(total.tolist(), open("total", "w"))
+        dist.destroy_process_group()
+    """
+    run.script(source, launcher="torchrun", gpus_per_node=1)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
+    assert run.read("total") == [1, 1, 1]
+
+
+def test_accelerate_computes_on_the_gpu_in_the_runs_precision(run, gpu):
+    source = f"""
+        import accelerate, torch
+        own = accelerate.Accelerator()
+        with own.autocast():
+            out = torch.nn.Linear(2, 2).to(own.device)(torch.ones(2, device=own.device))
+        json.dump([out.device.type, str(out.dtype), {SEEN}], open("seen", "w"))
+    """
+    options = {"mixed_precision": "bf16", "config": {"gpu_ids": "6,7", "use_cpu": True}}
+    run.script(source, launcher="accelerate", gpus_per_node=1, accelerate=options)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
+    assert run.read("seen") == ["cuda", "torch.bfloat16", gpu.uuid, gpu.name]
+
+
+def test_accelerate_is_given_the_fsdp_of_a_config_file(run, gpu):
+    source = """
+        import accelerate, torch
+        own, model = accelerate.Accelerator(), torch.nn.Linear(2, 2)
+        model, optimizer = own.prepare(model, torch.optim.AdamW(model.parameters()))
+        own.backward(model(torch.ones(2, device=own.device)).sum())
+        optimizer.step()
+        json.dump([type(model).__name__, model.weight.device.type], open("seen", "w"))
+        own.end_training()
+    """
+    config = {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2, "fsdp_reshard_after_forward": True}}
+    run.script(source, launcher="accelerate", gpus_per_node=1, accelerate={"config": config})
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
+    assert run.read("seen") == ["FSDPLinear", "cuda"]
