@@ -72,6 +72,16 @@ def test_the_profilers_trace_has_the_gpus_kernels(folder):
     assert any(event.get("cat") == "kernel" for event in events)
 
 
+def test_a_step_is_timed_by_the_gpu_and_not_by_the_host_that_queued_it():
+    with join_ranks(torch.device("cuda", 0), timeout_seconds=60) as ranks:
+        loss = torch.ones((), device=ranks.device)
+        before = PendingLoss(1, loss, ranks)
+        torch.cuda._sleep(10**9)  # No GPU gets through so many cycles in 0.1 s.
+        after = PendingLoss(2, loss, ranks)
+        assert after.loss() == 1
+        assert after.taken_at.seconds_since(before.taken_at) > 0.1
+
+
 def test_a_model_that_does_not_fit_fails_in_one_line_that_has_a_remedy(folder):
     ((code, error),) = folder.fork({"workload": "llama", "device": "cuda", "model": {"ffn": 2**32}}, ranks=1)
     assert code == 1 and "Traceback" not in error

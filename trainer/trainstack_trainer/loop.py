@@ -6,7 +6,6 @@ import ctypes
 import math
 import os
 import platform
-import time
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -24,7 +23,7 @@ from trainstack_trainer.init_from import load_first_weights, settle_options
 from trainstack_trainer.learner import Learner
 from trainstack_trainer.options import LlamaOptions, Options
 from trainstack_trainer.position import Position, changes, choose_start, position_after, schedule_after
-from trainstack_trainer.progress import Progress
+from trainstack_trainer.progress import Moment, Progress
 from trainstack_trainer.ranks import Ranks, choose_device, count_replicas, join_ranks, on_first_rank
 from trainstack_trainer.run import Run, StopRequest
 from trainstack_trainer.trackers import profiled, trackers
@@ -214,15 +213,13 @@ class PendingLoss:
     def __init__(self, step: int, rank_loss: torch.Tensor, ranks: Ranks) -> None:
         self.step = step
         self._mean = (ranks.sum(rank_loss) / ranks.count).to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream().record_event() if rank_loss.is_cuda else None
-        self.taken_at = time.perf_counter()
+        self.taken_at = Moment(ranks.device)
 
     @property
     def ready(self) -> bool:
-        return self._copied is None or bool(self._copied.query())
+        return self.taken_at.has_passed
 
     def loss(self) -> float:
         """The value. Blocks until the copy has finished."""
-        if self._copied is not None and not self.ready:
-            self._copied.synchronize()
+        self.taken_at.wait()
         return self._mean.item()
