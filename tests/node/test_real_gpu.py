@@ -38,7 +38,8 @@ def test_the_built_in_trainer_takes_the_gpu_that_the_node_was_given(run, gpu, la
     assert run.metrics()["step"] == 2
 
 
-def test_a_script_under_torchrun_reduces_over_nccl(run, gpu):
+@pytest.mark.parametrize("without_agent", [False, True])
+def test_a_script_reduces_over_nccl(run, gpu, without_agent):
     source = """
         import torch, torch.distributed as dist
         dist.init_process_group("nccl")
@@ -46,7 +47,7 @@ def test_a_script_under_torchrun_reduces_over_nccl(run, gpu):
         json.dump(total.tolist(), open("total", "w"))
         dist.destroy_process_group()
     """
-    run.script(source, launcher="torchrun", gpus_per_node=1)
+    run.script(source, launcher="torchrun", without_agent=without_agent, gpus_per_node=1)
     assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
     assert run.read("total") == [1, 1, 1]
 
