@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --durations 10
 
-.PHONY: setup run test test-local test-training test-install test-all-targets test-cluster test-kubernetes test-slurm \
-	test-airflow test-volcengine test-versions test-extras test-current-pulumi lint bench bench-cluster bench-goodput soak docs lock
+.PHONY: setup run test test-local test-training test-gpu test-install test-all-targets test-cluster test-kubernetes test-slurm \
+	test-airflow test-volcengine test-versions test-extras test-current-pulumi lint bench bench-cluster bench-goodput bench-gpu soak docs lock
 
 setup: .venv/.ready
 
@@ -38,6 +38,10 @@ test-local: setup
 
 test-training: setup
 	$(PYTEST) tests/trainer tests/training
+
+# The cases that skip on a machine without a GPU.
+test-gpu: setup
+	$(PYTEST) -rs tests/node/test_real_gpu.py tests/trainer tests/training -k 'gpu or cuda'
 
 test-install: setup
 	$(PYTEST) tests/install tests/upgrade
@@ -108,6 +112,9 @@ bench-goodput: setup
 	status=0; $(BIN)/python -m benchmarks.goodput local || status=1; \
 		tests/testbed/slurm/run.sh $(BIN)/python -m benchmarks.goodput slurm || status=1; \
 		$(BIN)/python -m benchmarks.healthy || status=1; exit $$status
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak local --seed 1

@@ -1,15 +1,17 @@
-"""Finding GPUs with the real nvidia-smi, and starting workers on one."""
+"""Finding GPUs with the real nvidia-smi, starting workers on one, and naming their failures."""
 
 import json
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
-from trainstack_trainer.node import devices
+from trainstack_trainer.node import devices, records
 
 pytestmark = pytest.mark.skipif(not (shutil.which("nvidia-smi") and devices.real_gpus()), reason="needs a GPU")
+needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 
 SEEN = "'GPU-' + str(torch.cuda.get_device_properties(0).uuid), torch.cuda.get_device_name(0)"
 
@@ -69,14 +71,95 @@ def test_accelerate_computes_on_the_gpu_in_the_runs_precision(run, gpu):
 def test_accelerate_is_given_the_fsdp_of_a_config_file(run, gpu):
     source = """
         import accelerate, torch
-        own, model = accelerate.Accelerator(), torch.nn.Linear(2, 2)
+        own, model = accelerate.Accelerator(), torch.nn.Sequential(torch.nn.Linear(2, 2))
         model, optimizer = own.prepare(model, torch.optim.AdamW(model.parameters()))
         own.backward(model(torch.ones(2, device=own.device)).sum())
         optimizer.step()
-        json.dump([type(model).__name__, model.weight.device.type], open("seen", "w"))
+        json.dump([type(model).__name__, model[0].weight.device.type], open("seen", "w"))
         own.end_training()
     """
     config = {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2, "fsdp_reshard_after_forward": True}}
     run.script(source, launcher="accelerate", gpus_per_node=1, accelerate={"config": config})
     assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
-    assert run.read("seen") == ["FSDPLinear", "cuda"]
+    assert run.read("seen") == ["FSDPSequential", "cuda"]
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("without_agent", [False, True])
+def test_deepspeed_finds_its_rank(run, gpu, without_agent):
+    source = """
+        import deepspeed, torch
+        model, config = torch.nn.Linear(2, 2), {"train_batch_size": 1, "zero_optimization": {"stage": 2}}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+        engine.backward(engine(torch.ones(1, 2, device=engine.device)).sum())
+        engine.step()
+        json.dump([engine.global_rank, engine.world_size, engine.device.type, engine.global_steps], open("seen", "w"))
+    """
+    run.script(source, launcher="torchrun", without_agent=without_agent, gpus_per_node=1)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
+    assert run.read("seen") == [0, 1, "cuda", 1]
+
+
+@needs_deepspeed
+def test_accelerate_is_given_the_deepspeed_of_a_config_file(run, gpu):
+    source = """
+        import accelerate, torch
+        own, model = accelerate.Accelerator(), torch.nn.Linear(2, 2)
+        data = torch.utils.data.DataLoader(torch.ones(1, 2))
+        model, _, data = own.prepare(model, torch.optim.AdamW(model.parameters()), data)
+        own.backward(model(next(iter(data))).sum())
+        json.dump([type(model).__name__, model.zero_optimization_stage(), model.global_steps], open("seen", "w"))
+        own.end_training()
+    """
+    config = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 2, "gradient_accumulation_steps": 1}}
+    run.script(source, launcher="accelerate", gpus_per_node=1, accelerate={"config": config})
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 0, run.log()
+    assert run.read("seen") == ["DeepSpeedEngine", 2, 1]
+
+
+@pytest.mark.parametrize("without_agent", [False, True])
+def test_running_out_of_gpu_memory_is_named(run, gpu, without_agent):
+    source = "import torch\ntorch.empty(2**40, device='cuda')"
+    run.script(source, launcher="torchrun", without_agent=without_agent, gpus_per_node=1)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 1
+    assert run.record().cause == records.GPU_MEMORY
+    assert "train.py, line 3" in run.record().error
+
+
+def test_an_assertion_in_a_kernel_is_named_although_nccl_aborts_the_rank(run, gpu):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_reduce(total := torch.ones(3, device="cuda"))
+        dist.all_reduce(total[torch.tensor([7], device="cuda")])
+        torch.cuda.synchronize()
+    """
+    run.script(source, launcher="torchrun", without_agent=True, gpus_per_node=1)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) != 0
+    assert run.record().cause is None, run.log()
+    assert "device-side assert" in run.record().error, run.log()
+
+
+def test_an_error_of_nccl_that_is_the_scripts_own_is_not_blamed_on_a_lost_peer(run, gpu):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(3, device="cuda:0"))
+    """
+    run.script(source, launcher="torchrun", without_agent=True, gpus_per_node=1, processes_per_node=2)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid, "NCCL_SOCKET_IFNAME": "lo"}) != 0
+    assert run.record().cause is None, run.log()
+    assert "NCCL error" in run.record().error, run.log()
+
+
+def test_a_rank_that_waits_for_a_hung_kernel_is_traced_and_killed(run, gpu):
+    source = """
+        import torch
+        torch.ones(1, device="cuda")
+        torch.cuda._sleep(10**12)
+        torch.cuda.synchronize()
+    """
+    run.script(source, launcher="torchrun", without_agent=True, gpus_per_node=1, stall_timeout_seconds=20)
+    assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 1
+    assert run.record().cause == records.STALL
+    assert "is in `synchronize` (train.py:6)" in run.record().error, run.log()

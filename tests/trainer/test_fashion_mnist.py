@@ -109,3 +109,14 @@ def test_a_resumed_run_gives_exactly_the_same_losses(files, new_folder):
     assert not resumed.train(options, stop=True)
     assert resumed.train(options) and uninterrupted.train(options)
     assert resumed.losses() == uninterrupted.losses()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gpu_goes_on_from_the_cpus_checkpoint_with_the_same_losses(files, new_folder, dtype):
+    options = {"workload": "fashion-mnist", "data": str(files), "micro_batch": 7, "epochs": 1, "log_every": 1}
+    gpu = new_folder()
+    assert not gpu.train(options, stop=True)
+    losses = gpu.complete({**options, "device": "cuda", "dtype": dtype}, 1)
+    assert losses == pytest.approx(new_folder().complete(options, 1), abs=0.03)
+    assert any("accuracy" in line for line in gpu.metrics())

@@ -10,6 +10,8 @@ import torch
 from tests.harness.layouts import on
 from trainstack_trainer import activity
 from trainstack_trainer.errors import TrainerError
+from trainstack_trainer.learner import Learner
+from trainstack_trainer.loop import PendingLoss
 from trainstack_trainer.options import LlamaOptions
 from trainstack_trainer.schedule import Schedule
 from trainstack_trainer.workloads.llama import LlamaWorkload
@@ -210,3 +212,17 @@ def test_bad_held_out_data_loses_no_step(folder, llama, tmp_path):
     with pytest.raises(TrainerError, match="999"):
         folder.train({**llama, "val_data": str(tmp_path / "val.ds"), "steps": 5, "eval_every": 2, "micro_batch": 64})
     assert saved_steps(folder) == [2]
+
+
+def test_a_loss_that_arrives_late_is_reported_without_waiting_for_the_next_logged_step(folder, monkeypatch):
+    step, reported_before = Learner.step, {}
+
+    def watched(self, number):
+        reported_before[number] = list(reported(folder, "loss")) if folder.metrics_file.exists() else []
+        return step(self, number)
+
+    monkeypatch.setattr(Learner, "step", watched)
+    # As on a GPU, which finishes a step while the host queues the next.
+    monkeypatch.setattr(PendingLoss, "ready", property(lambda self: self.step < max(reported_before)))
+    assert folder.train({"workload": "mlp", "steps": 10, "log_every": 5})
+    assert (reported_before[6], reported_before[7]) == ([], [5])

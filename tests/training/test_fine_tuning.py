@@ -94,6 +94,19 @@ def test_the_export_has_the_trained_weights(tmp_path, new_folder, parallel):
     assert (their_logits(folder.path / "hf") - their_logits(tmp_path)).abs().max() > 0.1
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_gpu_fine_tunes_validates_and_exports_as_the_cpu_does(base, new_folder, zero, dtype, tolerance):
+    keys = {**TEXT, "init_from": str(base), "export": "hf", "val_fraction": 0.1}
+    cpu, gpu = new_folder(), new_folder()
+    expected = cpu.complete(*on(1, **keys))
+    assert gpu.complete(*on(1, **keys, zero=zero, dtype=dtype, device="cuda")) == pytest.approx(expected, abs=tolerance)
+    found, wanted = ([line["val_loss"] for line in each.metrics() if "val_loss" in line] for each in (gpu, cpu))
+    assert found and found == pytest.approx(wanted, abs=tolerance)
+    assert_close(their_logits(gpu.path / "hf"), our_logits(last_checkpoint(gpu)))
+
+
 def test_a_model_of_bytes_is_exported_in_shards_with_a_tokenizer_of_bytes(folder, monkeypatch):
     monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     folder.train(on(1, export="hf", model={"rope_theta": 50, "norm_eps": 0.01})[0])

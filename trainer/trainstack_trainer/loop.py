@@ -144,13 +144,12 @@ class Loop:
         logging = final or evaluating or _is_due(step, self._options.log_every)
         # Skipping the check is safe: a loss that is not finite spoils the weights, so a later step shows it too.
         if not (logging or saving):
+            self._report_pending(wait=False)
             return
         pending = PendingLoss(step, rank_loss, self._ranks)
         if logging:
             self._pending.append(pending)
-        while self._pending and (saving or evaluating or self._pending[0].ready):
-            oldest = self._pending.popleft()
-            self._progress.stepped(oldest.step, self._finite_loss(oldest), oldest.taken_at)
+        self._report_pending(wait=saving or evaluating)
         try:
             scores = self._evaluate(step) if evaluating else {}
         except DataError:
@@ -158,6 +157,12 @@ class Loop:
             raise
         if saving or (scores and self._checkpoints.improves(scores)):
             self._save(step, self._finite_loss(pending), scores)
+
+    def _report_pending(self, wait: bool) -> None:
+        """Report the logged steps that the device has finished, or with ``wait``, all of them."""
+        while self._pending and (wait or self._pending[0].ready):
+            oldest = self._pending.popleft()
+            self._progress.stepped(oldest.step, self._finite_loss(oldest), oldest.taken_at)
 
     def _evaluate(self, step: int) -> dict[str, float]:
         """A stop cuts it short, so that there is time to save, except after the last step: the run is then done."""
