@@ -6,6 +6,7 @@ The cases need a GPU with 80 GB. Name `speed` or `memory` to run only that part.
 import gc
 import itertools
 import json
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -104,14 +105,16 @@ def speed(ranks: Ranks, cache: Path) -> None:
 
 def memory(ranks: Ranks, cache: Path) -> None:
     """The peak is what PyTorch's allocator reserves, as in the measurements to which the estimate was fitted."""
+    errors = []
     for keys in MEMORY_CASES:
         _free_memory()
         _round(_our_step(_options(keys), ranks, cache))()
         used, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB
         estimate = estimate_memory(_run(keys))
         verdict = "in the range" if estimate.low_gib <= reserved <= estimate.high_gib else "OUTSIDE the range"
-        error = estimate.expected_gib / reserved - 1
+        errors.append(error := estimate.expected_gib / reserved - 1)
         print(f"{keys}: {reserved:.1f} GiB reserved, {used:.1f} used; estimate {estimate}: {error:+.1%}, {verdict}")
+    print(f"The median error is {statistics.median(map(abs, errors)):.1%}.")
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ _FLOAT = 4
 def built_in_footprints(run: LlamaRun) -> list[Footprint]:
     """The built-in Llama at the start of a step's last backward pass, and at its end, when all gradients exist.
 
-    This is derived from `trainstack_trainer.layout`. It has not been measured on a GPU.
+    This is derived from `trainstack_trainer.layout`. `benchmarks.gpu` checks it, but only on one GPU.
     """
     sharded = run.parallel.zero or run.parallel.tp > 1
     start, end = _sharded_state(run) if sharded else _replica_state(run)
