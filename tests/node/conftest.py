@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from trainstack_trainer.node import records
+from trainstack_trainer.node import records, stored_metrics
 
 
 class Run:
@@ -71,7 +71,7 @@ class Run:
         return only
 
     def metrics(self):
-        return records.latest_metrics(str(self.output), self.manifest["fingerprint"])
+        return stored_metrics.latest_metrics(str(self.output), self.manifest["fingerprint"])
 
     def log(self, node=0):
         path = records.log_path(str(self.output), node)

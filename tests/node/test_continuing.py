@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.node.test_code import snapshot
-from trainstack_trainer.node import records
+from trainstack_trainer.node import records, stored_metrics
 
 TRAIN = b"""
 import json, os, pathlib, sys
@@ -86,7 +86,7 @@ def test_a_script_that_ignores_the_copy_is_said_to_have_started_over(run):
     assert run.shell(line).finish() == 0
     go_on(run)
     assert run.finish() == 0
-    assert records.read_summary(records.summary_path(str(run.output), "abc1230", None)).started_over_after == 4
+    assert stored_metrics.read_summary(records.summary_path(str(run.output), "abc1230", None)).started_over_after == 4
 
 
 def test_resume_is_given_the_copied_checkpoint(run):

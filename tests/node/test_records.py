@@ -1,7 +1,7 @@
 import dataclasses
 import json
 
-from trainstack_trainer.node import records
+from trainstack_trainer.node import records, stored_metrics
 
 
 def record(node=0, state="failed", **fields):
@@ -41,7 +41,12 @@ def test_a_failure_s_description():
 
 def test_metrics_are_merged_leniently(tmp_path):
     records.write_record(str(tmp_path), record())
-    assert records.latest_metrics(str(tmp_path), "abc") == {}
+    assert stored_metrics.latest_metrics(str(tmp_path), "abc") == {}
     lines = b'{"step": 1, "lr": 0.1}\n\xff\n[1]\n{"step": 2, "loss": NaN, "norm": [-1e999]}\n{"step": 3'
     records.metrics_path(str(tmp_path)).write_bytes(b'{"step": 0}\n' * 50000 + lines)
-    assert records.latest_metrics(str(tmp_path), "abc") == {"step": 2, "lr": 0.1, "loss": "nan", "norm": ["-inf"]}
+    assert stored_metrics.latest_metrics(str(tmp_path), "abc") == {
+        "step": 2,
+        "lr": 0.1,
+        "loss": "nan",
+        "norm": ["-inf"],
+    }

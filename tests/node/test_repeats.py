@@ -7,7 +7,7 @@ import pytest
 from tests.unit.stacks import SETTINGS, plan, plan_run
 from trainstack.runs.repeats import Flags
 from trainstack.runs.status import status_from_folder
-from trainstack_trainer.node import giving_up, records
+from trainstack_trainer.node import giving_up, records, stored_metrics
 from trainstack_trainer.node.errors import Failure
 from trainstack_trainer.node.limits import FINAL_EXIT_CODE
 from trainstack_trainer.node.manifest import Manifest
@@ -127,7 +127,7 @@ def test_a_node_does_not_give_up_on_progress_that_another_saw_or_may_have_seen(t
 def test_a_live_try_is_flagged_and_an_ended_one_leaves_no_marker(tmp_path):
     record = history(tmp_path, [0, 1, 2])
     giving_up.check(Manifest("a", "f", {}, str(tmp_path), {}, "none"), record)
-    assert Flags.of_markers(records.latest_metrics(str(tmp_path), "f")) == Flags(alike=2)
+    assert Flags.of_markers(stored_metrics.latest_metrics(str(tmp_path), "f")) == Flags(alike=2)
     records.write_record(
         str(tmp_path), dataclasses.replace(record, state="failed", error=ERROR, timeline={"seen_at": 1})
     )

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainstack_trainer.node import metric_lines, records
+from trainstack_trainer.node import metric_lines, records, stored_metrics
 from trainstack_trainer.node.metric_lines import STARTED_OVER
 from trainstack_trainer.node.redaction import Redactor
 from trainstack_trainer.node.relay import Relay, choose_relayed, relayed
@@ -37,7 +37,7 @@ class Folder:
         summaries.finish()
 
     def metrics(self):
-        return records.latest_metrics(self.output, "f")
+        return stored_metrics.latest_metrics(self.output, "f")
 
 
 @pytest.fixture

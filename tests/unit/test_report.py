@@ -21,7 +21,7 @@ from trainstack.targets.kubernetes.kubeflow.scheduler import KubeflowScheduler
 from trainstack.targets.kubernetes.names import CONTAINER
 from trainstack.targets.local.scheduler import LocalScheduler
 from trainstack_trainer.airflow.launch import LOGGER, METRICS_LOGGER
-from trainstack_trainer.node import records
+from trainstack_trainer.node import records, stored_metrics
 
 START = "[trainstack] run {!r}, node 0 of 1, restart 0: host, 1970-01-01 0{}:00:00 UTC\n"
 END = "[trainstack] node 0 failed after 1800.0 s: exit code 1\n"
@@ -161,7 +161,9 @@ def test_steps_that_start_again_in_a_try_count_on_and_a_new_try_replaces(tmp_pat
     first = as_lines(*({"step": step, "loss": 9} for step in (1, 2, 3)))
     second = as_lines(*({"step": step, "loss": loss} for loss, step in enumerate((1, 2, 1, 2))))
     records.metrics_path(tmp_path).write_text(first + second)
-    records.write_summary(records.summary_path(tmp_path, "f", None), records.Summary(tries=[0, len(first)]))
+    stored_metrics.write_summary(
+        records.summary_path(tmp_path, "f", None), stored_metrics.Summary(tries=[0, len(first)])
+    )
     assert folder_curve(tmp_path) == [(1, 0), (2, 1), (3, 2), (4, 3)]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from trainstack.common.errors import TrainstackError
 from trainstack.runs.model import Handle
 from trainstack.runs.scheduler import Scheduler
-from trainstack_trainer.node import metric_lines, records
+from trainstack_trainer.node import metric_lines, records, stored_metrics
 from trainstack_trainer.node.log import PREFIX
 from trainstack_trainer.node.metric_lines import TRAINING_LOSSES, first_name, number
 from trainstack_trainer.node.relay import MARK
@@ -158,7 +158,7 @@ def _record(scheduler: Scheduler[Any], handle: Handle) -> records.Record | None:
 def _own_curve(scheduler: Scheduler[Any], handle: Handle, record: records.Record, was_retried: bool) -> list[Point]:
     """The file does not show where a try begins. The summary does, and without one it may be at any line."""
     stored = scheduler.read_file(handle, records.summary_path(handle.output, handle.fingerprint, None), 0)
-    summary = records.Summary.parse(stored or b"")
+    summary = stored_metrics.Summary.parse(stored or b"")
     starts = sorted(summary.tries, reverse=True) if summary else []
     unknown_until = starts[-1] if starts else math.inf if was_retried else 0
     curve, first = LossCurve(), record.metrics_offset
@@ -173,7 +173,7 @@ def _own_curve(scheduler: Scheduler[Any], handle: Handle, record: records.Record
 
 
 def _collected_curve(scheduler: Scheduler[Any], handle: Handle) -> list[Point]:
-    for node in records.in_order_of_preference(range(handle.nodes))[:_MOST_NODES_TRIED]:
+    for node in stored_metrics.in_order_of_preference(range(handle.nodes))[:_MOST_NODES_TRIED]:
         curve = LossCurve()
         for _, line in _lines(
             _file(scheduler, handle, records.collected_path(handle.output, handle.fingerprint, node))

@@ -12,7 +12,7 @@ from trainstack.common.records import Document
 from trainstack.common.table import printable
 from trainstack.common.units import format_duration
 from trainstack.runs import repeats
-from trainstack_trainer.node import records
+from trainstack_trainer.node import records, stored_metrics
 from trainstack_trainer.node.metric_lines import (
     QUIET,
     STARTED_OVER,
@@ -302,4 +302,6 @@ def status_from_records(found: Sequence[records.Record], metrics: Mapping[str, A
 
 def status_from_folder(output: str, fingerprint: str) -> Status:
     """The same, for an output folder that this machine can read."""
-    return status_from_records(records.read_records(output, fingerprint), records.latest_metrics(output, fingerprint))
+    return status_from_records(
+        records.read_records(output, fingerprint), stored_metrics.latest_metrics(output, fingerprint)
+    )

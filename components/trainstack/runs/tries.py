@@ -8,7 +8,7 @@ from typing import Any
 from trainstack.common.errors import shorten
 from trainstack.common.records import Record
 from trainstack.runs.status import State, Status
-from trainstack_trainer.node import records, repeats
+from trainstack_trainer.node import records, repeats, stored_metrics
 
 MOST_TRIES = 200
 _MOST_CULPRITS = 50
@@ -122,7 +122,7 @@ def _timeline(nodes: repeats.Nodes, ahead: Mapping[int, float]) -> dict[str, flo
             for key, value in list((nodes[node].get("timeline") or {}).items())[:_MOST_TIMELINE_KEYS]
             if isinstance(value, int | float) and math.isfinite(value)
         }
-        for node in records.in_order_of_preference(list(nodes))
+        for node in stored_metrics.in_order_of_preference(list(nodes))
     ]
     chosen = max(timelines, key=lambda each: ("first_step" in each, bool(each)))
     for key in ("progress_at", "wrote_at", "seen_at"):

@@ -10,7 +10,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from . import metric_lines, records, tracebacks
+from . import metric_lines, records, stored_metrics, tracebacks
 from .errors import Failure
 from .manifest import Manifest
 from .records import Record
@@ -109,7 +109,7 @@ def _has_diverged(record: Record, manifest: Manifest) -> bool:
     if record.earlier and "last_step" not in (record.timeline or {}):
         return False
     with contextlib.suppress(OSError):
-        metrics = records.latest_metrics(manifest.output, manifest.fingerprint)
+        metrics = stored_metrics.latest_metrics(manifest.output, manifest.fingerprint)
         if name := metric_lines.first_name(metrics, metric_lines.TRAINING_LOSSES):
             return str(metrics[name]).lower() in ("nan", "inf", "-inf", "none")
     return False

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import records
+from . import records, stored_metrics
 from .errors import Failure
 from .manifest import Manifest
 
@@ -58,7 +58,7 @@ def _checkpoint(name: str, run: Mapping[str, str]) -> str:
     output, problem = run["output"], f"cannot fill in runs.{name}.checkpoint"
     if not os.path.isdir(output):
         raise Failure(f"{problem}: this node does not see {output}; mount the storage that `{run['run']}` wrote to")
-    reported = records.latest_metrics(output, run["fingerprint"]).get("checkpoint")
+    reported = stored_metrics.latest_metrics(output, run["fingerprint"]).get("checkpoint")
     if not isinstance(reported, str) or not reported:
         fix = f"have it call report(checkpoint=PATH), or name a path under runs.{name}.output"
         raise Failure(f"{problem}: `{run['run']}` reported no checkpoint; {fix}")

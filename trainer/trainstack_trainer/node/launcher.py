@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import causes, giving_up, left_out, records, slurm
+from . import causes, giving_up, left_out, records, slurm, stored_metrics
 from .children import Children
 from .clearing import Clearing
 from .code import code_folder
@@ -194,7 +194,7 @@ def _record_start(manifest: Manifest, record: Record) -> tuple[Record, Summaries
     try:
         record = record.after(records.read_record(manifest.output, manifest.fingerprint, record.node))
         if record.node == 0:
-            offset = records.metrics_offset(manifest.output, manifest.fingerprint)
+            offset = stored_metrics.metrics_offset(manifest.output, manifest.fingerprint)
             record = dataclasses.replace(record, metrics_offset=offset)
         summaries = Summaries(manifest, record)
         records.write_record(manifest.output, record)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from . import metric_lines, records
+from . import metric_lines, records, stored_metrics
 from .giving_up import recent_tries
 from .log import Log
 from .manifest import Manifest
@@ -68,12 +68,12 @@ class Relay:
 
 
 def metrics_to_relay(manifest: Manifest) -> dict[str, Any]:
-    collector, metrics = records.find_metrics(manifest.output, manifest.fingerprint)
+    collector, metrics = stored_metrics.find_metrics(manifest.output, manifest.fingerprint)
     return metrics if collector is None else {**metrics, _COLLECTOR: collector}
 
 
 def choose_relayed(nodes: int, relayed_by: Callable[[int], Mapping[str, Any]]) -> dict[str, Any]:
-    """A run's metrics by the rule of `records.find_metrics`. The last node is asked only if node 0 leaves it open."""
+    """A run's metrics, chosen as in `stored_metrics`. The last node is asked only if node 0 leaves it open."""
     first = relayed_by(0)
     markers = {name: value for name, value in first.items() if name in _OF_THE_TRY}
     chosen: Mapping[str, Any] = {name: value for name, value in first.items() if name not in markers}

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import records
+from . import records, stored_metrics
 from .errors import Failure
 from .manifest import Manifest
 from .output_folder import CODE_FOLDER, OWN_FILES
@@ -61,7 +61,7 @@ class SourceFolder:
                         yield path, self._new_name(path), status
                         if stat.S_ISDIR(status.st_mode):
                             pending.append(path)
-        node = records.find_metrics(str(self.path), self._fingerprint)[0]
+        node = stored_metrics.find_metrics(str(self.path), self._fingerprint)[0]
         if node is not None:
             path = records.collected_path(str(self.path), self._fingerprint, node)
             new_node = node if node < self._manifest.nodes else 0

@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from . import metric_lines, records
+from . import metric_lines, records, stored_metrics
 from .manifest import Manifest
-from .records import Record, Summary
+from .records import Record
 from .redaction import Redactor
 from .starting_over import Steps
 from .step_tracks import Trust
+from .stored_metrics import Summary
 
 _EVERY_SECONDS = 2
 _BLOCK_BYTES = 512 * 1024
@@ -92,7 +93,7 @@ class _Follower:
     def __init__(self, source: Path, path: Path, start: int, secrets: Sequence[str], is_own: bool) -> None:
         self._source, self._path = source, path
         self._redactor = Redactor([*secrets, *_as_in_urls(secrets)])
-        self._written = records.read_summary(path)
+        self._written = stored_metrics.read_summary(path)
         self.summary = dataclasses.replace(self._written or Summary())
         self._steps = Steps(**{key: value for key, value in self.summary.steps.items() if hasattr(Steps, key)})
         if self.summary.start != start:
@@ -115,7 +116,7 @@ class _Follower:
     def read(self, most_bytes: int, to_the_end: bool) -> None:
         """With `to_the_end`, nobody is writing: a last line needs no newline, and too long a backlog is skipped."""
         summary = self.summary
-        with contextlib.suppress(OSError), records.open_metrics(self._source) as file:
+        with contextlib.suppress(OSError), stored_metrics.open_metrics(self._source) as file:
             size = file.seek(0, os.SEEK_END)
             if not summary.matches(file):
                 summary.position, summary.tries, self._in_long_line = 0, [0], False
@@ -124,7 +125,7 @@ class _Follower:
             end = min(size, summary.position + most_bytes)
             while summary.position < end and self._read_block(file, to_the_end):
                 pass
-            summary.checksum = records.checksum_before(file, summary.position)
+            summary.checksum = stored_metrics.checksum_before(file, summary.position)
 
     def _read_block(self, file: IO[bytes], to_the_end: bool) -> bool:
         """Returns whether it got any further."""
@@ -154,7 +155,7 @@ class _Follower:
                 self.on_step(self._source.name, step, Trust.OWN_LOSS if has_loss else Trust.OWN_FILE)
             latest.update(line)
         if not self._is_own:
-            latest = records.without_markers(latest)
+            latest = stored_metrics.without_markers(latest)
         safe = {self._redactor.text(name): self._redacted(item) for name, item in metric_lines.bounded(latest).items()}
         self.summary.metrics = metric_lines.bounded({**self.summary.metrics, **safe})
 
@@ -173,7 +174,7 @@ class _Follower:
         self.summary.started_over_after = self._steps.started_over_after()
         with contextlib.suppress(OSError):
             if (self._is_own or self.summary.metrics) and (self.summary != self._written or not self._path.exists()):
-                records.write_summary(self._path, self.summary)
+                stored_metrics.write_summary(self._path, self.summary)
                 self._written = dataclasses.replace(self.summary)
 
 

@@ -21,7 +21,7 @@ from trainstack.targets.airflow.api import Api
 from trainstack.targets.airflow.dag_run import DagRun, Job, jobs_of_dags
 from trainstack.targets.airflow.folder import Folder
 from trainstack_trainer.airflow.board import Entry, task_id
-from trainstack_trainer.node import records
+from trainstack_trainer.node import records, stored_metrics
 
 _FRESH_SECONDS = 1.0
 
@@ -182,14 +182,14 @@ class Watch:
         """The status of a live job, if its records show that it is at work or has completed."""
         found = records.read_records(handle.output, handle.fingerprint)
         if records.is_completed(found):
-            return Status(State.COMPLETED, metrics=records.latest_metrics(handle.output, handle.fingerprint))
+            return Status(State.COMPLETED, metrics=stored_metrics.latest_metrics(handle.output, handle.fingerprint))
         first = found[0] if found and found[0].node == 0 else None
         if first is None or first.started < _seconds(job.native.triggered):
             return None
         if first.state in ("failed", "stopped"):
             self._hurry(self._dags[handle.id], first)
         elif not _has_lost_its_worker(first, job):
-            metrics = records.latest_metrics(handle.output, handle.fingerprint)
+            metrics = stored_metrics.latest_metrics(handle.output, handle.fingerprint)
             return Status(State.RUNNING, metrics=metrics, cause=job.status.cause)
         return None
 

@@ -36,7 +36,7 @@ from trainstack.targets.local.spool import (
     Spool,
     SpooledJob,
 )
-from trainstack_trainer.node import devices, records
+from trainstack_trainer.node import devices, stored_metrics
 
 if TYPE_CHECKING:
     from trainstack.runs.occupancy import Occupancy
@@ -106,7 +106,7 @@ class LocalScheduler(Scheduler[JobFolder]):
         if status.state is State.LOST or status.needs_new_job:
             folder = self.read_folder(handle)
             return folder if folder.state is State.COMPLETED else replace(status, metrics=folder.metrics)
-        return replace(status, metrics=records.latest_metrics(handle.output, handle.fingerprint))
+        return replace(status, metrics=stored_metrics.latest_metrics(handle.output, handle.fingerprint))
 
     def describe_absent(self, handle: Handle, others: Sequence[Job]) -> Status:
         status = self.read_folder(handle)

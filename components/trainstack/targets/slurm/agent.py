@@ -26,7 +26,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from trainstack_trainer.node import owner, records
+from trainstack_trainer.node import owner, records, stored_metrics
 
 REGISTRY_FORMAT = 1
 STOP_FILE_VARIABLE = "TRAINSTACK_STOP_FILE"
@@ -351,7 +351,7 @@ def read_folder(output: str, fingerprint: str) -> dict[str, Any]:
     try:
         found = [dataclasses.asdict(record) for record in records.read_records(output, fingerprint)]
         folder = dataclasses.asdict(owner.inspect(output, fingerprint))
-        return {"records": found, "metrics": records.latest_metrics(output, fingerprint), "folder": folder}
+        return {"records": found, "metrics": stored_metrics.latest_metrics(output, fingerprint), "folder": folder}
     except OSError as error:
         return {"error": str(error)}
 

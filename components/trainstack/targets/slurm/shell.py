@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import inspect
 import io
 import json
 import os
@@ -28,7 +29,7 @@ from trainstack.common.files import absolute, project_folder
 from trainstack.common.records import Record
 from trainstack.planning.connection import Connection
 from trainstack.targets.slurm import agent
-from trainstack_trainer.node import metric_lines, owner, records
+from trainstack_trainer.node import metric_lines, owner, records, stored_metrics
 
 _REPLY = "trainstack reply: "
 # The far end prints these as it gets on, so that a failure can be blamed on the right part.
@@ -304,9 +305,9 @@ def _code() -> bytes:
         packed.writestr("agent.py", Path(agent.__file__).read_bytes())
         packed.writestr("trainstack_trainer/__init__.py", "")
         packed.writestr("trainstack_trainer/node/__init__.py", "")
-        packed.writestr("trainstack_trainer/node/metric_lines.py", Path(metric_lines.__file__).read_bytes())
-        packed.writestr("trainstack_trainer/node/owner.py", Path(owner.__file__).read_bytes())
-        packed.writestr("trainstack_trainer/node/records.py", Path(records.__file__).read_bytes())
+        for module in (metric_lines, owner, records, stored_metrics):
+            source = Path(inspect.getfile(module))
+            packed.writestr(f"trainstack_trainer/node/{source.name}", source.read_bytes())
     return stream.getvalue()
 
 

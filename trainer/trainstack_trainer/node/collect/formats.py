@@ -19,6 +19,7 @@ _PLAIN = re.compile(
 )
 _EVALUATION = re.compile(r"(?<![a-z])(?:val|eval|test)")
 _EVALUATION_TAG = re.compile(r"[(\[](?:val|eval|test)[a-z]{0,10}[)\]]")
+_ENDS_IN_EVALUATION = re.compile(r"(?i)(?<![a-z])(?:val|valid|validation|eval|evaluation|test)[ _/:|)\]]{1,3}$")
 _SEPARATORS = re.compile(r"\W+")
 
 
@@ -32,6 +33,9 @@ def read_line(line: str) -> Point:
         point = numbers({"step": found[2], **dict(_TORCHTITAN_FIELD.findall(found[3]))})
         # The stages of a pipeline that do not compute the loss print a negative one.
         if "loss" not in point or point["loss"] < 0:
+            return {}
+        # Another script's `eval step: 5 loss: 2` is no training loss, and its step may count the evaluation's batches.
+        if _ENDS_IN_EVALUATION.search(line, 0, found.start()):
             return {}
         return {name if name == "step" or not found[1] else f"val_{name}": value for name, value in point.items()}
     if found := _MEGATRON_VALIDATION.search(line):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import records
+from .. import records, stored_metrics
 from ..limits import FINAL_EXIT_CODE, exit_code
 from ..log import Log
 from ..manifest import Manifest
@@ -145,7 +145,7 @@ class Announcer:
 
     def _with_metrics(self, message: Message) -> Message:
         with contextlib.suppress(OSError):
-            metrics = records.latest_metrics(self._manifest.output, self._manifest.fingerprint)
+            metrics = stored_metrics.latest_metrics(self._manifest.output, self._manifest.fingerprint)
             return dataclasses.replace(message, metrics=metrics)
         return message
 
