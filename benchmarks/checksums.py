@@ -17,7 +17,7 @@ from trainstack_trainer.options import LlamaShape
 from trainstack_trainer.ranks import Ranks, join_ranks
 
 _SHAPE = LlamaShape(layers=4, hidden=512, heads=8, kv_heads=8, ffn=2048, vocab=8192)
-_ROUNDS = 11
+_ROUNDS = 61
 
 
 def measure(folder: Path, ranks: Ranks) -> bool:
