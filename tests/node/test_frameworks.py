@@ -7,6 +7,7 @@ LIGHTNING = """
 import os
 
 def fit():
+    import torch.distributed as dist
     from lightning import Trainer
     from lightning.pytorch.demos.boring_classes import BoringModel
 
@@ -14,7 +15,11 @@ def fit():
     shape = {key: int(os.environ[name]) for key, name in shape.items()}
     trainer = Trainer(accelerator="cpu", strategy="ddp", max_steps=2, barebones=True, **shape)
     trainer.fit(BoringModel())
-    print(f"rank {trainer.global_rank} of {trainer.world_size}")
+    print(f"rank {trainer.global_rank} of {trainer.world_size}", flush=True)
+    # Now and then a thread of gloo aborts the process while Python shuts down, so the script ends before that.
+    dist.barrier()
+    dist.destroy_process_group()
+    os._exit(0)
 
 if __name__ == "__main__":
     fit()
