@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.shared_gpu import as_its_own_host
 from trainstack_trainer.__main__ import _exit_at_once, main
 from trainstack_trainer.options import parse_options
 from trainstack_trainer.run import Run, StopRequest
@@ -72,6 +73,8 @@ class Folder:
                 for rank in sorted(set(range(ranks)) - set(absent)):
                     own = {**shared, "WORLD_SIZE": str(ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
                     own.pop("OMP_NUM_THREADS", None)
+                    if options.get("device") == "cuda" and 0 < _count_gpus() < ranks:
+                        own |= {**as_its_own_host(rank), "LOCAL_RANK": "0"}
                     errors = Path(scratch, str(rank))
                     started[errors] = context.Process(target=_rank, args=(options, own, errors, prepare))
                     started[errors].start()
@@ -117,6 +120,12 @@ class Folder:
             "MASTER_ADDR": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
+
+
+def _count_gpus():
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def _free_port():

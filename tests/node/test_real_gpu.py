@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.harness.shared_gpu import as_its_own_host
 from trainstack_trainer.node import devices, records
 
 pytestmark = pytest.mark.skipif(not (shutil.which("nvidia-smi") and devices.real_gpus()), reason="needs a GPU")
@@ -163,3 +164,49 @@ def test_a_rank_that_waits_for_a_hung_kernel_is_traced_and_killed(run, gpu):
     assert run.finish(env={"CUDA_VISIBLE_DEVICES": gpu.uuid}) == 1
     assert run.record().cause == records.STALL
     assert "is in `synchronize` (train.py:6)" in run.record().error, run.log()
+
+
+TWO_NODES = """
+import datetime, torch, torch.distributed as dist
+def load_data():
+    {fault}
+dist.init_process_group("nccl", timeout=datetime.timedelta(seconds={timeout}))
+for step in range(1, 6):
+    if (step, dist.get_rank()) == (4, 1):
+        load_data()
+    dist.all_reduce(total := torch.ones(1, device="cuda"))
+    print(f"step: {{step}} loss: {{total.item()}}")
+dist.destroy_process_group()
+"""
+
+
+def start_two_nodes(run, gpu, fault, timeout=600, **keys):
+    source = TWO_NODES.format(fault=fault, timeout=timeout)
+    run.script(source, **{"launcher": "torchrun", "without_agent": True, "nodes": 2, "gpus_per_node": 1, **keys})
+    return [run.start(node, {"CUDA_VISIBLE_DEVICES": gpu.uuid, **as_its_own_host(node)}) for node in range(2)]
+
+
+@pytest.mark.parametrize("keys", [{}, {"without_agent": False}, {"launcher": "accelerate"}], ids=str)
+def test_two_nodes_reduce_over_nccl(run, gpu, keys):
+    assert [node.wait() for node in start_two_nodes(run, gpu, "pass", **keys)] == [0, 0], run.log(0) + run.log(1)
+    assert (run.metrics()["step"], run.metrics()["loss"]) == (5, 2)
+
+
+def test_a_crash_is_blamed_and_not_the_rank_that_waited_for_it_in_nccl(run, gpu):
+    assert all(node.wait() for node in start_two_nodes(run, gpu, "raise KeyError('lr')"))
+    first = records.first_failure(run.records())
+    assert first.node == 1 and "KeyError: 'lr'" in first.error, run.log(0) + run.log(1)
+
+
+def test_a_hang_is_blamed_and_not_the_rank_that_waits_for_it_in_nccl(run, gpu):
+    assert [node.wait() for node in start_two_nodes(run, gpu, "time.sleep(600)", stall_timeout_seconds=30)] == [1, 1]
+    first = records.first_failure(run.records())
+    assert first.cause == records.STALL
+    assert first.culprit.startswith("rank 1 ") and "load_data" in first.culprit, first.culprit
+
+
+@pytest.mark.parametrize("fault", ["time.sleep(600)", "os._exit(0)"])
+def test_a_rank_that_nccl_aborts_because_of_another_has_lost_a_peer(run, gpu, fault):
+    first, _ = start_two_nodes(run, gpu, fault, timeout=20)
+    assert first.wait() != 0
+    assert run.records()[0].cause == records.PEER, run.log(0)

@@ -47,13 +47,14 @@ def test_compiled_layers_give_the_same_losses(alone, folder, tmp_path):
     assert any(tmp_path.rglob("*.so"))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
-    ("ranks", "parallel"), [(1, {}), (2, {}), (2, {"zero": 1}), (2, {"zero": 3}), (2, {"tp": 2})], ids=str
+    ("ranks", "parallel"),
+    [(1, {}), (2, {}), (2, {"zero": 1}), (2, {"zero": 3}), (2, {"tp": 2}), (4, {"tp": 2, "zero": 3})],
+    ids=str,
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_gpus_train_stop_and_resume_as_the_cpu_does(new_folder, ranks, parallel, dtype):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPU(s)")
     # A GPU draws other first weights, so it starts from the CPU's checkpoint.
     folder, on_gpus = new_folder(), on(ranks, **parallel, dtype=dtype, device="cuda")
     assert not folder.train(on(1)[0], stop=True)

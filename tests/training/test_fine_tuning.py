@@ -96,12 +96,13 @@ def test_the_export_has_the_trained_weights(tmp_path, new_folder, parallel):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
-@pytest.mark.parametrize("zero", [0, 3])
-def test_a_gpu_fine_tunes_validates_and_exports_as_the_cpu_does(base, new_folder, zero, dtype, tolerance):
+@pytest.mark.parametrize(("ranks", "parallel"), [(1, {}), (2, {}), (2, {"zero": 3}), (2, {"tp": 2})], ids=str)
+def test_gpus_fine_tune_validate_and_export_as_the_cpu_does(base, new_folder, ranks, parallel, dtype, tolerance):
     keys = {**TEXT, "init_from": str(base), "export": "hf", "val_fraction": 0.1}
     cpu, gpu = new_folder(), new_folder()
     expected = cpu.complete(*on(1, **keys))
-    assert gpu.complete(*on(1, **keys, zero=zero, dtype=dtype, device="cuda")) == pytest.approx(expected, abs=tolerance)
+    losses = gpu.complete(*on(ranks, **keys, **parallel, dtype=dtype, device="cuda"))
+    assert losses == pytest.approx(expected, abs=tolerance)
     found, wanted = ([line["val_loss"] for line in each.metrics() if "val_loss" in line] for each in (gpu, cpu))
     assert found and found == pytest.approx(wanted, abs=tolerance)
     assert_close(their_logits(gpu.path / "hf"), our_logits(last_checkpoint(gpu)))
