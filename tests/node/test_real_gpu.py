@@ -166,7 +166,7 @@ def test_a_rank_that_waits_for_a_hung_kernel_is_traced_and_killed(run, gpu):
     assert "is in `synchronize` (train.py:6)" in run.record().error, run.log()
 
 
-TWO_NODES = """
+NODES = """
 import datetime, torch, torch.distributed as dist
 def load_data():
     {fault}
@@ -180,33 +180,44 @@ dist.destroy_process_group()
 """
 
 
-def start_two_nodes(run, gpu, fault, timeout=600, **keys):
-    source = TWO_NODES.format(fault=fault, timeout=timeout)
-    run.script(source, **{"launcher": "torchrun", "without_agent": True, "nodes": 2, "gpus_per_node": 1, **keys})
-    return [run.start(node, {"CUDA_VISIBLE_DEVICES": gpu.uuid, **as_its_own_host(node)}) for node in range(2)]
+def start_nodes(run, gpu, fault, timeout=600, nodes=2, **keys):
+    source = NODES.format(fault=fault, timeout=timeout)
+    run.script(source, **{"launcher": "torchrun", "without_agent": True, "nodes": nodes, "gpus_per_node": 1, **keys})
+    # After an error, PyTorch would wait a minute for its diagnostics before it ends the rank.
+    env = {"CUDA_VISIBLE_DEVICES": gpu.uuid, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
+    return [run.start(node, env | as_its_own_host(node)) for node in range(nodes)]
 
 
 @pytest.mark.parametrize("keys", [{}, {"without_agent": False}, {"launcher": "accelerate"}], ids=str)
 def test_two_nodes_reduce_over_nccl(run, gpu, keys):
-    assert [node.wait() for node in start_two_nodes(run, gpu, "pass", **keys)] == [0, 0], run.log(0) + run.log(1)
+    assert [node.wait() for node in start_nodes(run, gpu, "pass", **keys)] == [0, 0], run.log(0) + run.log(1)
     assert (run.metrics()["step"], run.metrics()["loss"]) == (5, 2)
 
 
 def test_a_crash_is_blamed_and_not_the_rank_that_waited_for_it_in_nccl(run, gpu):
-    assert all(node.wait() for node in start_two_nodes(run, gpu, "raise KeyError('lr')"))
+    assert all(node.wait() for node in start_nodes(run, gpu, "raise KeyError('lr')"))
     first = records.first_failure(run.records())
     assert first.node == 1 and "KeyError: 'lr'" in first.error, run.log(0) + run.log(1)
 
 
-def test_a_hang_is_blamed_and_not_the_rank_that_waits_for_it_in_nccl(run, gpu):
-    assert [node.wait() for node in start_two_nodes(run, gpu, "time.sleep(600)", stall_timeout_seconds=30)] == [1, 1]
+def test_a_hang_is_blamed_and_not_the_ranks_that_wait_for_it_in_nccl(run, gpu):
+    """The others wait in `item()`, which looks like any other line, so only their number tells them apart."""
+    nodes = start_nodes(run, gpu, "time.sleep(600)", nodes=3, stall_timeout_seconds=40)
+    assert [node.wait() for node in nodes] == [1, 1, 1]
     first = records.first_failure(run.records())
     assert first.cause == records.STALL
     assert first.culprit.startswith("rank 1 ") and "load_data" in first.culprit, first.culprit
 
 
-@pytest.mark.parametrize("fault", ["time.sleep(600)", "os._exit(0)"])
-def test_a_rank_that_nccl_aborts_because_of_another_has_lost_a_peer(run, gpu, fault):
-    first, _ = start_two_nodes(run, gpu, fault, timeout=20)
+def test_a_rank_that_nccl_aborts_because_another_has_gone_has_lost_a_peer(run, gpu):
+    first, _ = start_nodes(run, gpu, "os._exit(0)")
     assert first.wait() != 0
     assert run.records()[0].cause == records.PEER, run.log(0)
+
+
+def test_a_timeout_of_nccl_names_the_rank_that_never_arrived(run, gpu):
+    first, _ = start_nodes(run, gpu, "time.sleep(600)", timeout=20)
+    assert first.wait() != 0
+    record = run.records()[0]
+    assert record.cause == records.PEER, run.log(0)
+    assert record.culprit.startswith("rank 1 ") and "load_data" in record.culprit, run.log(0)
