@@ -27,11 +27,13 @@ run: setup stacks/Pulumi.dev.yaml
 	pulumi stack select --create dev && pulumi up --yes --policy-pack policy --policy-pack-config policy/limits.json
 
 MAIN_JOB := tests/local/test_main_job.py
+# These take the first GPU without asking whether it is free, so `make test` leaves them out.
+ON_A_GPU := tests/node/test_real_gpu.py
 THROUGH_PULUMI := tests/contract tests/local tests/policy/test_enforcement.py
 
 test: setup
 	$(PYTEST) --numprocesses 3 --dist worksteal $(MAIN_JOB) $(addprefix tests/,node lifecycle fixtures policy unit) \
-		--ignore tests/policy/test_enforcement.py
+		--ignore tests/policy/test_enforcement.py --ignore $(ON_A_GPU)
 
 test-local: setup
 	$(PYTEST) --numprocesses 3 --dist worksteal $(THROUGH_PULUMI) --ignore $(MAIN_JOB)
@@ -41,7 +43,7 @@ test-training: setup
 
 # The cases that skip on a machine without a GPU.
 test-gpu: setup
-	$(PYTEST) -rs tests/node/test_real_gpu.py tests/trainer tests/training -k 'gpu or cuda'
+	$(PYTEST) -rs $(ON_A_GPU) tests/trainer tests/training -k 'gpu or cuda'
 
 test-install: setup
 	$(PYTEST) tests/install tests/upgrade

@@ -101,7 +101,12 @@ def append(path, *parts):
         ("step: 10  loss: -1.0000  tps: 5", None),
         ("eval step: 5 loss: 2", None),
         ("[Validation] step: 5 loss: 2", None),
+        ("INFO:root:Evaluating - step: 5 loss: 2", None),
+        ("eval global_step: 5 loss: 2", None),
+        ("step: 5 loss: 2 (eval)", None),
         ("test_run - INFO - step: 5 loss: 2", {"step": 5, "loss": 2}),
+        ("lr_test | step: 5 loss: 2", {"step": 5, "loss": 2}),
+        ("INFO:test:step: 5 loss: 2", {"step": 5, "loss": 2}),
         (
             "[INFO|DP=0]\x1b[0m: iteration: 10 / 100 | consumed_tokens: 41K | lm_loss: 8.12 | eta: 0:01:02",
             {"step": 10, "total_steps": 100, "consumed_tokens": 41000, "loss": 8.12},

@@ -32,7 +32,7 @@ def evidence(shell: Shell, since: float, now: float) -> Evidence:
     found = Evidence(queues=quotas.all(), missing=quotas.missing, user=site.user)
     if "slurmdbd" not in site.config.get("AccountingStorageType", ""):
         found.missing.append(f"This cluster has no accounting, {_ONLY_JOURNALS}")
-    # Unlike a quota, the count of hours also works if only types are tracked, such as `gres/gpu:h100`.
+    # This looks for a part of a name, because `gres/gpu:h100` alone is enough to count hours.
     elif "gres/gpu" not in site.config.get("AccountingStorageTRES", ""):
         found.missing.append(f"This cluster's AccountingStorageTRES lacks gres/gpu, {_ONLY_JOURNALS}")
     else:

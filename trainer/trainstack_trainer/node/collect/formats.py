@@ -19,7 +19,7 @@ _PLAIN = re.compile(
 )
 _EVALUATION = re.compile(r"(?<![a-z])(?:val|eval|test)")
 _EVALUATION_TAG = re.compile(r"[(\[](?:val|eval|test)[a-z]{0,10}[)\]]")
-_ENDS_IN_EVALUATION = re.compile(r"(?i)(?<![a-z])(?:val|valid|validation|eval|evaluation|test)[ _/:|)\]]{1,3}$")
+_ENDS_IN_EVALUATION = re.compile(r"(?i)(?<!\w)(?:val|eval|test)[a-z]{0,10}(?:[_/]|\W{0,2} )(?:global_)?$")
 _SEPARATORS = re.compile(r"\W+")
 
 
@@ -35,7 +35,7 @@ def read_line(line: str) -> Point:
         if "loss" not in point or point["loss"] < 0:
             return {}
         # Another script's `eval step: 5 loss: 2` is no training loss, and its step may count the evaluation's batches.
-        if _ENDS_IN_EVALUATION.search(line, 0, found.start()):
+        if _ENDS_IN_EVALUATION.search(line, 0, found.start()) or _EVALUATION_TAG.search(found[3].lower()):
             return {}
         return {name if name == "step" or not found[1] else f"val_{name}": value for name, value in point.items()}
     if found := _MEGATRON_VALIDATION.search(line):
