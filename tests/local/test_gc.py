@@ -45,7 +45,8 @@ def test_a_folder_stays_while_another_run_or_stack_needs_it(project, tmp_path):
         assert reason in next(line for line in listed if line.startswith(first[name]["id"]))
     assert "Nothing was deleted" in project.trainstack("gc", "s", "fixed", "--yes", ok=False)
 
-    assert "Copied 2 files" in project.trainstack("pull", "s", "logs/node-0.log", "-o", "points")
+    printed = project.trainstack("pull", "s", "logs/node-0.log", "-o", "points")
+    assert "Copied 2 files" in printed and f"for each point, such as {project.path / 'points'}/" in printed
     assert "\n2\n" in (project.path / "points" / "n=2" / "logs" / "node-0.log").read_text()
     project.up()
     assert "Deleted 4 folders" in project.trainstack("gc", "s", "source", str(unrecorded), "--yes")

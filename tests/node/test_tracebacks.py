@@ -63,6 +63,9 @@ CASES = {
         "f()\nprint('step\\n' * 30)\nexit(1)",
         None,
     ),
+    "argparse": ("import argparse\nargparse.ArgumentParser().parse_args(['--lr'])", "unrecognized arguments: --lr"),
+    "a last line": ("exit('error: the data is empty')", "the data is empty"),
+    "an earlier line": ("print('error: trying again', flush=True)\nexit('gave up')", None),
     "no exception": ("print('ValueError: only text')\nexit(1)", None),
 }
 

@@ -134,10 +134,11 @@ def test_the_exported_tokenizer_ends_as_training_did_and_starts_as_the_model_kno
         assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "Hi!"
 
 
-def test_a_checkpoint_and_its_export_start_the_same_run(base, new_folder):
+def test_a_checkpoint_and_its_export_start_the_same_run(base, new_folder, capsys):
     first, from_checkpoint, from_export = new_folder(), new_folder(), new_folder()
     first.train(on(1, **TEXT, init_from=str(base))[0])
-    assert export.main([str(last_checkpoint(first))]) == 0
+    assert [export.main([str(last_checkpoint(first))]) for _ in range(2)] == [0, 0]
+    assert capsys.readouterr().out.count(f"step 6 to {first.path}/hf, in place of the export of step 6") == 1
     from_export.train(on(1, **TEXT, init_from=str(first.path / "hf"))[0])
     losses = from_checkpoint.complete(*on(2, tp=2, **TEXT, init_from=str(last_checkpoint(first))))
     assert losses == pytest.approx(dict(from_export.losses()), abs=1e-4)

@@ -112,6 +112,19 @@ def test_preview_warns_of_the_default_rate_and_of_a_missing_folder(tmp_path):
     assert not rate.blocks_start and not missing.blocks_start
 
 
+def test_preview_warns_of_a_folder_that_is_written_as_a_name_on_the_hub(tmp_path):
+    model(tmp_path / "models" / "best")
+    (found,) = problems(tmp_path, init_from="models/best")
+    assert found.warning and "write ./models/best" in found.message
+
+
+@pytest.mark.parametrize(("run", "warned"), [({}, True), ({"packages": ["transformers"]}, False)])
+def test_a_local_preview_warns_of_the_missing_extra(tmp_path, monkeypatch, run, warned):
+    monkeypatch.setattr("trainstack.targets.local.target.find_spec", lambda name: name in ("torch", "numpy"))
+    messages = [each.message for each in problems(tmp_path, run, init_from="org/model")]
+    assert any("huggingface_hub, safetensors" in each and 'extra "hf"' in each for each in messages) is warned
+
+
 def test_memory_is_estimated_for_the_model_s_shape(tmp_path):
     run = RunSpec(trainer={"workload": "llama", "init_from": "./base"})
     with pytest.raises(TrainstackError, match="cannot be read on this machine"):

@@ -107,6 +107,8 @@ def test_values_are_read_as_people_write_them():
         ({"code": "a", "workdir": "b"}, "Keep one"),
         ({"module": None, "trainer": "lama"}, "Did you mean `llama`?"),
         ({"module": None, "trainer": {"workload": "mlp", "model": "1b"}}, "x.trainer.model: unknown key"),
+        ({"module": None, "trainer": "llama", "dtype": "bfloat16"}, "x.dtype: unknown key. It belongs under `trainer`"),
+        ({"module": None, "trainer": {"workload": "mlp", "gpus": 1}}, "gpus: unknown key. It belongs to the run"),
         ({"module": None, "trainer": {"workload": "llama", "model": {"heads": 3}}}, "hidden 64 / heads 3"),
         ({"module": None, "trainer": {"workload": "mlp", "parallel": {"dp": 2}}}, "the run has 1 ranks"),
     ],

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import shutil
@@ -112,7 +113,7 @@ def _write(folder: Path, shards: list[dict[str, torch.Tensor]], export: _Export)
     """The folder appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}-incomplete")
     texts = _settings(export)
-    library = require("safetensors", "export")
+    library, earlier = require("safetensors", "export"), _origin(folder)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
@@ -127,7 +128,8 @@ def _write(folder: Path, shards: list[dict[str, torch.Tensor]], export: _Export)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     lacking = "" if "tokenizer.json" in texts else ", without a tokenizer, since the run does not name one"
-    print(f"exported {folder}{lacking}", flush=True)
+    replacing = f", in place of the export of step {earlier.get('step')}" if isinstance(earlier, dict) else ""
+    print(f"exported step {export.origin['step']} to {folder}{replacing}{lacking}", flush=True)
 
 
 def _origin(folder: Path) -> Any:
@@ -253,11 +255,12 @@ def _byte_tokenizer() -> dict[str, Any]:
 
 
 def main(arguments: list[str]) -> int:
-    if len(arguments) not in (1, 2) or any(each.startswith("-") for each in arguments):
-        print("usage: python -m trainstack_trainer.export CHECKPOINT [FOLDER]", file=sys.stderr)
-        return 2
+    parser = argparse.ArgumentParser("python -m trainstack_trainer.export", description="Export a Llama's checkpoint.")
+    parser.add_argument("checkpoint", help="a folder such as checkpoints/FINGERPRINT/step-00000100")
+    parser.add_argument("folder", nargs="?", help="where to write; by default, it replaces the run's own hf/")
+    given = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # One process is what we mean.
-    path, *named = (Path(os.path.abspath(each)) for each in arguments)
+    path, *named = (Path(os.path.abspath(each)) for each in (given.checkpoint, given.folder) if each is not None)
     try:
         if named and os.path.lexists(named[0]) and _origin(named[0]) is None:
             raise TrainerError(f"{named[0]} exists, and is not an earlier export; name a new folder")

@@ -38,7 +38,7 @@ def pull(arguments: Namespace) -> None:
     pattern, into = arguments.glob or "**", Path(arguments.output)
     if pattern.startswith("/") or ".." in PurePosixPath(pattern).parts:
         raise TrainstackError(f"{pattern!r} leaves the run's folder. Give a path inside it, such as 'checkpoints/*'.")
-    runs, tally, missed = find_runs(arguments.stack, arguments.run), Tally(), []
+    runs, tally, filled, missed = find_runs(arguments.stack, arguments.run), Tally(), [], []
     is_sweep = any(run.run.startswith(f"{arguments.run}/") for run in runs)
     with signals_as_ctrl_c(), connect(runs[0].handle.connection).folders() as folders:
         for run in runs:
@@ -47,13 +47,15 @@ def pull(arguments: Namespace) -> None:
                 if not run.output:
                     raise NoFolder("It has not been submitted, so it has no folder.")
                 copy(folders, RunFolder(run.handle, run.definition), pattern, Destination(place), tally)
+                filled.append(place.absolute())
             except (NoFolder, _NoMatch) as error:
                 missed.append(printable(f"Run `{run.run}`: {error}"))
     if len(missed) == len(runs):
         raise TrainstackError(missed[0])
     if missed:
         _warn(f"Nothing came of {count(len(missed), 'point')}. {missed[0]}")
-    print(printable(f"Copied {count(tally.files, 'file')} ({format_rough_size(tally.size)}) to {into}"))
+    where = f"a folder for each point, such as {filled[0]}" if is_sweep else into.absolute()
+    print(printable(f"Copied {count(tally.files, 'file')} ({format_rough_size(tally.size)}) to {where}"))
     if tally.failed:
         raise TrainstackError(f"{count(tally.failed, 'file')} could not be copied. Mend the cause, and pull again.")
 

@@ -22,7 +22,8 @@ _PLACE = ("trainer", "init_from")
 class InitialModels:
     """Looks for each model and reads it once, however many points of a sweep name it."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: Path) -> None:
+        self._is_in_project = cache(lambda name: os.path.isdir(root / name))
         self._shapes = cache(_read_shape)
         self._faults: dict[object, str | None] = {}
         self._in_hub_cache = cache(in_hub_cache)
@@ -36,6 +37,9 @@ class InitialModels:
             cause = f"the default, {trainer.lr:g}, is for training from scratch"
             message = f"{cause}, and would undo what `init_from` has learnt. Set it, to between 1e-5 and 3e-4"
             yield Problem(("trainer", "lr"), f"{message} for most models.", warning=True)
+        if not _is_path(source) and self._is_in_project(source):
+            message = f"this is read as a name on the Hugging Face Hub. For the folder, write ./{source}."
+            yield Problem(_PLACE, message, source, warning=True)
         if not may_read or not (folder := self._folder(plan, source)):
             return
         is_certain = target.inspects_this_machine and not (plan.spec.setup or plan.after)

@@ -75,7 +75,7 @@ class Planner:
         self._memberships: dict[object, Membership | None] = {}
         self.data_summaries: dict[str, str] = {}
         """By a run's key, what the built-in Llama will train on, where this machine has the data."""
-        self._initial_models = InitialModels()
+        self._initial_models = InitialModels(scope.root)
         self._data_checks: DataChecks | None = None
 
     def queue(self, key: str, spec: QueueSpec, target: Target, check: bool = True) -> tuple[QueuePlan, list[Problem]]:

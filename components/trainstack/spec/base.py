@@ -92,6 +92,11 @@ class Model(BaseModel):
         """Yields the violations of rules that involve several keys. Subclasses override it."""
         yield from ()
 
+    @classmethod
+    def place_of(cls, key: str, beside: Mapping[Any, Any]) -> str | None:
+        """Where a key that is unknown here belongs, if that is the section above or below. Subclasses override it."""
+        return None
+
     @model_validator(mode="wrap")
     @classmethod
     def _report_everything(cls, data: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
@@ -125,8 +130,10 @@ class Model(BaseModel):
         for written, value in data.items():
             key = snake_case(written)
             if key not in cls.model_fields:
+                place = cls.place_of(key, data)
+                hint = f"It belongs {place}." if place else suggest(key, cls.model_fields, "keys")
                 # The value is withheld: under a misspelt `secrets` it would be a secret.
-                errors.append(_error((str(written),), f"unknown key. {suggest(key, cls.model_fields, 'keys')}", None))
+                errors.append(_error((str(written),), f"unknown key. {hint}", None))
             elif key in known:
                 errors.append(_error((str(written),), f"`{key}` is given twice, in two spellings. Keep one.", None))
             elif value is not None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -30,7 +30,7 @@ from trainstack.spec.roles import (
 )
 from trainstack.spec.sample import Sample
 from trainstack.spec.sweep import Sweep
-from trainstack.spec.trainer import Trainer
+from trainstack.spec.trainer import FashionMnist, Llama, Trainer
 from trainstack.spec.values import (
     Count,
     Cpus,
@@ -307,6 +307,11 @@ class RunSpec(Model):
     def started_by(self) -> str:
         """The launcher that starts the ranks. The default counts as torchrun, whose variables it gives them."""
         return self.launcher or ("none" if self.entry == "command" else "torchrun")
+
+    @classmethod
+    def place_of(cls, key: str, beside: Mapping[Any, Any]) -> str | None:
+        is_of_a_workload = key in Llama.model_fields or key in FashionMnist.model_fields
+        return "under `trainer`" if beside.get("trainer") and is_of_a_workload else None
 
     @property
     def needs_torch(self) -> bool:

@@ -47,6 +47,12 @@ class Workload(Model):
         None, description="Trace steps 3 to 5 of each try into this folder. If relative, it is in the output folder."
     )
 
+    @classmethod
+    def place_of(cls, key: str, beside: Mapping[Any, Any]) -> str | None:
+        from trainstack.spec.run import RunSpec  # That module imports this one.
+
+        return "to the run, beside `trainer`" if key in RunSpec.model_fields else None
+
     def options(self) -> dict[str, Any]:
         """The options that the workload is started with: every key, with presets resolved."""
         return self.model_dump(mode="json", exclude={"parallel", "peer_timeout", *self.unused_keys()}) | {

@@ -28,6 +28,7 @@ _EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+(\w+)|(_?[A-Z]\w*[a-z]\w*))(?::(?: (.
 _SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 _JOINS = re.compile(r"(During handling of the above|The above exception was|-- Process \d+ terminated| +\+[-+]+ \d)")
 _IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error ---")
+_ERROR_LINE = re.compile(r"(?:\S+: )?error: (.+)")
 _HYDRA_START, _HYDRA_END = "Error executing job with overrides", "Set the environment variable HYDRA_FULL_ERROR"
 # What gloo, NCCL and the store say when another rank has gone, or has not joined a collective in time.
 _LOST_CONTACT = re.compile(
@@ -71,7 +72,7 @@ def exception_in(output: Iterable[str], exit_code: int, folder: str) -> str | No
         return None
     lines = _plain(output)
     if not (chain := _fatal_chain(lines, exit_code)):
-        return _hydra_message(lines)
+        return _hydra_message(lines) or _error_line(lines)
     place = _place(chain, folder)
     return chain[-1].exception + (f" ({place})" if place else "")
 
@@ -194,6 +195,13 @@ def _hydra_message(lines: Sequence[str]) -> str | None:
     if starts and any(line.startswith(_HYDRA_END) for line in lines[starts[-1] :]):
         return _message(lines[starts[-1] + 1 :])
     return None
+
+
+def _error_line(lines: Sequence[str]) -> str | None:
+    """argparse and the built-in trainer end with a line such as `train.py: error: ...`, and no traceback."""
+    last = next((line for line in reversed(lines) if line.strip()), "")
+    found = _ERROR_LINE.fullmatch(last)
+    return _message([found[1]]) if found else None
 
 
 def _place(chain: Sequence[_Traceback], folder: str) -> str | None:

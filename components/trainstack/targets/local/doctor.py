@@ -1,27 +1,30 @@
 """Checks this machine."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainstack.common.checks import Check, libraries
 from trainstack.common.errors import TrainstackError, count
 from trainstack.planning.stack import StackPlan
-from trainstack.spec.run import RunSpec
+from trainstack.targets.local.extras import needed_extras
 from trainstack.targets.local.spool import LocalConnection
 from trainstack.targets.local.target import LocalTarget
 from trainstack_trainer.node.devices import real_gpus, why_fewer
 
 
 def checks(target: LocalTarget, stack: StackPlan) -> Iterator[Check]:
-    if any(_needs_our_torch(run.spec) for run in stack.runs.values()):
-        yield Check("libraries", lambda: libraries("Training on this machine", "torch", "torch", "numpy"))
+    needed: dict[str, dict[str, None]] = {}
+    for run in stack.runs.values():
+        for extra, packages in needed_extras(run.spec).items():
+            needed.setdefault(extra, {}).update(dict.fromkeys(packages))
+    if needed:
+        yield Check("libraries", lambda: _versions(needed))
     yield Check("scheduler", lambda: _scheduler(target))
 
 
-def _needs_our_torch(spec: RunSpec) -> bool:
-    brings_its_own = spec.python or spec.packages or spec.setup
-    return not brings_its_own and spec.needs_torch
+def _versions(needed: Mapping[str, Iterable[str]]) -> str:
+    return ", ".join(libraries("Training on this machine", extra, *packages) for extra, packages in needed.items())
 
 
 def _scheduler(target: LocalTarget) -> str:

@@ -26,6 +26,7 @@ from trainstack.planning.target import HostTarget, RenderedJob, Target
 from trainstack.spec.queue import QueueSpec
 from trainstack.spec.run import RunSpec
 from trainstack.spec.values import Bytes, Count
+from trainstack.targets.local.extras import needed_extras
 from trainstack.targets.local.spool import LocalConnection, LocalRequest, Spool
 from trainstack_trainer.node.devices import hidden_by_mistake, real_gpus, why_fewer
 
@@ -100,7 +101,7 @@ class LocalTarget(HostTarget):
     def check_run(self, run: RunPlan) -> Iterator[Problem]:
         yield from self._check_gpus(run)
         yield from _check_folders(run)
-        yield from _check_torch(run.spec)
+        yield from _check_libraries(run.spec)
         if isinstance(run.priority, str):
             message = "this is not among its queue's `priorities`, so on this machine it counts as 0."
             yield Problem(("priority",), message, run.priority, warning=True)
@@ -168,11 +169,11 @@ def _spool() -> Spool:
     return Spool(home() / "local")
 
 
-def _check_torch(spec: RunSpec) -> Iterator[Problem]:
-    brings_its_own = spec.python or spec.setup or spec.packages or "PYTHONPATH" in spec.env
-    if spec.needs_torch and not (brings_its_own or find_spec("torch")):
-        fix = 'Install trainstack with its extra "torch", or name another `python`.'
-        yield Problem((), f"it needs PyTorch, which this environment lacks. {fix}", warning=True)
+def _check_libraries(spec: RunSpec) -> Iterator[Problem]:
+    for extra, packages in needed_extras(spec).items():
+        if missing := [package for package in packages if not find_spec(package)]:
+            fix = f'Install trainstack with its extra "{extra}", or name another `python`.'
+            yield Problem((), f"it needs {', '.join(missing)}, which this environment lacks. {fix}", warning=True)
 
 
 def _trainer_key(spec: RunSpec, path: str) -> str:
