@@ -99,6 +99,19 @@ def test_a_run_is_compared_with_what_is_left_of_the_budget(enforce, spent, time,
     assert said in found[0] if said else not found
 
 
+@pytest.mark.parametrize(
+    ("wall", "partition_hours", "is_warned"),
+    [("", 4, True), ("", 5, False), ("", None, False), ("04:00:00", 4, False), ("04:30:00", 4, True)],
+)
+def test_the_time_limit_that_a_budget_implies_must_fit_the_partition(wall, partition_hours, is_warned):
+    partition, found = Partition("a", max_seconds=partition_hours and partition_hours * 3600), []
+    site = SimpleNamespace(config=SOUND, chosen_partitions=lambda _: [partition])
+    qos = {"GrpTRESMins": "gres/gpu=600", "MaxWall": wall}
+    books = SimpleNamespace(team="v", qos=qos, site=site, spent_gpu_minutes=lambda: 0)
+    quota.check_budget(books, {"nodes": "1", "gres": "gpu:2"}, found.append)
+    assert ["Set `time_limit: 4h`" in each for each in found] == [True] * is_warned
+
+
 def test_a_quota_that_a_partition_replaces_caps_no_stack():
     every = {"ours": {"GrpTRES": "gres/gpu=4", "Flags": ""}, "wide": {"GrpTRES": "gres/gpu=64", "Flags": ""}}
     site = SimpleNamespace(config=SOUND, partitions={"a": Partition("a")})

@@ -23,7 +23,7 @@ class Doubt(StrEnum):
     """Why the figures are incomplete, as a sentence for the user."""
 
     NO_STEPS = (
-        "No step has been reported, so the workers' time is unknown. "
+        "No step has been reported in a known format, so the workers' time is unknown. "
         "If the run prints its steps, describe the line in `metrics.patterns`."
     )
     NO_TIMELINE = (

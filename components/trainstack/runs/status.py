@@ -94,7 +94,7 @@ class Status:
     stuck: bool = False
     """It is queued for a reason that waiting is not likely to cure."""
     rewording: tuple[str, str] = field(default=("", ""), compare=False)
-    """Some words of the reason, and those that `remarks` has in their place. What is stored keeps the former."""
+    """Some words of the reason, and those that `shown_reason` has in their place. What is stored keeps the former."""
 
     def __post_init__(self) -> None:
         metrics = _storable(_with_numbers(self.metrics))
@@ -170,8 +170,12 @@ class Status:
         """The run's progress, the first line of the reason for its state, and any warning."""
         return "; ".join(filter(None, [self.progress(), self.remarks()]))
 
+    @property
+    def shown_reason(self) -> str:
+        return self.reason.replace(*self.rewording, 1)
+
     def remarks(self) -> str:
-        reason = self.reason.partition("\n")[0].replace(*self.rewording, 1)
+        reason = self.shown_reason.partition("\n")[0]
         return "; ".join(filter(None, [self.quiet, reason, self.warning, *self.flags]))
 
     def progress(self) -> str:

@@ -169,6 +169,7 @@ CONF
 controller_manager() {
   start kube-controller-manager --kubeconfig kube-controller-manager.kubeconfig "${CLIENT[@]}" \
     --use-service-account-credentials --root-ca-file pki/ca.crt --service-account-private-key-file pki/sa.key \
+    --cluster-signing-cert-file pki/ca.crt --cluster-signing-key-file pki/ca.key \
     --flex-volume-plugin-dir /var/lib/kubelet/volumeplugins --pvclaimbinder-sync-period 1s
 }
 

@@ -72,7 +72,7 @@ def _by_reason(results: Sequence[Result]) -> list[Markup]:
     """An entry for each reason, the most common one first. Hundreds of runs may be waiting for one queue."""
     alike: dict[tuple[State, str], list[Result]] = {}
     for each in results:
-        alike.setdefault((each.status.state, each.status.reason), []).append(each)
+        alike.setdefault((each.status.state, each.status.shown_reason), []).append(each)
     entries = []
     for index, ((state, reason), own) in enumerate(sorted(alike.items(), key=lambda item: -len(item[1]))):
         gist = tag("span", " ", shorten(reason.partition("\n")[0], 160), class_="note gist")

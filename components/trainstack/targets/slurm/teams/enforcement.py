@@ -30,6 +30,9 @@ def team_warnings(view: AccountingView, team: TeamInputs) -> Iterator[str]:
     if team.gpu_hours is not None and view.site.config.get("PriorityType") == "priority/basic":
         fix = "Set PriorityType=priority/multifactor in slurm.conf."
         yield f"`gpu_hours` is not enforced, since under priority/basic Slurm does not add up what is spent. {fix}"
+    if team.gpu_hours and not team.max_minutes and any(each.max_seconds for each in view.site.partitions.values()):
+        cause = "A job without a time limit gets the longest that fits `gpu_hours`"
+        yield f"{cause}, and never starts if its partition allows less. Set `limits.max_time_limit` too."
     yield from _replaced_limits(view, team)
     if team.users:
         yield from _open_ways(view, team)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trainstack.common.errors import TrainstackError, suggest
-from trainstack.common.units import parse_duration
+from trainstack.common.units import format_duration, parse_duration
 from trainstack.runs.occupancy import TEAM_PREFIX
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.slurm.resource_request import gpus_of
@@ -43,8 +43,24 @@ def check_budget(view: AccountingView, asked: Mapping[str, str], warn: Warn) -> 
     elif needed > left:
         effect = "It waits until the budget is renewed" if is_safe else "Slurm stops it when the budget is spent"
         warn(f"{has}, and the run may need {_hours(needed)}. {effect}.")
+    elif not needed and (fault := _time_beyond_partition(view, asked, budget // gpus * 60)):
+        warn(fault)
     elif is_safe and not needed:
         warn(f"{has}, and Slurm starts a run only if the longest time that it may take fits. Set `time_limit`.")
+
+
+def _time_beyond_partition(view: AccountingView, asked: Mapping[str, str], budget_seconds: int) -> str | None:
+    """Slurm gives a job without a time limit the longest that the QOS allows, even if its partition allows less."""
+    wall = view.qos and view.qos["MaxWall"]
+    seconds = min(budget_seconds, parse_duration(wall)) if wall else budget_seconds
+    limits = [each.max_seconds for each in view.site.chosen_partitions(asked.get("partition"))]
+    if None in limits or seconds <= (most := max(filter(None, limits), default=seconds)):
+        return None
+    cause = f"Slurm gives it the {format_duration(seconds)} that team {view.team} allows"
+    return (
+        f"The run has no time limit and may never start: {cause}, and its partition allows less. "
+        f"Set `time_limit: {format_duration(most)}` or less."
+    )
 
 
 def qos_quota(view: AccountingView, name: str) -> int | None:
