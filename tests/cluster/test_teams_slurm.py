@@ -29,7 +29,8 @@ def shown(job, fields="%T %r"):
 
 
 def sacctmgr(command):
-    return slurm("sacctmgr", "--immediate", "-nP", *command.split()).split()
+    """Its rows, sorted, because the accounting lists them in no fixed order."""
+    return sorted(slurm("sacctmgr", "--immediate", "-nP", *command.split()).split())
 
 
 def end_jobs(account):
@@ -178,5 +179,5 @@ def test_members_leave_and_come_back_and_a_drained_team_holds_no_gpus(bed):
     assert sbatch("news", f"--qos=team-{name}").isdigit() and sbatch("uucp").isdigit()
     end_jobs(name)
     resource.delete(**state, keep=())
-    assert sacctmgr(f"show assoc accounts={name} format=User,QOS") == ["|normal", "news|normal"]
+    assert sacctmgr(f"show assoc accounts={name} format=User,QOS") == ["news|normal", "|normal"]
     sacctmgr("delete user news")
