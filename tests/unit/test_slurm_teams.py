@@ -101,7 +101,14 @@ def test_a_run_is_compared_with_what_is_left_of_the_budget(enforce, spent, time,
 
 @pytest.mark.parametrize(
     ("wall", "partition_hours", "is_warned"),
-    [("", 4, True), ("", 5, False), ("", None, False), ("04:00:00", 4, False), ("04:30:00", 4, True)],
+    [
+        ("", 4, True),
+        ("", 5, False),
+        ("", None, False),
+        ("04:00:00", 4, False),
+        ("04:30:00", 4, True),
+        ("00:00:00", 4, True),
+    ],
 )
 def test_the_time_limit_that_a_budget_implies_must_fit_the_partition(wall, partition_hours, is_warned):
     partition, found = Partition("a", max_seconds=partition_hours and partition_hours * 3600), []

@@ -113,14 +113,14 @@ def _write(folder: Path, shards: list[dict[str, torch.Tensor]], export: _Export)
     """The folder appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}-incomplete")
     texts = _settings(export)
-    library, earlier = require("safetensors", "export"), _origin(folder)
+    library = require("safetensors", "export")
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8")
         _write_weights(shards, draft)
-        _publish(draft, folder)
+        earlier = _publish(draft, folder)
     except (OSError, library.SafetensorError) as error:
         raise TrainerError(
             f"cannot write {folder} ({error}); check the free space and try again, which repeats no training"
@@ -176,21 +176,23 @@ def _write_weights(shards: list[dict[str, torch.Tensor]], draft: Path) -> None:
         (draft / pretrained.WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _publish(draft: Path, folder: Path) -> None:
+def _publish(draft: Path, folder: Path) -> Any:
+    """Returns the origin of the export that it has replaced, or None."""
     for file in draft.iterdir():
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
         note_activity("exporting")
     aside = folder.with_name(f"{folder.name}-before-{os.urandom(3).hex()}")
     # An earlier export can be made again from its run's checkpoint. Anything else under this name is the user's.
-    is_export = _origin(folder) is not None
+    earlier = _origin(folder)
     if os.path.lexists(folder):
         folder.rename(aside)
     draft.rename(folder)
-    if is_export:
+    if earlier is not None:
         shutil.rmtree(aside, ignore_errors=True)
     elif os.path.lexists(aside):
         print(f"{folder} was not an export of trainstack's, and is now {aside}", flush=True)
+    return earlier
 
 
 def _settings(export: _Export) -> dict[str, str]:

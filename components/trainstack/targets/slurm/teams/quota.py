@@ -1,5 +1,6 @@
 """What a member's stack reads from Slurm about its team."""
 
+import math
 from collections.abc import Mapping
 
 from trainstack.common.errors import TrainstackError, suggest
@@ -9,7 +10,7 @@ from trainstack.runs.scheduler import Warn
 from trainstack.targets.slurm.resource_request import gpus_of
 from trainstack.targets.slurm.site import counts_gpus, enforces
 from trainstack.targets.slurm.teams.model import qos_of
-from trainstack.targets.slurm.teams.view import AccountingView, gpu_limit
+from trainstack.targets.slurm.teams.view import AccountingView, gpu_limit, max_minutes
 
 
 def team_named_by(asked: Mapping[str, str]) -> str | None:
@@ -43,18 +44,18 @@ def check_budget(view: AccountingView, asked: Mapping[str, str], warn: Warn) -> 
     elif needed > left:
         effect = "It waits until the budget is renewed" if is_safe else "Slurm stops it when the budget is spent"
         warn(f"{has}, and the run may need {_hours(needed)}. {effect}.")
-    elif not needed and (fault := _time_beyond_partition(view, asked, budget // gpus * 60)):
+    elif not needed and (fault := _time_beyond_partition(view, asked, budget // gpus)):
         warn(fault)
     elif is_safe and not needed:
         warn(f"{has}, and Slurm starts a run only if the longest time that it may take fits. Set `time_limit`.")
 
 
-def _time_beyond_partition(view: AccountingView, asked: Mapping[str, str], budget_seconds: int) -> str | None:
+def _time_beyond_partition(view: AccountingView, asked: Mapping[str, str], budget_minutes: int) -> str | None:
     """Slurm gives a job without a time limit the longest that the QOS allows, even if its partition allows less."""
-    wall = view.qos and view.qos["MaxWall"]
-    seconds = min(budget_seconds, parse_duration(wall)) if wall else budget_seconds
-    limits = [each.max_seconds for each in view.site.chosen_partitions(asked.get("partition"))]
-    if None in limits or seconds <= (most := max(filter(None, limits), default=seconds)):
+    wall_minutes = max_minutes(view.qos) if view.qos else None
+    seconds = 60 * min(budget_minutes, wall_minutes or math.inf)
+    most = max(each.max_seconds or math.inf for each in view.site.chosen_partitions(asked.get("partition")))
+    if seconds <= most:
         return None
     cause = f"Slurm gives it the {format_duration(seconds)} that team {view.team} allows"
     return (

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from trainstack.common.errors import TrainstackError, Unreachable
-from trainstack.common.units import parse_duration
 from trainstack.runs import adoption
 from trainstack.runs.scheduler import Warn
 from trainstack.targets.base import ManagedResource
@@ -15,7 +14,7 @@ from trainstack.targets.slurm.site import Site
 from trainstack.targets.slurm.teams import enforcement
 from trainstack.targets.slurm.teams.members import ASK_ADMINISTRATOR, Members
 from trainstack.targets.slurm.teams.model import FLAGS, TeamInputs, TeamOutputs
-from trainstack.targets.slurm.teams.view import AccountingView, gpu_limit, named_jobs
+from trainstack.targets.slurm.teams.view import AccountingView, gpu_limit, max_minutes, named_jobs
 
 _CHANGING = threading.Lock()
 """Teams are changed one at a time, since two of them may add the same new user."""
@@ -86,7 +85,7 @@ class SlurmTeam(ManagedResource[TeamInputs, TeamOutputs]):
             gpus=-1 if gpus is None else gpus,
             gpu_hours=None if minutes is None else minutes / 60,
             max_gpus_per_run=gpu_limit(qos, "MaxTRES"),
-            max_minutes=parse_duration(qos["MaxWall"]) // 60 if qos["MaxWall"].strip("0:") else None,
+            max_minutes=max_minutes(qos),
             state=(inputs.state or "hold") if qos["GrpJobs"] == "0" else None,
             users=tuple(sorted(set(view.by_user if is_ours else view.holders()) - set(inputs.leaving))),
             drift=tuple(_drift(view, inputs, qos["Flags"].split(","))),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainstack.common.errors import TrainstackError, Unreachable, count, shorten
+from trainstack.common.units import parse_duration
 from trainstack.targets.slurm import accounting
 from trainstack.targets.slurm.accounting import GPUS
 from trainstack.targets.slurm.agent import on
@@ -135,6 +136,11 @@ class AccountingView:
         words = ("scontrol", *on(self.site.cluster), "show", "assoc_mgr", "flags=qos", f"qos={qos_of(self.team)}")
         found = re.search(rf"GrpTRESMins=\S*\b{GPUS}=\w+\((\d+)\)", self.shell.run(*words)[1])
         return int(found[1]) if found else None
+
+
+def max_minutes(row: Row) -> int | None:
+    """The longest time limit that a QOS allows a job, if it sets one."""
+    return parse_duration(row["MaxWall"]) // 60 if row["MaxWall"].strip("0:") else None
 
 
 def gpu_limit(row: Row, field: str) -> int | None:
